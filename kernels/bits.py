@@ -1,0 +1,116 @@
+"""Binary masks at one bit a voxel: 64 voxels of a row are tested or moved in one step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .device import as_volume, device_of
+from .teams import Array, Crew, items, kernel, lanes, share
+
+
+@dataclass(frozen=True)
+class Bits:
+    """A mask whose voxel x is bit x % 64 of word x // 64 in its row. Bits past the row's end are clear."""
+
+    words: Array
+    width: int
+
+    @staticmethod
+    def above(array: Array, threshold: float) -> "Bits":
+        device, source = as_volume(array, ("uint8", "int16", "uint16", "float32"), "float32")
+        depth, height, width = source.shape
+        bits = Bits(device.xp.empty((depth, height, -(-width // 64)), np.uint64), width)
+        teams = device.teams(depth * height)
+        device.launch(_pack, teams, source.reshape(-1, width), np.float32(threshold), bits.rows)
+        return bits
+
+    @staticmethod
+    def of(mask: Array) -> "Bits":
+        """The non-zero voxels of an array."""
+        mask = device_of(mask).xp.asarray(mask)
+        return Bits.above(mask if mask.dtype.kind in "bu" else mask != 0, 0)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.words.shape[0], self.words.shape[1], self.width
+
+    @property
+    def rows(self) -> Array:
+        return self.words.reshape(-1, self.words.shape[2])
+
+    def unpack(self) -> Array:
+        device = device_of(self.words)
+        out = device.xp.empty((len(self.rows), self.width), np.uint8)
+        device.launch(_unpack, device.teams(len(out)), self.rows, out)
+        return out.view(np.bool_).reshape(self.shape)
+
+    def __invert__(self) -> "Bits":
+        return Bits(~self.words, self.width)._trimmed()
+
+    def dilate(self, reach: Array) -> "Bits":
+        """Dilate by a shape given as rows of (z offset, y offset, half width along x below 64)."""
+        device = device_of(self.words)
+        out = Bits(device.xp.empty_like(self.words), self.width)
+        device.launch(_dilate, device.teams(len(self.rows)), self.words, device.xp.asarray(reach), out.words)
+        return out._trimmed()
+
+    def _trimmed(self) -> "Bits":
+        if self.width % 64:
+            self.words[:, :, -1] &= np.uint64((1 << self.width % 64) - 1)
+        return self
+
+
+@kernel
+def _pack(crew: Crew, source: Array, threshold: Any, words: Array) -> None:
+    whole = source.shape[1] // 64
+    for row in items(crew, words.shape[0]):
+        values = source[row]
+        for w in range(whole):
+            low = _pack_half(values, w * 64, 32, threshold)
+            words[row, w] = low | _pack_half(values, w * 64 + 32, 32, threshold) << np.uint64(32)
+        if whole < words.shape[1]:
+            rest = values.size - whole * 64
+            low = _pack_half(values, whole * 64, min(rest, 32), threshold)
+            words[row, whole] = low | _pack_half(values, whole * 64 + 32, rest - 32, threshold) << np.uint64(32)
+
+
+def _pack_half(values: Array, start: int, count: int, threshold: Any) -> Any:
+    half = np.uint32(0)
+    for bit in range(count):
+        above = np.float32(values[np.uint64(start + bit)]) > threshold
+        half = np.uint32(half | np.uint32(above) << np.uint32(bit))
+    return np.uint64(half)
+
+
+@kernel
+def _unpack(crew: Crew, words: Array, out: Array) -> None:
+    for row in share(crew, out.shape[0]):
+        for w in range(words.shape[1]):
+            word, part = words[row, w], out[row][w * 64 : w * 64 + 64]
+            for bit in lanes(part.size):
+                part[bit] = word >> np.uint64(bit) & np.uint64(1)
+
+
+@kernel
+def _dilate(crew: Crew, words: Array, reach: Array, out: Array) -> None:
+    depth, height, count = words.shape
+    for task in items(crew, depth * height):
+        z, y = task // height, task % height
+        grown = out[z, y]
+        for w in range(count):
+            grown[w] = 0
+        for n in range(reach.shape[0]):
+            k, j = z + reach[n, 0], y + reach[n, 1]
+            if k < 0 or k >= depth or j < 0 or j >= height:
+                continue
+            row = words[k, j]
+            before = np.uint64(0)
+            for w in range(count):
+                word = wide = row[w]
+                after = row[w + 1] if w + 1 < count else np.uint64(0)
+                for step in range(1, reach[n, 2] + 1):
+                    near, far = np.uint64(step), np.uint64(64 - step)
+                    wide |= word << near | word >> near | before >> far | after << far
+                grown[w] |= wide
+                before = word

@@ -1,0 +1,92 @@
+"""Kernels on CUDA: a team is a block. This is the only module that imports `numba.cuda`."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from . import teams
+from .compiling import Compiler
+from .teams import Array, Body, Crew
+
+cuda: Any = importlib.import_module("numba.cuda")
+cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = False
+
+LANES = 128
+MAX_TEAMS = 2048
+
+
+def _team(crew: Crew) -> Any:
+    return np.int64(cuda.blockIdx.x)
+
+
+def _share(crew: Crew, count: int) -> range:
+    return range(np.int64(cuda.blockIdx.x), count, cuda.gridDim.x)
+
+
+def _lanes(count: int) -> range:
+    return range(np.int64(cuda.threadIdx.x), count, cuda.blockDim.x)
+
+
+def _items(crew: Crew, count: int) -> range:
+    return range(cuda.grid(1), count, cuda.gridsize(1))
+
+
+def _sync() -> None:
+    cuda.syncthreads()
+
+
+def _tally(counts: Array, index: int) -> None:
+    cuda.atomic.add(counts, index, 1)
+
+
+def _atomic_add(array: Array, index: int, value: Any) -> Any:
+    return cuda.atomic.add(array, index, value)
+
+
+def _atomic_min(array: Array, index: int, value: Any) -> Any:
+    return cuda.atomic.min(array, index, value)
+
+
+def _count_bits(word: Any) -> Any:
+    return np.int64(cuda.popc(word))
+
+
+def _lowest_bit(word: Any) -> Any:
+    return np.int64(cuda.popc(~word & (word - np.uint64(1))))
+
+
+_device_function = cuda.jit(device=True)
+
+compiler = Compiler(
+    "cuda",
+    {
+        teams.team: _device_function(_team),
+        teams.share: _device_function(_share),
+        teams.lanes: _device_function(_lanes),
+        teams.items: _device_function(_items),
+        teams.sync: _device_function(_sync),
+        teams.tally: _device_function(_tally),
+        teams.atomic_add: _device_function(_atomic_add),
+        teams.atomic_min: _device_function(_atomic_min),
+        teams.count_bits: _device_function(_count_bits),
+        teams.lowest_bit: _device_function(_lowest_bit),
+    },
+    _device_function,
+    lambda body, cached: cuda.jit(cache=cached)(body),
+)
+
+
+class Cuda:
+    is_gpu = True
+
+    def __init__(self) -> None:
+        self.xp: Any = importlib.import_module("cupy")
+
+    def teams(self, tasks: int) -> int:
+        return max(1, min(tasks, MAX_TEAMS))
+
+    def launch(self, body: Body, teams: int, *args: Any) -> None:
+        pointer = self.xp.cuda.get_current_stream().ptr
+        stream = cuda.external_stream(pointer) if pointer else 0
+        compiler.get(body, args)[teams, LANES, stream]((0, teams), *args)

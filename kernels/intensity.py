@@ -1,0 +1,100 @@
+"""Piecewise-linear HU maps, and histograms."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .bits import Bits
+from .device import as_volume, to_host
+from .teams import Array, Crew, items, kernel, lanes, lowest_bit, share, tally, team
+
+IMAGE_TYPES = ("uint8", "int16", "uint16", "float32")
+Knots = Sequence[tuple[float, float]]
+
+HISTOGRAM_START = -32768
+HISTOGRAM_BINS = 65536
+_MAX_KNOTS = 4
+_GPU_HISTOGRAMS = 32
+
+
+def ramps(knots: Knots | None) -> tuple[Any, ...]:
+    """A map as a base value and three clipped ramps (low, high, origin, gain), which need no branch."""
+    if knots is None:
+        terms = [0.0, -np.inf, np.inf, 0.0, 1.0]
+    else:
+        if not 2 <= len(knots) <= _MAX_KNOTS or not np.all(np.diff([hu for hu, _ in knots]) > 0):
+            raise ValueError(f"a map takes 2 to {_MAX_KNOTS} knots in ascending order of HU, got {knots}")
+        terms = [knots[0][1]]
+        for n in range(1, len(knots)):
+            (low, start), (high, end) = knots[n - 1], knots[n]
+            terms += [low, high, low, (end - start) / (high - low)]
+    return tuple(np.array(terms + [0] * (4 * _MAX_KNOTS - 3 - len(terms)), np.float32))
+
+
+def _ramp(value: Any, low: Any, high: Any, origin: Any, gain: Any) -> Any:
+    value = low if value < low else value
+    value = high if value > high else value
+    return (value - origin) * gain
+
+
+def apply_ramps(value: Any, r: Any) -> Any:
+    first = _ramp(value, r[1], r[2], r[3], r[4])
+    return r[0] + first + _ramp(value, r[5], r[6], r[7], r[8]) + _ramp(value, r[9], r[10], r[11], r[12])
+
+
+@kernel
+def _map_rows(crew: Crew, source: Array, curve: Any, out: Array) -> None:
+    for row in share(crew, out.shape[0]):
+        for x in lanes(out.shape[1]):
+            out[row, x] = apply_ramps(np.float32(source[row, x]), curve)
+
+
+def map_intensity(array: Array, knots: Knots) -> Array:
+    """Map a volume through two to four (HU, value) knots, clipped at both ends, to float32.
+
+    >>> soft_tissue = map_intensity(ct, [(-200, 0), (300, 1)])
+    """
+    device, source = as_volume(array, IMAGE_TYPES, "float32")
+    rows = source.reshape(-1, source.shape[2])
+    out = device.xp.empty(rows.shape, np.float32)
+    device.launch(_map_rows, device.teams(len(rows)), rows, ramps(knots), out)
+    return out.reshape(source.shape)
+
+
+@kernel
+def _count_values(crew: Crew, source: Array, words: Array, copies: Array) -> None:
+    counts = copies[team(crew) % copies.shape[0]]
+    for row in items(crew, words.shape[0]):
+        for w in range(words.shape[1]):
+            word = words[row, w]
+            while word:
+                value = np.float32(source[row, w * 64 + lowest_bit(word)])
+                word &= word - np.uint64(1)
+                if value == value:
+                    value = min(max(value, np.float32(-32768)), np.float32(32767))
+                    tally(counts, np.int64(np.rint(value)) - HISTOGRAM_START)
+
+
+def histogram(array: Array, mask: Array | Bits | None = None) -> Array:
+    """Count a volume's voxels, or those under a mask, in one bin for each int16 value.
+
+    Bin 0 is -32768. Values are rounded and clipped to that range; NaN is not counted.
+    """
+    device, source = as_volume(array, IMAGE_TYPES, "float32")
+    if mask is None:
+        mask = device.xp.ones(source.shape, np.uint8)
+    bits = mask if isinstance(mask, Bits) else Bits.of(mask)
+    if bits.shape != source.shape:
+        raise ValueError(f"the mask's shape {bits.shape} is not the volume's {source.shape}")
+    teams = device.teams(len(bits.rows))
+    copies = device.xp.zeros((_GPU_HISTOGRAMS if device.is_gpu else teams, HISTOGRAM_BINS), np.int64)
+    device.launch(_count_values, teams, source.reshape(-1, source.shape[2]), bits.rows, copies)
+    return copies.sum(axis=0)
+
+
+def occupied(counts: Array) -> tuple[int, Array]:
+    """The lowest value in a histogram, and on the host its counts from there to the highest."""
+    counts = to_host(counts)
+    used = np.flatnonzero(counts)
+    return (int(used[0]) + HISTOGRAM_START, counts[used[0] : used[-1] + 1]) if used.size else (0, counts[:0])

@@ -1,0 +1,1 @@
+"""One case at a time: inspect, policy, guard, resolve, execute, verify."""

@@ -234,8 +234,14 @@ def _trilinear(source: Array, k: Any, j: Any, i: Any) -> Any:
     y0, y1, dy = cell(j, source.shape[1])
     x0, x1, dx = cell(i, source.shape[2])
     tx, ty = _fraction(dx), _fraction(dy)
-    a, b = _lerp(source[z0, y0, x0], source[z0, y0, x1], tx), _lerp(source[z0, y1, x0], source[z0, y1, x1], tx)
-    c, d = _lerp(source[z1, y0, x0], source[z1, y0, x1], tx), _lerp(source[z1, y1, x0], source[z1, y1, x1], tx)
+    a, b = (
+        _lerp(source[z0, y0, x0], source[z0, y0, x1], tx),
+        _lerp(source[z0, y1, x0], source[z0, y1, x1], tx),
+    )
+    c, d = (
+        _lerp(source[z1, y0, x0], source[z1, y0, x1], tx),
+        _lerp(source[z1, y1, x0], source[z1, y1, x1], tx),
+    )
     return _lerp(_lerp(a, b, ty), _lerp(c, d, ty), _fraction(dz))
 
 

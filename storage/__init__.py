@@ -1,0 +1,1 @@
+"""Geometry, file formats and finding cases. Readers report facts; they choose and resample nothing."""

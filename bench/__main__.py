@@ -1,0 +1,16 @@
+import argparse
+from importlib import import_module
+
+from .measure import heading
+
+SUITES = ("resampling", "cohort")
+PACKAGES = ("ctprep", "numba", "numpy", "distributed", "SimpleITK", "torch", "nnunetv2")
+
+parser = argparse.ArgumentParser("python -m bench", description="Time ctprep beside its peers, on the CPU.")
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+suites = parser.parse_args().suites or SUITES
+if unknown := set(suites) - set(SUITES):
+    parser.error(f"no suite is called {', '.join(unknown)}")
+heading(PACKAGES)
+for suite in suites:
+    import_module(f".{suite}", __package__).run()

@@ -1,0 +1,91 @@
+"""Time and peak memory, of a call or of a whole command, and the table that shows them."""
+
+import os
+import platform
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+CORES = len(os.sched_getaffinity(0))
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    peak_bytes: int
+
+
+def _memory(process, field):
+    with suppress(OSError):
+        for line in Path(f"/proc/{process}/status").read_text().splitlines():
+            if line.startswith(field):
+                return int(line.split()[1]) * 1024
+    return 0
+
+
+def call(function, budget=1.5):
+    """The best of the calls that fit in `budget` seconds after a first one, and the memory that a call adds."""
+    function()
+    Path("/proc/self/clear_refs").write_text("5")
+    before, times = _memory("self", "VmRSS"), []
+    while sum(times) < budget or len(times) < 2:
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return Result(min(times), _memory("self", "VmHWM") - before)
+
+
+def _family(process):
+    yield process
+    with suppress(OSError):
+        for children in Path(f"/proc/{process}/task").glob("*/children"):
+            for child in children.read_text().split():
+                yield from _family(child)
+
+
+def command(arguments, repeats=3):
+    """The best wall time of a command, and the peak of its largest process. `arguments` takes a new folder."""
+    results = []
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
+            os.sync()
+            start, peak = time.perf_counter(), 0
+            process = subprocess.Popen(list(map(str, arguments(Path(scratch) / "out"))), stdout=log, stderr=log)
+            while process.poll() is None:
+                peak = max(peak, *(_memory(member, "VmHWM") for member in _family(process.pid)))
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.1)
+            results.append(Result(time.perf_counter() - start, peak))
+            if process.returncode:
+                log.seek(0)
+                raise RuntimeError(f"{process.args} failed:\n{log.read()}")
+    return Result(min(result.seconds for result in results), max(result.peak_bytes for result in results))
+
+
+def heading(packages, device=""):
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())
+    found = []
+    for package in packages:
+        with suppress(PackageNotFoundError):
+            found.append(f"{package} {version(package)}")
+    print(f"{device}{cpu}, {CORES} cores; Python {platform.python_version()}; {', '.join(found)}\n")
+    print("| Work | ctprep | Peak | Fastest peer | Its time | Its peak | Ratio | Target | Other peers |")
+    print("|---|--:|--:|---|--:|--:|--:|--:|---|")
+
+
+def _time(result):
+    return f"{result.seconds * 1000:.3g} ms" if result.seconds < 0.9995 else f"{result.seconds:.2f} s"
+
+
+def row(work, ours, peers, target=None):
+    """Print one comparison, against the fastest of `peers`."""
+    (name, best), *others = sorted(peers.items(), key=lambda peer: peer[1].seconds)
+    ratio = best.seconds / ours.seconds
+    cells = [work, _time(ours), f"{ours.peak_bytes / 1e6:.0f} MB", name, _time(best), f"{best.peak_bytes / 1e6:.0f} MB"]
+    cells += [f"{ratio:.1f}×", f"{target}×{'' if ratio >= target else ' missed'}" if target else ""]
+    print("|", " | ".join([*cells, "; ".join(f"{other} {_time(result)}" for other, result in others)]), "|", flush=True)

@@ -1,0 +1,52 @@
+"""Policies pick from a catalog. They see only the allowlisted view, and cannot invent a number."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .guard import Choices
+
+View = Mapping[str, Any]
+
+TASK_PROFILES = {
+    "abdomen": "abdomen_soft_tissue",
+    "lung": "lung",
+    "bone": "bone",
+    "mediastinum": "mediastinum",
+}
+
+
+class Policy(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def choose(self, view: View, choices: Choices, feedback: str | None) -> object:
+        """One option for each question, or {"quarantine": reason}.
+
+        `feedback` is the category of the previous answer's failure, if this is a second try.
+        """
+        ...
+
+
+@dataclass(frozen=True)
+class Rules:
+    name: str
+    geometry: str
+    uses_task_profile: bool
+
+    def choose(self, view: View, choices: Choices, feedback: str | None) -> dict[str, str]:
+        task_profile = TASK_PROFILES.get(view.get("task", ""))
+        intensities = ["global_zscore", task_profile]
+        preferred = [self.geometry, *(intensities[::-1] if self.uses_task_profile else intensities)]
+        return {name: next((p for p in preferred if p in options), options[0]) for name, options in choices.items()}
+
+
+POLICIES = {
+    rules.name: rules
+    for rules in (
+        Rules("auto", "planner_isotropic", uses_task_profile=True),
+        Rules("fixed", "fixed", uses_task_profile=False),
+        Rules("expert", "fixed", uses_task_profile=True),
+        Rules("statistical", "planner_isotropic", uses_task_profile=False),
+    )
+}

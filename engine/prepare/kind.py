@@ -1,0 +1,68 @@
+"""`prepare`, as the flow sees it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ...storage.cases import Case, Scan
+from ...storage.errors import CaseError
+from ...storage.files import Digests
+from ...storage.store import Store
+from ..flow import Execution, Inspection
+from ..guard import Catalog, Choice
+from ..hardware import Hardware
+from .execute import execute
+from .inputs import Inputs
+from .plan import Plan, peak_bytes, resolve
+from .recipe import Recipe
+from .verify import verify
+
+
+def candidates(case: Case) -> dict[str, Scan]:
+    return {f"s{number}": scan for number, scan in enumerate(case.scans, 1)}
+
+
+@dataclass(frozen=True)
+class Prepare:
+    structures: Mapping[str, int]
+    hardware: Hardware = Hardware()
+    recipe: Recipe | None = None
+    """None while the cohort is being surveyed."""
+
+    @property
+    def identity(self) -> Any:
+        return self.recipe and self.recipe.model_dump(mode="json")
+
+    def inspect(self, case: Case) -> Inspection:
+        profile, excluded = {}, {}
+        for name, scan in candidates(case).items():
+            try:
+                profile[name] = {
+                    "grid": asdict(scan.header()[0]),
+                    "masks": [m.structures for m in scan.masks],
+                }
+            except CaseError as error:
+                excluded[name] = error
+        return Inspection({"candidates": profile}, {}, Catalog({"series": tuple(profile)}, excluded))
+
+    def files(self, case: Case, choice: Choice) -> list[Path]:
+        scan = candidates(case)[choice["series"]]
+        return [file for part in (scan, *scan.masks) for file in part.files]
+
+    def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
+        scan = candidates(case)[choice["series"]]
+        self.hardware.admit(peak_bytes(scan.header()[0], None), scan.subject)
+        return Inputs.load(scan, self.structures, self.hardware.device, digests)
+
+    def resolve(self, inputs: Inputs) -> Plan:
+        assert self.recipe is not None
+        plan = resolve(self.recipe, inputs)
+        self.hardware.admit(peak_bytes(plan.source, plan.target), inputs.subject)
+        return plan
+
+    def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
+        return execute(plan, inputs, store, self.hardware.threads)
+
+    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
+        return verify(plan, inputs.subject, inputs.image, inputs.layers, execution, store)

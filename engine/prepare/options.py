@@ -1,0 +1,35 @@
+"""What the user asks of `prepare`. These are part of the task: no policy can override them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ...storage.errors import UsageError
+
+Task = Literal["abdomen", "lung", "bone", "mediastinum"]
+Intensity = Literal["abdomen_soft_tissue", "abdomen_organ", "lung", "bone", "mediastinum", "global_zscore", "hu"]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    task: Task | None = None
+    policy: Literal["auto", "fixed", "expert", "statistical"] = "auto"
+    spacing: Annotated[float, Field(ge=0.01, le=50)] | Literal["native"] | None = None
+    intensity: Intensity | None = None
+    interpolation: Literal["linear", "cubic"] = "linear"
+    crop: bool = True
+    calibration: bool = True
+
+    @staticmethod
+    def parse(**given: Any) -> "Options":
+        try:
+            options = Options(**{k: v.strip().casefold() if isinstance(v, str) else v for k, v in given.items()})
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = first["loc"][0]
+            expected = "Give millimetres from 0.01 to 50, or 'native'" if name == "spacing" else first["msg"]
+            raise UsageError(f"{first['input']!r} is not a valid {name}. {expected}.") from None
+        if options.intensity == "global_zscore" and not options.calibration:
+            raise UsageError("global_zscore is a calibration. Drop --no-calibration, or choose another --intensity.")
+        return options

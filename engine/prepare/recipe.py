@@ -1,0 +1,139 @@
+"""The cohort's decision: one spacing and one intensity map, frozen for every case."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import BaseModel, ConfigDict
+
+from ...storage.errors import UsageError
+from ..flow import Inspection
+from ..guard import Catalog, Choice
+from .intensity import PROFILES, Calibration, Foreground, Knots
+from .options import Options
+
+FIXED_SPACING_MM = 1.5
+PATCH_MM = 144
+PATCH_MULTIPLE = 16
+_SPACING_LIMITS_MM = {"abdomen": (0.8, 2.0), None: (0.7, 2.0)}
+_OTHER_TASKS_MM = (0.7, 1.5)
+
+
+class Recipe(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    spacing: float | Literal["native"]
+    intensity: str
+    knots: Knots | None
+    """(HU, stored value), calibration included. None stores plain HU."""
+    calibration: Calibration | None
+    interpolation: Literal["linear", "cubic"]
+    crop: bool
+    classes: dict[int, str]
+    """The names of label values."""
+    structures: dict[str, int]
+    """The label value of each structure that comes as a binary mask."""
+
+
+@dataclass
+class Profile:
+    """What the training cases have in common. No other case is ever added."""
+
+    spacings: list[list[float]] = field(default_factory=list)
+    labelled: Foreground = field(default_factory=lambda: Foreground("labels"))
+    unlabelled: Foreground = field(default_factory=lambda: Foreground("body"))
+
+    def add(self, survey: Mapping[str, Any]) -> None:
+        self.spacings.append(survey["spacing"])
+        if "histogram" in survey:
+            (self.labelled if survey["labelled"] else self.unlabelled).add(*survey["histogram"])
+
+    @property
+    def foreground(self) -> Foreground:
+        return self.labelled if self.labelled.cases else self.unlabelled
+
+    def summary(self) -> dict[str, Any]:
+        """Aggregate numbers only, so that it is safe to show to a policy."""
+        summary: dict[str, Any] = {"training_cases": len(self.spacings)}
+        if self.spacings:
+            low, median, high = np.percentile(self.spacings, [10, 50, 90], axis=0).round(4).tolist()
+            summary["spacing_zyx_mm"] = {"p10": low, "median": median, "p90": high}
+        if self.foreground.cases:
+            summary["foreground_hu"] = {f"p{p:g}": self.foreground.percentile(p) for p in (0.5, 50, 99.5)}
+        return summary
+
+
+def inspect_cohort(options: Options, profile: Profile) -> Inspection:
+    """The user's flags narrow the catalog before any policy sees it."""
+    intensities = ("global_zscore", *PROFILES) if options.calibration else ("hu", *PROFILES)
+    choices = {
+        "geometry": ("requested",) if options.spacing else ("fixed", "planner_isotropic"),
+        "intensity": (options.intensity,) if options.intensity else intensities,
+    }
+    view = {"task": options.task, **profile.summary()}
+    return Inspection({"options": options.model_dump(), **profile.summary()}, view, Catalog(choices))
+
+
+def is_calibrated(options: Options, choice: Choice) -> bool:
+    return options.calibration and choice["intensity"] != "hu"
+
+
+def planner_spacing(spacings: ArrayLike, task: str | None) -> float:
+    """The geometric mean of the median spacings, to 0.1 mm, within the task's limits.
+
+    An axis over three times coarser than the others counts with its 10th percentile.
+    """
+    spacings = np.asarray(spacings)
+    typical = np.median(spacings, axis=0)
+    coarsest = typical.argmax()
+    if typical[coarsest] > 3 * np.delete(typical, coarsest).max():
+        typical[coarsest] = np.percentile(spacings[:, coarsest], 10)
+    low, high = _SPACING_LIMITS_MM.get(task, _OTHER_TASKS_MM)
+    return min(max(round(float(np.cbrt(typical.prod())), 1), low), high)
+
+
+def patch_size(spacing: ArrayLike) -> list[int]:
+    """Voxels along z, y and x for a field of 144 mm, to a multiple of 16."""
+    multiples = np.floor(PATCH_MM / np.broadcast_to(spacing, 3) / PATCH_MULTIPLE + 0.5)
+    return (np.maximum(multiples, 1).astype(int) * PATCH_MULTIPLE).tolist()
+
+
+def resolve_spacing(options: Options, choice: Choice, profile: Profile) -> float | Literal["native"]:
+    if options.spacing or choice["geometry"] == "fixed":
+        return options.spacing or FIXED_SPACING_MM
+    if not profile.spacings:
+        raise UsageError("There is no usable training case to plan the spacing from. Add one, or give --spacing.")
+    return planner_spacing(profile.spacings, options.task)
+
+
+def resolve_recipe(
+    options: Options,
+    choice: Choice,
+    profile: Profile,
+    classes: Mapping[int, str],
+    structures: Mapping[str, int],
+) -> Recipe:
+    spacing, knots, calibration = (
+        resolve_spacing(options, choice, profile),
+        PROFILES.get(choice["intensity"]),
+        None,
+    )
+    if is_calibrated(options, choice):
+        if not profile.foreground.cases:
+            raise UsageError(
+                "There is no usable training case with labels or a body to calibrate on. "
+                "Add one, or give --no-calibration."
+            )
+        knots, calibration = profile.foreground.calibrate(choice["intensity"])
+    return Recipe(
+        spacing=spacing,
+        intensity=choice["intensity"],
+        knots=knots,
+        calibration=calibration,
+        interpolation=options.interpolation,
+        crop=options.crop,
+        classes={**classes, **{value: name for name, value in structures.items()}},
+        structures=dict(structures),
+    )

@@ -1,0 +1,36 @@
+"""Whether a volume's values can be Hounsfield units."""
+
+import numpy as np
+
+from ..kernels.teams import Array
+from ..storage.errors import CaseError
+
+_SAMPLE = 100_000
+_FAT_HU = -20
+"""Every CT holds fat, air or noise below this."""
+
+
+def check_hu(array: Array, subject: str) -> None:
+    """Refuse masks, MR, normalised or windowed images, and stored values that were never rescaled."""
+    flat = array.reshape(-1)
+    sample = flat[:: flat.size // _SAMPLE * 2 + 1]
+    if _objection(sample) and (objection := _objection(flat)):
+        remedy = "Supply the original CT in Hounsfield units. If this is a mask, name or list it as one."
+        raise CaseError(subject, f"its values are not HU: {objection}", remedy)
+
+
+def _objection(values: Array) -> str | None:
+    low, high = values.min(), values.max()
+    if low == high:
+        return f"every voxel is {low:g}"
+    if low > _FAT_HU:
+        return f"they run from {low:g} to {high:g}, with no air or fat"
+
+    def share(start: float, stop: float) -> float:
+        return np.count_nonzero((values >= start) & (values < stop)) / values.size
+
+    if share(4000, np.inf) > 0.25 or (share(-np.inf, -4000) > 0.1 and share(-1100, -900) < 0.01):
+        return f"they run from {low:g} to {high:g}, far outside the range of tissue"
+    if share(-1200, -200) < 0.001 and min(share(-50, 100), share(850, 1200)) > 0.05 and low < -1200:
+        return "air is near 0 and tissue near 1000, so the rescale intercept is missing"
+    return None

@@ -1,0 +1,82 @@
+"""The verifiers' arithmetic: plain float64 NumPy at single points, sharing no code with the kernels."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from ..storage.grid import Array
+
+_CORNERS = np.array(list(product((0, 1), repeat=3)))
+_SPLINE_REACH = 10
+_RUN_BLOCK = 1 << 20
+
+
+def depth_inside(index: Array, shape: tuple[int, ...]) -> Array:
+    """How many voxels each point is from leaving an array; negative outside it."""
+    return np.minimum(index + 0.5, np.array(shape) - 0.5 - index).min(axis=1)
+
+
+def neighbours(array: Array, index: Array) -> tuple[Array, Array]:
+    """The eight voxels around each point, and their linear weights."""
+    last = np.array(array.shape) - 1
+    index = np.clip(index, 0, last)
+    low = np.floor(index).astype(int)
+    around = np.minimum(low[:, None] + _CORNERS, last)
+    weights = np.where(_CORNERS, (index - low)[:, None], 1 - (index - low)[:, None]).prod(axis=2)
+    return array[around[..., 0], around[..., 1], around[..., 2]], weights
+
+
+def linear(array: Array, index: Array) -> tuple[Array, Array]:
+    """The interpolated value at each point, and the range of the voxels that it rests on."""
+    values, weights = neighbours(array, index)
+    return (values * weights).sum(axis=1), np.ptp(values.astype(float), axis=1)
+
+
+def cubic(array: Array, index: Array) -> tuple[Array, Array]:
+    """As `linear`, by solving for the B-spline through a mirrored patch around each point."""
+    offsets = np.arange(1 - _SPLINE_REACH, 1 + _SPLINE_REACH)
+    solve = np.linalg.inv(_basis(offsets[:, None] - offsets))
+    weights = _basis((index % 1)[..., None] - offsets) @ solve
+    mirrors = [np.pad(np.arange(n), _SPLINE_REACH + 1, "reflect") for n in array.shape]
+    values, spreads = np.empty(len(index)), np.empty(len(index))
+    for n, (low, (wz, wy, wx)) in enumerate(zip(np.floor(index).astype(int), weights, strict=True)):
+        z, y, x = (mirror[at + offsets + _SPLINE_REACH + 1] for mirror, at in zip(mirrors, low, strict=True))
+        patch = array[z[:, None], y, x.min() : x.max() + 1][..., x - x.min()].astype(float)
+        values[n], spreads[n] = patch @ wx @ wy @ wz, np.ptp(patch)
+    return values, spreads
+
+
+def _basis(distance: Array) -> Array:
+    return (np.maximum(2 - np.abs(distance), 0) ** 3 - 4 * np.maximum(1 - np.abs(distance), 0) ** 3) / 6
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A label map as runs of equal values in C order."""
+
+    starts: Array
+    lengths: Array
+    values: Array
+
+    @staticmethod
+    def of(labels: Array) -> "Runs":
+        flat, starts = labels.reshape(-1), [np.zeros(1, int)]
+        for at in range(0, flat.size - 1, _RUN_BLOCK):
+            block = flat[at : at + _RUN_BLOCK + 1]
+            starts.append(np.flatnonzero(block[1:] != block[:-1]) + at + 1)
+        starts = np.concatenate(starts)
+        return Runs(starts, np.diff(starts, append=flat.size), flat[starts])
+
+    def sizes(self) -> dict[int, int]:
+        """The voxel count of each class that is present."""
+        counts = np.bincount(self.values, self.lengths)
+        return {value: int(counts[value]) for value in np.flatnonzero(counts).tolist() if value}
+
+    def edges(self, count: int, rng: np.random.Generator) -> Array:
+        """Flat indices of labelled voxels at the ends of runs: some at random, and one of every class."""
+        member = np.zeros(int(self.values.max()) + 1, int)
+        member[self.values] = np.arange(len(self.values))
+        chosen = np.concatenate([rng.integers(len(self.values), size=count), member])
+        chosen = chosen[self.values[chosen] != 0]
+        return np.concatenate([self.starts[chosen], self.starts[chosen] + self.lengths[chosen] - 1])

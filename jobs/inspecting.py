@@ -1,0 +1,83 @@
+"""`inspect`: what `prepare` would do, from headers alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..engine.flow import Flow
+from ..engine.policies import POLICIES
+from ..engine.prepare.kind import Prepare
+from ..engine.prepare.options import Options
+from ..engine.prepare.plan import keeps_voxels, uncropped
+from ..engine.prepare.recipe import is_calibrated, patch_size, resolve_spacing
+from ..storage.discovery import discover
+from .preparing import Preview
+from .resources import Resources
+
+# From the cohort benchmark. They are meant to be right within a factor of two.
+_START_SECONDS = 1.5
+_SOURCE_VOXEL_SECONDS = 6e-9
+_TARGET_VOXEL_SECONDS = 9e-9
+_COMPRESSED_SHARE = 0.65
+
+
+@dataclass(frozen=True)
+class Forecast:
+    cases: list[dict[str, Any]]
+    """For each case: name, split, and its grid and masks, or its problem."""
+    notes: tuple[str, ...]
+    policy: str
+    choice: dict[str, str]
+    spacing: float | str | None
+    patch_size: list[int] | None
+    calibrated: bool
+    device: str
+    workers: int
+    seconds: float
+    memory_bytes: int
+    """The largest case's peak, in one worker."""
+    disk_bytes: int
+    """Before cropping."""
+
+
+def inspect(input: str | Path, **options: Any) -> Forecast:
+    """Describe the cases at `input` and forecast `prepare` with the same options. Nothing is written."""
+    machine = {"device": "auto", "workers": None, "memory_limit": None, "scheduler": None}
+    resources = Resources.parse(**{name: options.pop(name, default) for name, default in machine.items()})
+    asked = Options.parse(**options)
+    dataset = discover(Path(input))
+    kind = Prepare(dataset.structure_values())
+    preview = Preview.of(dataset, asked, kind)
+    spacing = resolve_spacing(asked, preview.choice, preview.profile) if preview.grids else None
+    calibrated = is_calibrated(asked, preview.choice)
+    surveyed = calibrated or preview.choice["geometry"] == "planner_isotropic"
+    rows, seconds, disk = [], 0.0, 0.0
+    for case in dataset.cases:
+        row: dict[str, Any] = {"case": case.name, "split": case.split}
+        if spacing and (grid := preview.grids.get(case.name)):
+            target = uncropped(grid, spacing)
+            row |= {"source": grid.describe(), "target": target.describe(), "masks": len(case.scans[0].masks)}
+            reads = 2 if surveyed and case.split == "train" else 1
+            seconds += reads * grid.voxels * _SOURCE_VOXEL_SECONDS + target.voxels * _TARGET_VOXEL_SECONDS
+            is_int16 = preview.choice["intensity"] == "hu" and keeps_voxels(grid, spacing)
+            disk += target.voxels * (2 if is_int16 else 4) * _COMPRESSED_SHARE
+        else:
+            outcome = Flow(kind, POLICIES[asked.policy]).survey(lambda _: {}, case)
+            row |= {"reason": outcome.reason, "remedy": outcome.remedy}
+        rows.append(row)
+    memory = max(preview.peaks(spacing).values(), default=0)
+    team = resources.team(len(rows), memory)
+    return Forecast(
+        cases=rows,
+        notes=dataset.notes,
+        policy=asked.policy,
+        choice=preview.choice,
+        spacing=spacing,
+        patch_size=patch_size(spacing) if isinstance(spacing, float) else None,
+        calibrated=calibrated,
+        device=resources.device,
+        workers=team.processes,
+        seconds=_START_SECONDS + seconds / (team.processes * team.cases_each),
+        memory_bytes=memory,
+        disk_bytes=int(disk),
+    )

@@ -1,0 +1,13 @@
+"""Imported once by the process that workers are forked from, so that each starts ready to work."""
+
+import gc
+import os
+from importlib import import_module
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+gc.disable()
+for module in ("distributed.nanny", ".cluster", "..engine.prepare.kind", "..kernels.cpu"):
+    import_module(module, __package__)
+import_module("numba.core.registry").cpu_target.target_context.refresh()
+gc.freeze()
+gc.enable()

@@ -1,0 +1,146 @@
+"""`prepare`: survey the training cases, freeze one recipe, and run every case."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ..engine.flow import Flow, Outcome, Recovery, Trail, settle
+from ..engine.geometry import spacing_zyx
+from ..engine.guard import Choice
+from ..engine.policies import POLICIES
+from ..engine.prepare.inputs import survey
+from ..engine.prepare.kind import Prepare, candidates
+from ..engine.prepare.options import Options
+from ..engine.prepare.plan import peak_bytes, uncropped
+from ..engine.prepare.recipe import Profile, inspect_cohort, is_calibrated, patch_size, resolve_recipe
+from ..engine.records import link, versions
+from ..storage.cases import Case, Dataset
+from ..storage.discovery import discover
+from ..storage.errors import CaseError
+from ..storage.files import digest_json, stamp
+from ..storage.grid import Grid
+from ..storage.ledger import Ledger
+from .batch import Batch, open_batch
+from .cohort import Cohort
+from .resources import Resources
+
+
+def prepare(
+    input: str | Path,
+    out: str | Path,
+    *,
+    task: str | None = None,
+    policy: str = "auto",
+    spacing: float | str | None = None,
+    intensity: str | None = None,
+    interpolation: str = "linear",
+    crop: bool = True,
+    calibration: bool = True,
+    device: str = "auto",
+    workers: int | None = None,
+    memory_limit: int | str | None = None,
+    scheduler: str | None = None,
+    progress: bool = True,
+) -> Cohort:
+    """Prepare the scans at `input` into the folder `out`, or resume doing so.
+
+    The arguments are the options of `ctprep prepare`. A bad case is quarantined in the result; only a request
+    that cannot be carried out at all raises, with `UsageError`.
+
+    >>> cohort = prepare("Task03_Liver", "prepared", task="abdomen")
+    """
+    options = Options.parse(
+        task=task,
+        policy=policy,
+        spacing=spacing,
+        intensity=intensity,
+        interpolation=interpolation,
+        crop=crop,
+        calibration=calibration,
+    )
+    resources = Resources.parse(device, workers, memory_limit, scheduler)
+    dataset = discover(Path(input))
+    with open_batch("prepare", out, resources, progress) as batch:
+        batch.notes += dataset.notes
+        batch.enrol(dataset.cases)
+        _run(batch, dataset, options, Prepare(dataset.structure_values(), resources.hardware))
+        return batch.finish()
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What the headers say, before any voxel is read."""
+
+    grids: dict[str, Grid]
+    """Of each usable case's best scan."""
+    profile: Profile
+    choice: Choice
+    trail: Trail
+
+    @staticmethod
+    def of(dataset: Dataset, options: Options, kind: Prepare) -> "Preview":
+        grids, profile, trail = {}, Profile(), Trail()
+        for case in dataset.cases:
+            if grid := _best_grid(kind, case):
+                grids[case.name] = grid
+                if case.split == "train":
+                    profile.add({"spacing": spacing_zyx(grid).tolist()})
+        choice = settle(inspect_cohort(options, profile), POLICIES[options.policy], Recovery(), trail, lambda c: c)
+        return Preview(grids, profile, choice, trail)
+
+    def peaks(self, spacing: float | Literal["native"] | None) -> dict[str, int]:
+        """Each case's memory: to prepare it at `spacing` or, with None, to survey it."""
+        return {name: peak_bytes(g, uncropped(g, spacing) if spacing else None) for name, g in self.grids.items()}
+
+
+def _best_grid(kind: Prepare, case: Case) -> Grid | None:
+    try:
+        eligible = () if case.problem else kind.inspect(case).catalog.choices["series"]
+        return candidates(case)[eligible[0]].header()[0] if eligible else None
+    except (CaseError, OSError):
+        return None
+
+
+def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare) -> None:
+    flow = Flow(kind, POLICIES[options.policy])
+    preview = Preview.of(dataset, options, kind)
+    profile, choice = preview.profile, preview.choice
+    if is_calibrated(options, choice) or choice["geometry"] == "planner_isotropic":
+        training = [case for case in dataset.cases if case.split == "train" or case.name not in preview.grids]
+        profile = _survey(batch, flow, training, preview.peaks(None))
+        if not any(outcome.state == "pending" for outcome in batch.outcomes.values()):
+            return
+    recipe = resolve_recipe(options, choice, profile, dataset.classes, kind.structures)
+    typical = np.median(profile.spacings or [[1.0] * 3], axis=0) if recipe.spacing == "native" else recipe.spacing
+    decision = {"policy": options.policy, "choice": choice, **preview.trail.audit}
+    decision |= {"run": preview.trail.record(preview.trail.state), "patch_size": patch_size(typical)}
+    decision["recipe"] = recipe.model_dump(mode="json")
+    batch.records = link({"profile": inspect_cohort(options, profile).profile, "decision": decision})
+    flow = replace(flow, kind=replace(kind, recipe=recipe))
+    batch.run("Preparing", flow, dataset.cases, preview.peaks(recipe.spacing))
+
+
+def _survey(batch: Batch, flow: Flow, cases: Sequence[Case], peaks: dict[str, int]) -> Profile:
+    """Read the voxels of each case that has not been read before. One that fails stays out of the profile."""
+    ledger, profile = Ledger(batch.workspace.root / ".cache" / "survey"), Profile()
+    keys, todo = {}, []
+    for case in cases:
+        masks = [[mask.structures for mask in scan.masks] for scan in case.scans]
+        files = stamp(file for file in case.files if file.exists())
+        keys[case.name] = digest_json([versions()["ctprep"], flow.policy.name, files, masks])
+        if not case.problem and (known := ledger.get(keys[case.name])):
+            profile.add(known)
+        else:
+            todo.append(case)
+    outcome: Outcome
+    for case, outcome in batch.each("Surveying", partial(flow.survey, survey), todo, peaks):
+        if not outcome.is_complete:
+            batch.report(outcome)
+        elif case.split == "train":
+            ledger.put(keys[case.name], outcome.columns)
+            profile.add(outcome.columns)
+    return profile

@@ -1,0 +1,93 @@
+"""Results and forecasts as text for the terminal."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .cohort import Cohort
+
+if TYPE_CHECKING:
+    from .inspecting import Forecast
+
+_LISTED = 20
+_STATES = {
+    "complete_agent": "complete",
+    "complete_fallback": "complete by fallback",
+    "quarantined": "quarantined",
+    "failed_system": "failed",
+    "pending": "pending",
+}
+
+
+def as_text(lines: Iterable[str]) -> str:
+    """Join lines. Control characters in a user's names must not reach the terminal."""
+    return "\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", line) for line in lines)
+
+
+def summarise(cohort: Cohort) -> Iterator[str]:
+    counts, resumed = cohort.counts, sum(outcome.resumed for outcome in cohort.outcomes)
+    states = ", ".join(f"{counts[state]} {words}" for state, words in _STATES.items() if counts[state])
+    earlier = f" ({resumed} kept from an earlier run)" if resumed else ""
+    yield f"{_count(len(cohort.outcomes), 'case')} in {cohort.seconds:.1f} s: {states}{earlier}."
+    if recipe := cohort.recipe:
+        decision = cohort.records["decision"]
+        yield from _choices(decision["policy"], decision["choice"], recipe["spacing"], cohort.patch_size)
+        if fit := recipe["calibration"]:
+            where = f"the {fit['foreground']} of {_count(fit['cases'], 'training case')}"
+            clip = f"clipped to {recipe['knots'][0][0]:g} to {recipe['knots'][-1][0]:g} HU"
+            yield f"  calibration  {clip}; mean {fit['mean']:.4g} and SD {fit['std']:.4g}, from {where}"
+        yield f"  resampling   {recipe['interpolation']}, {'cropped to the body' if recipe['crop'] else 'not cropped'}"
+    yield from cohort.notes
+    for state in ("quarantined", "failed_system"):
+        listed = [f"{o.case}: {o.reason}. {o.remedy}" for o in cohort.outcomes if o.state == state]
+        yield from _section(_STATES[state].capitalize(), listed, "cases.csv")
+    yield from _section("Notes", [f"{o.case}: {note}" for o in cohort.outcomes for note in o.notes], "cases.csv")
+    yield f"Results: {cohort.path}"
+
+
+def describe(forecast: "Forecast") -> Iterator[str]:
+    usable = [row for row in forecast.cases if "source" in row]
+    splits = ", ".join(f"{n} {split}" for split, n in Counter(row["split"] for row in forecast.cases).items())
+    yield f"{_count(len(forecast.cases), 'case')} ({splits}); {sum(row['masks'] > 0 for row in usable)} with labels."
+    yield from forecast.notes
+    lines = [f"{r['case']}: {r['source']} to {r['target']}, {_count(r['masks'], 'mask')}" for r in usable]
+    yield from _section("Usable, going by their headers", lines, "--json")
+    lines = [f"{r['case']}: {r['reason']}. {r['remedy']}" for r in forecast.cases if "reason" in r]
+    yield from _section("Would be quarantined", lines, "--json")
+    if forecast.spacing:
+        yield "Would choose:"
+        yield from _choices(forecast.policy, forecast.choice, forecast.spacing, forecast.patch_size)
+        yield f"  calibration  {'on the training cases' if forecast.calibrated else 'none'}"
+        yield "Would need, roughly:"
+        yield f"  time         {_duration(forecast.seconds)} on {_count(forecast.workers, f'{forecast.device} worker')}"
+        yield f"  memory       {_size(forecast.memory_bytes)} a worker"
+        yield f"  disk         {_size(forecast.disk_bytes)} before cropping"
+
+
+def _choices(policy: str, choice: Mapping[str, str], spacing: Any, patch: Sequence[int] | None) -> Iterator[str]:
+    yield f"  policy       {policy}"
+    yield f"  spacing      {spacing if spacing == 'native' else f'{spacing:g} mm'} ({choice['geometry']})"
+    if patch:
+        yield f"  patch        {'×'.join(map(str, patch))} voxels"
+    yield f"  intensity    {choice['intensity']}"
+
+
+def _section(title: str, lines: Sequence[str], where: str) -> Iterator[str]:
+    if lines:
+        yield f"{title}:"
+        yield from (f"  {line}" for line in lines[:_LISTED])
+    if len(lines) > _LISTED:
+        yield f"  and {len(lines) - _LISTED} more: see {where}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 1):.0f} MB"

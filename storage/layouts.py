@@ -1,0 +1,199 @@
+"""Pair volume files into cases, by the folder and file names that data sets commonly use."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from .cases import SPLITS, Case, Dataset, ImageFile, MaskFile, Split, volume_stem, with_unique_names
+from .errors import CaseError, UsageError
+from .files import read_json
+from .manifest import CASE_HEADINGS, SPLIT_HEADINGS
+from .tables import read_table
+
+_IMAGE_WORDS = {"ct", "image", "images", "imaging", "img", "scan", "scans", "volume", "volumes", "vol"}
+_MASK_WORDS = {"label", "labels", "mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt"}
+_ROLE_FOLDER = re.compile(rf"({'|'.join(_IMAGE_WORDS | _MASK_WORDS)})[ _-]?({'|'.join(SPLITS)})?")
+_CHANNEL = re.compile(r"(.+)_(\d{4})")
+_USE_MANIFEST = "Rename the files so that they pair up, or list them in a CSV manifest."
+
+
+def arrange(root: Path, files: Sequence[Path]) -> Dataset:
+    """Make cases of the volume files under `root`. A file that fits nowhere is a case with a problem."""
+    return _Arrangement(root, files).dataset()
+
+
+def _stem(path: Path) -> str:
+    return volume_stem(path.name) or path.name
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", text.casefold())
+
+
+def _key(stem: str) -> tuple[str, ...]:
+    """What an image's name and its mask's have in common."""
+    return tuple(word for word in _words(stem) if word not in _IMAGE_WORDS and word not in _MASK_WORDS)
+
+
+def _named_as_mask(path: Path) -> bool:
+    return not _MASK_WORDS.isdisjoint(_words(_stem(path)))
+
+
+@cache
+def _role(folder: str) -> tuple[str, Split | None]:
+    """Whether a folder's name says that it holds images or masks, and of which split."""
+    if match := _ROLE_FOLDER.fullmatch(folder.casefold()):
+        return "mask" if match[1] in _MASK_WORDS else "image", SPLITS.get(match[2])
+    return "", None
+
+
+class _Arrangement:
+    def __init__(self, root: Path, files: Sequence[Path]) -> None:
+        self.root = root
+        self.classes: dict[int, str] = {}
+        # A home is a folder together with its image and mask folders of one split.
+        self.homes: dict[tuple[Path, Split | None], list[Path]] = defaultdict(list)
+        for file in sorted(files):
+            role, split = _role(file.parent.name) if file.parent != root else ("", None)
+            self.homes[file.parent.parent if role else file.parent, split].append(file)
+
+    def dataset(self) -> Dataset:
+        found = []
+        for (home, split), files in self.homes.items():
+            named = (SPLITS.get(part.casefold()) for part in reversed(home.relative_to(self.root).parts))
+            split = split or next(filter(None, named), "train")
+            found += [(replace(case, split=split), file) for case, file in self._cases(home, files)]
+        listed = self._listed_splits()
+        cases = [replace(case, split=listed.get(case.name, case.split)) for case, _ in found]
+        longer = ["_".join([*file.parent.relative_to(self.root).parts, _stem(file)]) for _, file in found]
+        return Dataset(with_unique_names(cases, longer), self.classes)
+
+    def _cases(self, home: Path, files: list[Path]) -> Iterator[tuple[Case, Path]]:
+        def is_mask(file: Path) -> bool:
+            role = _role(file.parent.name)[0] if file.parent != home else ""
+            return role == "mask" or (role == "" and _named_as_mask(file))
+
+        masks, images = (
+            [file for file in files if is_mask(file)],
+            [file for file in files if not is_mask(file)],
+        )
+        plain = [file for file in images if _stem(file).casefold() in _IMAGE_WORDS]
+        numbered = any(
+            re.search(r"\d{3}|^\d", _stem(f)) or _IMAGE_WORDS & {*_words(_stem(f))} for f in {*images} - {*plain}
+        )
+        if len(plain) == 1 and not numbered:
+            yield self._case(home.name, plain[0], [file for file in files if file != plain[0]]), plain[0]
+            return
+        named, notes = self._channels(home, images)
+        owners: dict[object, list[Path]] = defaultdict(list)
+        for image, name in named.items():
+            owners[name].append(image)
+            owners[_key(name)].append(image)
+        paired: dict[Path, list[Path]] = defaultdict(list)
+        structures: dict[Path, str] = {}
+        for mask in masks:
+            key = _key(_stem(mask))
+            prefix = next((key[:n] for n in range(len(key), 0, -1) if key[:n] in owners), key)
+            matches = owners.get(_stem(mask)) or owners.get(prefix, [])
+            rest = key[len(prefix) :] if _stem(mask) not in owners else ()
+            if rest and (rest[0].isdigit() or not prefix[-1].isdigit()):
+                matches, rest = [], ()
+            if not matches and len(named) == 1 and not any(word.isdigit() for word in key):
+                matches, rest = list(named), key if len(masks) > 1 else ()
+            if not matches:
+                problem = CaseError(self._subject(mask), "this mask has no image", f"Add it. {_USE_MANIFEST}")
+                yield Case(_stem(mask), (), problem=problem), mask
+            for image in matches:
+                paired[image].append(mask)
+            structures[mask] = "_".join(rest)
+        for image, name in named.items():
+            case = self._case(name, image, paired[image], structures)
+            lacking = ("no mask was found for this image",) if masks and not paired[image] else ()
+            yield replace(case, notes=case.notes + lacking + notes.get(name, ())), image
+
+    def _case(self, name: str, image: Path, masks: list[Path], names: dict[Path, str] | None = None) -> Case:
+        """`names` gives each mask's structure, or "" for a label map. By default its file name says which."""
+
+        def structure(mask: Path) -> str:
+            if names is not None:
+                return names[mask]
+            is_map = _key(_stem(mask)) in ((), _key(name), ("combined",), ("all",))
+            return "" if is_map or (len(masks) == 1 and _named_as_mask(mask)) else _stem(mask)
+
+        found = [MaskFile(mask, self._subject(mask), structure(mask) or None) for mask in masks]
+        maps, parts = [m for m in found if m.structure is None], [m for m in found if m.structure is not None]
+        scan = ImageFile(image, self._subject(image), tuple(parts or maps))
+        if len(maps) > 1 and not parts:
+            cause = f"it has more than one label map ({_list(maps)})"
+            return Case(name, (scan,), problem=CaseError(scan.subject, cause, _USE_MANIFEST))
+        notes = (f"{_list(maps)} was left out in favour of the masks of single structures",) if maps and parts else ()
+        return Case(name, (scan,), notes=notes)
+
+    def _channels(self, home: Path, images: list[Path]) -> tuple[dict[Path, str], dict[str, tuple[str, ...]]]:
+        """Each image's case name. Of nnU-Net's numbered channels, only the CT is an image."""
+        description = self._description(home)
+        channels = description.get("channel_names") or {}
+        wanted = next((int(n) for n, name in channels.items() if str(name).casefold() == "ct"), 0)
+        matches = {image: _CHANNEL.fullmatch(_stem(image)) for image in images}
+        numbers = [int(match[2]) for match in matches.values() if match]
+        in_folder = any(_role(image.parent.name)[1] for image in images)
+        if not (channels or (numbers and (in_folder or len(numbers) > 1) and not any(numbers))):
+            return {image: _stem(image) for image in images}, {}
+        complete = {match[1] for match in matches.values() if match and int(match[2]) == wanted}
+        named, notes = {}, {}
+        for image, match in matches.items():
+            if match and int(match[2]) == wanted:
+                named[image] = match[1]
+            elif match and match[1] in complete:
+                notes[match[1]] = (f"of its channels, only the CT ({wanted:04}) is prepared",)
+            else:
+                named[image] = _stem(image)
+        return named, notes
+
+    def _description(self, home: Path) -> dict[str, Any]:
+        """A Decathlon or nnU-Net dataset.json. Its class names are added to the data set's."""
+        path = home / "dataset.json"
+        if not path.is_file():
+            return {}
+        try:
+            description = read_json(path)
+            channels = {int(n): name for n, name in description.get("channel_names", {}).items()}
+            for key, value in description.get("labels", {}).items():
+                if isinstance(value, list):  # an nnU-Net region, which names no single value
+                    continue
+                number, name = (int(key), str(value)) if key.isdigit() else (int(value), key)
+                if number and self.classes.setdefault(number, name) != name:
+                    raise UsageError(
+                        f"{path} calls label {number} '{name}', but it is also called '{self.classes[number]}'. "
+                        "Prepare each data set on its own."
+                    )
+        except UsageError:
+            raise
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise UsageError(f"{path} is not a valid data set description ({error}). Mend or remove it.") from None
+        return {"channel_names": channels}
+
+    def _listed_splits(self) -> dict[str, Split]:
+        """The splits in TotalSegmentator's meta.csv."""
+        path = self.root / "meta.csv"
+        if not path.is_file():
+            return {}
+        rows = read_table(path, {"case": ("imageid", *CASE_HEADINGS), "split": SPLIT_HEADINGS}, ["case"])
+        splits: dict[str, Split] = {}
+        for row in rows:
+            if (split := row.cells["split"].casefold()) in SPLITS:
+                splits[row.cells["case"]] = SPLITS[split]
+            elif split:
+                raise UsageError(f"{path}, line {row.line}: '{split}' is not a split. Write train, val or test.")
+        return splits
+
+    def _subject(self, file: Path) -> str:
+        return file.relative_to(self.root).as_posix()
+
+
+def _list(masks: Iterable[MaskFile]) -> str:
+    return ", ".join(mask.subject for mask in masks)

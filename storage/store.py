@@ -1,0 +1,113 @@
+"""One case as an OME-Zarr 0.5 image with its labels and records."""
+
+import colorsys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import UsageError
+from .files import Digests, read_json, write_json
+from .grid import Grid
+from .shards import Layout, read_array, write_array
+from .volume import Volume
+
+FORMAT_VERSION = 1
+MAIN_LAYER = "segmentation"
+"""The label map that holds every class."""
+
+
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise UsageError(f"{path} has format version {version}, from a newer ctprep. Upgrade ctprep to open it.")
+
+
+@dataclass(frozen=True)
+class Store:
+    path: Path
+
+    def array_path(self, layer: str | None = None) -> Path:
+        """The image's array, or a label layer's."""
+        return (self.path if layer is None else self.path / "labels" / layer) / "0"
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        ours = _attributes(self.path)["ctprep"]
+        check_format(ours["format_version"], self.path)
+        return ours
+
+    @property
+    def layers(self) -> list[str]:
+        return _attributes(self.path / "labels")["ome"]["labels"] if (self.path / "labels").exists() else []
+
+    @property
+    def records(self) -> dict[str, Any]:
+        return _attributes(self.path / "records")
+
+    @property
+    def files(self) -> list[Path]:
+        """Everything but the records, which describe these files."""
+        found = (file for file in self.path.rglob("*") if file.is_file())
+        return sorted(file for file in found if file.parent != self.path / "records")
+
+    def grid(self, layer: str | None = None) -> Grid:
+        """From the float64 affine. The OME scale and translation are derived from it."""
+        affine = tuple(map(tuple, self.attributes["affine"]))
+        depth, height, width = Layout.read(self.array_path(layer)).shape
+        return Grid((depth, height, width), affine)
+
+    def ome_transforms(self, layer: str | None = None) -> tuple[list[float], list[float]]:
+        """The scale and translation that OME-Zarr viewers use."""
+        (dataset,) = _attributes(self.array_path(layer).parent)["ome"]["multiscales"][0]["datasets"]
+        scale, translation = dataset["coordinateTransformations"]
+        return scale["scale"], translation["translation"]
+
+    def classes(self, layer: str) -> dict[int, str]:
+        properties = _attributes(self.array_path(layer).parent)["ome"]["image-label"].get("properties", [])
+        return {entry["label-value"]: entry["name"] for entry in properties}
+
+    def read(self, layer: str | None = None) -> Volume:
+        return Volume(read_array(self.array_path(layer), {}), self.grid(layer))
+
+    def write_image(self, image: Volume, details: Mapping[str, Any], digests: Digests, threads: int) -> None:
+        ours = {"format_version": FORMAT_VERSION, "space": "LPS", "affine": image.grid.affine, **details}
+        _write_group(self.path, {"ome": _multiscales("image", image.grid), "ctprep": ours})
+        write_array(self.array_path(), image.array, digests, threads)
+
+    def write_layer(
+        self, layer: str, labels: Volume, classes: Mapping[int, str], digests: Digests, threads: int
+    ) -> None:
+        description: dict[str, Any] = {"source": {"image": "../../"}}
+        if classes:
+            description["colors"] = [{"label-value": value, "rgba": _colour(value)} for value in classes]
+            description["properties"] = [{"label-value": value, "name": name} for value, name in classes.items()]
+        _write_group(self.path / "labels", {"ome": {"version": "0.5", "labels": [*self.layers, layer]}})
+        ome = {**_multiscales(layer, labels.grid), "image-label": description}
+        _write_group(self.array_path(layer).parent, {"ome": ome})
+        write_array(self.array_path(layer), labels.array, digests, threads)
+
+    def write_records(self, records: Mapping[str, Any]) -> None:
+        _write_group(self.path / "records", records)
+
+
+def _attributes(group: Path) -> dict[str, Any]:
+    return read_json(group / "zarr.json")["attributes"]
+
+
+def _write_group(group: Path, attributes: Mapping[str, Any]) -> None:
+    write_json(group / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": attributes})
+
+
+def _multiscales(name: str, grid: Grid) -> dict[str, Any]:
+    transforms = [
+        {"type": "scale", "scale": grid.spacing.tolist()},
+        {"type": "translation", "translation": grid.origin[::-1].tolist()},
+    ]
+    axes = [{"name": axis, "type": "space", "unit": "millimeter"} for axis in "zyx"]
+    datasets = [{"path": "0", "coordinateTransformations": transforms}]
+    return {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": datasets}]}
+
+
+def _colour(value: int) -> list[int]:
+    """Hues a golden angle apart, so that neighbouring values look different."""
+    return [*(round(255 * part) for part in colorsys.hsv_to_rgb(value * 0.618034 % 1, 0.7, 1)), 255]

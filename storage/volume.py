@@ -1,0 +1,105 @@
+"""Voxels with their geometry, and collecting them in the narrowest type that holds them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from .errors import CaseError
+from .grid import ZYX_TO_LPS, Array, Grid
+
+AIR_HU = -1000
+MAX_VOXELS = 2**33
+SPACING_RANGE_MM = (0.001, 50.0)
+LABEL_TOLERANCE = 0.05
+"""Labels saved through a scale factor come back a little off their whole numbers."""
+
+Content = Literal["image", "labels"]
+
+
+@dataclass(frozen=True)
+class Volume:
+    array: Array
+    grid: Grid
+
+    def reorient(self, directions: Array = ZYX_TO_LPS) -> "Volume":
+        """A view with its axes swapped and reversed to follow `directions` best."""
+        axes, flips = self.grid.axes_along(directions)
+        array = self.array.transpose(axes)[tuple(slice(None, None, -1 if flip else 1) for flip in flips)]
+        return Volume(array, self.grid.reorient(directions))
+
+
+def check_grid(grid: Grid, subject: str) -> Grid:
+    """Refuse geometry that no CT volume has, before any memory is spent on it."""
+    if grid.voxels > MAX_VOXELS:
+        cause = f"the header claims {grid.voxels:,} voxels, and the limit is {MAX_VOXELS:,}"
+        raise CaseError(subject, cause, "The header is probably damaged: export the scan again.")
+    spacing = grid.spacing
+    low, high = SPACING_RANGE_MM
+    if not (np.isfinite(grid.matrix).all() and spacing.min() >= low and spacing.max() <= high):
+        cause = f"its position or spacing is impossible ({grid.describe()}; spacing must be {low} to {high:g} mm)"
+        raise CaseError(subject, cause, "Correct the spacing and its units, or export the scan again.")
+    if abs(np.linalg.det(grid.steps / spacing)) < 0.5:
+        cause = "its axes are parallel or sheared by more than 60°"
+        raise CaseError(subject, cause, "Correct the orientation, or export the scan again.")
+    return grid
+
+
+class Collector:
+    """Gathers a volume block by block, while each block is still in cache.
+
+    An image is int16 until a value needs float32. Labels are uint8 until a value needs uint16.
+    """
+
+    def __init__(self, shape: tuple[int, ...], content: Content, subject: str) -> None:
+        self.array: Array = np.empty(shape, np.int16 if content == "image" else np.uint8)
+        self._content, self._subject = content, subject
+        self._filled = 0
+
+    def add(self, block: Array, slope: float = 1.0, intercept: float = 0.0) -> None:
+        """Append stored values, in C order, as `block * slope + intercept`."""
+        block = block.reshape(-1)
+        with np.errstate(invalid="ignore", over="ignore"):
+            if slope != 1 or intercept != 0:
+                block = _rescale(block, slope, intercept)
+            if not self._put(block):
+                block = self._image_values(block) if self._content == "image" else self._label_values(block)
+                self._put(block)
+        self._filled += block.size
+
+    def _put(self, block: Array) -> bool:
+        target = self.array.reshape(-1)[self._filled : self._filled + block.size]
+        np.copyto(target, block, casting="unsafe")
+        if target.dtype.kind == "f":
+            return bool(np.isfinite(target).all())
+        return np.can_cast(block.dtype, target.dtype) or bool((target == block).all())
+
+    def _widen(self, dtype: type) -> None:
+        narrow, self.array = self.array, np.empty(self.array.shape, dtype)
+        self.array.reshape(-1)[: self._filled] = narrow.reshape(-1)[: self._filled]
+
+    def _image_values(self, block: Array) -> Array:
+        if not np.isfinite(block.astype(np.float32)).all():
+            remedy = f"Replace them with air ({AIR_HU} HU), or export the scan again."
+            raise CaseError(self._subject, "it has NaN or infinite voxels", remedy)
+        self._widen(np.float32)
+        return block
+
+    def _label_values(self, block: Array) -> Array:
+        whole = np.rint(block)
+        bad = ~(np.abs(whole - block) <= LABEL_TOLERANCE) | (whole < 0) | (whole.astype(float) > 65535)
+        if bad.any():
+            cause = f"it holds the value {block[bad][0]:g}, and labels must be whole numbers from 0 to 65535"
+            remedy = "Check that this file is a mask; threshold probabilities, and renumber negative labels."
+            raise CaseError(self._subject, cause, remedy)
+        if whole.max() > np.iinfo(self.array.dtype).max:
+            self._widen(np.uint16)
+        return whole
+
+
+def _rescale(block: Array, slope: float, intercept: float) -> Array:
+    if block.dtype.kind in "iu" and slope == 1 and intercept == int(intercept):
+        ends = int(block.min()), int(block.max())
+        if all(abs(value) <= 32767 for value in (ends[0] + intercept, ends[1] + intercept, intercept)):
+            return np.add(block, np.int16(intercept), dtype=np.int16, casting="unsafe")
+    return block * np.float64(slope) + intercept

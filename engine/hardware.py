@@ -40,5 +40,5 @@ class Hardware:
 
     def admit(self, peak_bytes: int, subject: str) -> None:
         if self.memory_limit is not None and peak_bytes > self.memory_limit:
-            cause = f"it needs about {peak_bytes / 1e6:,.0f} MB of memory, and the limit is {self.memory_limit / 1e6:,.0f} MB"
+            cause = f"it needs about {peak_bytes // 10**6:,} MB, and the limit is {self.memory_limit // 10**6:,} MB"
             raise CaseError(subject, cause, "Raise --memory-limit, or choose a coarser --spacing.", "resources")

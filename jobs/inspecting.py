@@ -46,7 +46,7 @@ def inspect(input: str | Path, **options: Any) -> Forecast:
     resources = Resources.parse(**{name: options.pop(name, default) for name, default in machine.items()})
     asked = Options.parse(**options)
     dataset = discover(Path(input))
-    kind = Prepare(dataset.structure_values())
+    kind = Prepare(dataset.structure_values(), resources.hardware)
     preview = Preview.of(dataset, asked, kind)
     spacing = resolve_spacing(asked, preview.choice, preview.profile) if preview.grids else None
     calibrated = is_calibrated(asked, preview.choice)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import binding
+from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
@@ -28,12 +28,44 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
+def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
+def _call(builder: Any, name: str, result: Any, args: list[Any], **flags: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **flags)
+
+
+@intrinsic(prefer_literal=True)
+def _dot(_: Any, a: Any, i: Any, b: Any, j: Any, count: Any) -> Any:
+    """Two vector loads. Left to itself the compiler would gather each tap of many outputs, at a third of the speed."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        vector = ir.VectorType(ir.FloatType(), count.literal_value)
+        addresses = _address(context, builder, a, *args[:2]), _address(context, builder, b, *args[2:4])
+        product = builder.fmul(*(builder.load(builder.bitcast(p, vector.as_pointer()), align=4) for p in addresses))
+        name = f"llvm.vector.reduce.fadd.v{count.literal_value}f32"
+        return _call(builder, name, ir.FloatType(), [ir.FloatType()(-0.0), product], fastmath=("reassoc",))
+
+    return types.float32(a, types.int64, b, types.int64, count), generate
+
+
+@intrinsic
+def _prefetch(_: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, array, *args), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *map(cgutils.int32_t, (0, 2, 1))])
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64), generate
+
+
 def _atomic(operation: str) -> Any:
     @intrinsic
     def update(_: Any, array: Any, index: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            data = context.make_array(array)(context, builder, args[0]).data
-            return builder.atomic_rmw(operation, builder.gep(data, [args[1]]), args[2], "monotonic")
+            return builder.atomic_rmw(operation, _address(context, builder, array, *args[:2]), args[2], "monotonic")
 
         return array.dtype(array, types.int64, array.dtype), generate
 
@@ -55,7 +87,8 @@ def _lanes(count: int) -> range:
     return range(np.uint64(max(count, 0)))
 
 
-_helper = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+_jit: Any = numba.njit
+_helper = _jit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 
 compiler = Compiler(
     binding.get_host_cpu_name() + binding.get_host_cpu_features().flatten(),
@@ -63,11 +96,13 @@ compiler = Compiler(
         teams.lanes: _helper(_lanes),
         teams.atomic_add: _atomic("add"),
         teams.atomic_min: _atomic("min"),
+        teams.dot: _dot,
+        teams.prefetch: _prefetch,
         teams.count_bits: _count_bits,
         teams.lowest_bit: _lowest_bit,
     },
     _helper,
-    lambda body, cached: numba.njit(nogil=True, cache=cached, **_OPTIONS)(body),
+    lambda body, cached: _jit(nogil=True, cache=cached, **_OPTIONS)(body),
 )
 
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .device import Device, as_volume
+from .device import Device, as_volume, get_threads
 from .intensity import IMAGE_TYPES, Knots, apply_ramps, ramps
 from .sampling import (
     FRACTION,
     ONE,
+    PREFILTER_TAPS,
     SPLINE_TAPS,
     Sampling,
     Shape,
@@ -19,7 +20,11 @@ from .sampling import (
     locate,
     spline_table,
 )
-from .teams import Array, Crew, kernel, lanes, share, sync, team
+from .teams import Array, Crew, dot, kernel, lanes, prefetch, share, sync, team
+
+_RING_VOXELS = 200_000
+"""About what a core's second-level cache holds."""
+_ROWS_AHEAD = 4
 
 
 def resample(array: Array, shape: Sequence[int], order: int = 1) -> Array:
@@ -73,9 +78,13 @@ def _filter(
     (z_first, z_weights), (y_first, y_weights), (x_first, x_weights) = tables
     taps = z_weights.shape[1]
     left, width = int(x_first.min()), int(np.ptp(x_first)) + taps
-    band = 4 if device.is_gpu else max(8, 64 // taps)
-    run = -(-len(z_first) // -(-len(z_first) // (16 * taps)))
-    teams = device.teams(-(-len(z_first) // run) * -(-len(y_first) // band))
+    if device.is_gpu:
+        band, run = 4, 16 * taps
+        teams = device.teams(-(-len(z_first) // run) * -(-len(y_first) // band))
+    else:  # the work is even, so each thread takes one slab
+        teams = get_threads()
+        band = min(max(_RING_VOXELS // (taps * len(x_first)), 1), len(y_first))
+        run = -(-len(z_first) // teams)
     device.launch(
         _separable,
         teams,
@@ -85,14 +94,22 @@ def _filter(
         xp.asarray(y_first),
         xp.asarray(y_weights.astype(np.float32)),
         xp.asarray((x_first - left).astype(np.uint32)),
-        xp.asarray(np.ascontiguousarray(x_weights.T if taps == 2 else x_weights, np.float32)),
-        (left, min(left + width, source.shape[2]), run),
+        xp.asarray(x_weights.astype(np.float32).ravel()),
+        (left, min(left + width, source.shape[2]), run, band),
         ramps(knots),
-        xp.zeros((teams, max(width, len(x_first)) + 16), np.float32),
-        xp.empty((teams, taps, band, len(x_first)), np.float32),
+        _scratch(device, teams, width),
+        _scratch(device, teams * (taps + 1), band * len(x_first)).reshape(teams, taps + 1, -1),
         out.reshape(-1),
         strides,
     )
+
+
+def _scratch(device: Device, rows: int, size: int) -> Array:
+    """Zeroed float32 rows that start on cache lines, an odd number of lines apart so as not to evict each other."""
+    size = (-(-size // 16) | 1) * 16
+    memory = device.xp.zeros(rows * size + 16, np.float32)
+    skip = 0 if device.is_gpu else -memory.ctypes.data % 64 // 4
+    return memory[skip : skip + rows * size].reshape(rows, size)
 
 
 @kernel
@@ -105,7 +122,7 @@ def _separable(
     y_weights: Array,
     x_first: Array,
     x_weights: Array,
-    limits: Shape,
+    limits: tuple[int, int, int, int],
     curve: Any,
     lines: Array,
     rings: Array,
@@ -117,9 +134,9 @@ def _separable(
     Each source plane is resampled in-plane once, into a ring that stays in cache; output planes blend the
     ring.
     """
-    left, right, run = limits
+    left, right, run, band = limits
     line, ring = lines[team(crew)], rings[team(crew)]
-    taps, band, width = ring.shape
+    taps, width = z_weights.shape[1], x_first.size
     bands = (y_first.size + band - 1) // band
     for task in share(crew, (z_first.size + run - 1) // run * bands):
         top, start = task % bands * band, task // bands * run
@@ -132,16 +149,17 @@ def _separable(
                     plane = source[min(k, source.shape[0] - 1)]
                     for y in range(rows):
                         _blend_rows(plane, y_first[top + y], y_weights[top + y], left, right, line)
+                        _fetch_rows(
+                            plane, y_first[min(top + y + _ROWS_AHEAD, y_first.size - 1)] + taps - 2, left, right
+                        )
                         sync()
-                        _gather(line, x_first, x_weights, taps, ring[k & (taps - 1), y])
+                        _gather(line, x_first, x_weights, taps, ring[k & (taps - 1)][y * width :])
                         sync()
             held = first
-            for y in range(rows):
-                at = z * strides[0] + (top + y) * strides[1]
-                _blend_planes(ring, first, y, z_weights[z], curve, out[at:], strides[2], line[:width])
-            sync()
-            for x in lanes(line.size):  # taps past a short axis have no weight, but must not meet NaN
-                line[x] = 0
+            joined = rows if strides[1] == width and strides[2] == 1 else 1
+            for y in range(0, rows, joined):
+                part = out[z * strides[0] + (top + y) * strides[1] :]
+                _blend_planes(ring, first, y * width, joined * width, z_weights[z], curve, part, strides[2])
             sync()
 
 
@@ -164,41 +182,47 @@ def _blend_rows(plane: Array, first: int, weights: Array, left: int, right: int,
             line[x] += near + wc * np.float32(c[x]) + wd * np.float32(d[x])
 
 
+def _fetch_rows(plane: Array, first: int, left: int, right: int) -> None:
+    """Let two rows arrive from memory while the present one is gathered."""
+    for j in range(first, min(first + 2, plane.shape[0])):
+        for x in range(left, right, 32):
+            prefetch(plane[j], x)
+
+
 def _gather(line: Array, first: Array, weights: Array, taps: int, row: Array) -> None:
     if taps == 2:
-        for x in lanes(row.size):
-            row[x] = weights[0, x] * line[first[x]] + weights[1, x] * line[first[x] + 1]
-        return
-    for x in lanes(row.size):
-        total = np.float32(0)
-        for group in range(taps // SPLINE_TAPS):
-            for t in range(SPLINE_TAPS):
-                tap = np.uint64(group * SPLINE_TAPS + t)
-                total += weights[x, tap] * line[first[x] + tap]
-        row[x] = total
+        for x in lanes(first.size):
+            row[x] = dot(line, first[x], weights, np.int64(x) * 2, 2)
+    elif taps == SPLINE_TAPS:
+        for x in lanes(first.size):
+            row[x] = dot(line, first[x], weights, np.int64(x) * SPLINE_TAPS, SPLINE_TAPS)
+    else:
+        for x in lanes(first.size):
+            row[x] = dot(line, first[x], weights, np.int64(x) * PREFILTER_TAPS, PREFILTER_TAPS)
 
 
 def _blend_planes(
-    ring: Array, first: int, y: int, weights: Array, curve: Any, out: Array, stride: int, line: Array
+    ring: Array, first: int, at: int, count: int, weights: Array, curve: Any, out: Array, stride: int
 ) -> None:
     wrap = weights.size - 1
-    a, b = ring[first & wrap, y], ring[(first + 1) & wrap, y]
+    a, b = ring[first & wrap][at:], ring[(first + 1) & wrap][at:]
     wa, wb = weights[0], weights[1]
     if weights.size > 2:
-        for x in lanes(line.size):
-            line[x] = 0
+        total = ring[weights.size]
+        for x in lanes(count):
+            total[x] = 0
         for t in range(0, weights.size, 4):
-            a, b = ring[(first + t) & wrap, y], ring[(first + t + 1) & wrap, y]
-            c, d = ring[(first + t + 2) & wrap, y], ring[(first + t + 3) & wrap, y]
+            a, b = ring[(first + t) & wrap][at:], ring[(first + t + 1) & wrap][at:]
+            c, d = ring[(first + t + 2) & wrap][at:], ring[(first + t + 3) & wrap][at:]
             wa, wb, wc, wd = weights[t], weights[t + 1], weights[t + 2], weights[t + 3]
-            for x in lanes(line.size):
-                line[x] += wa * a[x] + wb * b[x] + wc * c[x] + wd * d[x]
-        a, b, wa, wb = line, line, np.float32(1), np.float32(0)
+            for x in lanes(count):
+                total[x] += wa * a[x] + wb * b[x] + wc * c[x] + wd * d[x]
+        a, b, wa, wb = total, total, np.float32(1), np.float32(0)
     if stride == 1:
-        for x in lanes(line.size):
+        for x in lanes(count):
             out[x] = apply_ramps(wa * a[x] + wb * b[x], curve)
     else:
-        for x in lanes(line.size):
+        for x in lanes(count):
             out[np.uint64(np.int64(x) * stride)] = apply_ramps(wa * a[x] + wb * b[x], curve)
 
 

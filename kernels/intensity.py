@@ -1,5 +1,6 @@
 """Piecewise-linear HU maps, and histograms."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,7 +74,7 @@ def _count_values(crew: Crew, source: Array, words: Array, copies: Array) -> Non
                 word &= word - np.uint64(1)
                 if value == value:
                     value = min(max(value, np.float32(-32768)), np.float32(32767))
-                    tally(counts, np.int64(np.rint(value)) - HISTOGRAM_START)
+                    tally(counts, np.int64(math.floor(value + np.float32(0.5))) - HISTOGRAM_START)
 
 
 def histogram(array: Array, mask: Array | Bits | None = None) -> Array:
@@ -82,9 +83,7 @@ def histogram(array: Array, mask: Array | Bits | None = None) -> Array:
     Bin 0 is -32768. Values are rounded and clipped to that range; NaN is not counted.
     """
     device, source = as_volume(array, IMAGE_TYPES, "float32")
-    if mask is None:
-        mask = device.xp.ones(source.shape, np.uint8)
-    bits = mask if isinstance(mask, Bits) else Bits.of(mask)
+    bits = mask if isinstance(mask, Bits) else Bits.of(device.xp.ones(source.shape, np.uint8) if mask is None else mask)
     if bits.shape != source.shape:
         raise ValueError(f"the mask's shape {bits.shape} is not the volume's {source.shape}")
     teams = device.teams(len(bits.rows))

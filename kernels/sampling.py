@@ -16,6 +16,7 @@ ALIGNED_VOXELS = 5e-5
 
 SPLINE_TAPS = 16
 """A cubic spline's weights fall by 3.7 a voxel; beyond eight voxels they sum to under 3e-5."""
+PREFILTER_TAPS = 32
 
 # Oblique positions are 32.32 fixed point: exact on every device, with no float64 arithmetic on a GPU.
 FRACTION = 32
@@ -103,8 +104,7 @@ def cell(position: Any, count: int) -> tuple[Any, Any, Any]:
 
 def linear_table(line: Array, count: int) -> tuple[Array, Array]:
     """The first of two neighbours for each coordinate, and their weights. The edge value holds outside."""
-    line = np.clip(line, 0, count - 1)
-    line = np.where(np.abs(line - np.rint(line)) < 1e-9, np.rint(line), line)
+    line = np.rint(line.clip(0, count - 1) * 2**30) / 2**30  # a voxel centre stays exactly one
     first = np.minimum(line.astype(np.int64), max(count - 2, 0))
     return first, np.column_stack([1 - (line - first), line - first])
 
@@ -127,7 +127,7 @@ def spline_table(line: Array, count: int) -> tuple[Array, Array]:
 def coefficient_table(count: int) -> tuple[Array, Array]:
     """The table that turns samples into cubic B-spline coefficients."""
     line = np.arange(count)
-    taps = _window(line, 2 * SPLINE_TAPS)
+    taps = _window(line, PREFILTER_TAPS)
     return _mirror(taps, _prefilter(line[:, None] - taps), count)
 
 

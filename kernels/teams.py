@@ -53,23 +53,35 @@ def sync() -> None:
     """Wait until the team's other lanes have got this far."""
 
 
-def tally(counts: Array, index: int) -> None:
+def tally(counts: Array, index: Any) -> None:
     """Add one to a counter. On the CPU no other team may use the array."""
     counts[index] += 1
 
 
-def atomic_add(array: Array, index: int, value: Any) -> Any:
+def atomic_add(array: Array, index: Any, value: Any) -> Any:
     """Add to an element that other teams also change, and return what it held."""
     old = array[index]
     array[index] = old + value
     return old
 
 
-def atomic_min(array: Array, index: int, value: Any) -> Any:
+def atomic_min(array: Array, index: Any, value: Any) -> Any:
     """Lower an element that other teams also change, and return what it held."""
     old = array[index]
     array[index] = min(old, value)
     return old
+
+
+def dot(a: Array, i: Any, b: Array, j: Any, count: int) -> Any:
+    """The dot product of `count` float32 values from `a[i]` and from `b[j]`. `count` must be a constant."""
+    total = a[i] * b[j]
+    for n in range(1, count):
+        total += a[i + n] * b[j + n]
+    return total
+
+
+def prefetch(array: Array, index: Any) -> None:
+    """Hint that an element of a row will be read soon. It need not exist."""
 
 
 def count_bits(word: Any) -> int:

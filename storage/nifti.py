@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from isal import igzip, igzip_threaded, isal_zlib
+from isal import igzip, igzip_lib, igzip_threaded
 from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 from nibabel.spatialimages import HeaderDataError
@@ -85,7 +85,7 @@ def _opened(path: Path, subject: str) -> Iterator[tuple[DigestReader, Any, _Head
             yield file, stream, header
     except EOFError:
         raise CaseError(subject, "the file is truncated", _AGAIN, "conversion_failure") from None
-    except (igzip.BadGzipFile, isal_zlib.error) as error:
+    except (igzip.BadGzipFile, igzip_lib.IsalError) as error:
         raise CaseError(subject, f"its compressed data is damaged ({error})", _AGAIN, "conversion_failure") from None
     except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
         remedy = "Check the path, its permissions and any link that it goes through."

@@ -26,7 +26,7 @@ def candidates(case: Case) -> dict[str, Scan]:
 @dataclass(frozen=True)
 class Prepare:
     structures: Mapping[str, int]
-    hardware: Hardware = Hardware()
+    hardware: Hardware
     recipe: Recipe | None = None
     """None while the cohort is being surveyed."""
 

@@ -24,7 +24,9 @@ class Options(BaseModel):
     @staticmethod
     def parse(**given: Any) -> "Options":
         try:
-            options = Options(**{k: v.strip().casefold() if isinstance(v, str) else v for k, v in given.items()})
+            options = Options.model_validate(
+                {k: v.strip().casefold() if isinstance(v, str) else v for k, v in given.items()}
+            )
         except ValidationError as error:
             first = error.errors()[0]
             name = first["loc"][0]

@@ -1,0 +1,91 @@
+"""Test inputs are written by nibabel and outputs read by zarr-python, so that our own I/O is never its own judge."""
+
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import zarr
+from ctprep import jobs
+from scipy import ndimage
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the shared data is absent")
+
+AFFINE = np.array([[0.9, 0, 0, -11.3], [0, 1.2, 0, 7.1], [0, 0, 2.6, 40.7], [0, 0, 0, 1]])
+PLAIN = {"spacing": 1.5, "intensity": "hu", "crop": False}
+
+
+def scan(seed=0, shape=(36, 30, 16)):
+    """A noisy, lopsided body in air with three labels, in NIfTI's axis order."""
+    rng = np.random.default_rng(seed)
+    x, y, z = (np.linspace(-1, 1, n)[axis] for n, axis in zip(shape, np.indices(shape), strict=True))
+    image = np.where((x / 0.75) ** 2 + ((y - 0.1) / 0.7) ** 2 < 1, 40 + 150 * x + 90 * y + 60 * z, -1000)
+    labels = np.zeros(shape, np.uint8)
+    for value, (cx, cy, cz, radius) in enumerate([(-0.2, 0, 0, 0.45), (0.4, 0.3, 0.4, 0.25), (-0.2, 0.1, 0.1, 0.2)], 1):
+        labels[(x - cx) ** 2 + (y - cy) ** 2 + (z - cz) ** 2 < radius**2] = value
+    return (image + 70 * labels + rng.normal(0, 25, shape)).astype(np.int16), labels
+
+
+def save(path, array, affine=AFFINE, **fields):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nib.save(nib.Nifti1Image(array, affine), path)
+    if fields:
+        patch_header(path, **fields)
+    return path
+
+
+def patch_header(path, **fields):
+    """Set header fields as they are given; nibabel would mend some of them."""
+    with nib.openers.ImageOpener(path) as file:
+        data = file.read()
+    header = nib.Nifti1Header(data[:348], check=False)
+    for name, value in fields.items():
+        header[name] = value
+    with nib.openers.ImageOpener(path, "wb") as file:
+        file.write(header.binaryblock + data[348:])
+
+
+def add_case(root, name, image=None, labels=None, affine=AFFINE, split="Tr", seed=0):
+    made = scan(seed)
+    image, labels = made[0] if image is None else image, made[1] if labels is None else labels
+    return (
+        save(root / f"images{split}" / f"{name}.nii.gz", image, affine),
+        save(root / f"labels{split}" / f"{name}.nii.gz", labels, affine),
+    )
+
+
+def prepare(source, out, **options):
+    return jobs.prepare(source, out, **{"progress": False, "device": "cpu", **options})
+
+
+def stored(out, case):
+    """A case's image, labels and affine."""
+    group = zarr.open_group(out / "cases" / f"{case}.ome.zarr", mode="r")
+    labels = group["labels/segmentation/0"][:] if "labels" in group else None
+    return group["0"][:], labels, np.array(group.attrs["ctprep"]["affine"])
+
+
+def source_coordinates(shape, affine, source_affine):
+    """Where each stored voxel lies in a NIfTI array with the given RAS affine."""
+    matrix = np.linalg.inv(source_affine) @ np.diag([-1, -1, 1, 1]) @ affine
+    return np.einsum("ij,jzyx->izyx", matrix[:3, :3], np.indices(shape)) + matrix[:3, 3, None, None, None]
+
+
+def assert_true_to(out, case, image, source_affine=AFFINE, atol=0.05):
+    result, _, affine = stored(out, case)
+    at = source_coordinates(result.shape, affine, source_affine)
+    np.testing.assert_allclose(result, ndimage.map_coordinates(image, at, float, order=1, mode="nearest"), atol=atol)
+
+
+def table(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def ctprep(*args, **options):
+    command = [Path(sys.executable).with_name("ctprep"), *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)

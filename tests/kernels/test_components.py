@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import references
+from ctprep.kernels import body_box, body_mask, connected_components, measure_labels
+from scipy import ndimage
+
+
+@pytest.mark.parametrize(("connectivity", "rank"), [(6, 1), (18, 2), (26, 3)])
+@pytest.mark.parametrize("density", [0, 0.1, 0.35, 0.7, 1])
+def test_components_equal_scipys(run, connectivity, rank, density):
+    lopsided = [(1, 2, 64), (2, 1, 130), (70, 1, 1)] + ([] if run.small else [(60, 90, 200)])
+    for seed, shape in enumerate([*run.shapes(5, 6, largest=70), *lopsided]):
+        mask = np.random.default_rng(seed).random(shape) < density
+        expected, count = ndimage.label(mask, ndimage.generate_binary_structure(3, rank))
+        labels, found = run(connected_components, mask, connectivity)
+        assert found == count
+        np.testing.assert_array_equal(labels, expected)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32", "float32"])
+def test_any_non_zero_value_is_foreground(run, dtype):
+    mask = np.array([[[0, 256, 0, -1, 1]]]).astype(dtype)
+    assert run(connected_components, mask)[0].ravel().tolist() == [0, 1, 0, 2, 2]
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("uint8", 50), ("uint16", 13107)])
+def test_sizes_and_boxes(run, dtype, scale):
+    labels = references.blobs((3, 5, 90) if run.small else (20, 30, 150), 6).astype(dtype) * scale
+    labels[0, 0] = scale
+    regions = run(measure_labels, labels)
+    assert regions.present.tolist() == np.unique(labels)[1:].tolist()
+    for value in regions.present:
+        assert regions.sizes[value] == (labels == value).sum()
+        assert regions.box(value) == ndimage.find_objects((labels == value).astype(int))[0]
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_body_is_the_closed_largest_component(run, dtype):
+    shape = (5, 6, 70) if run.small else (24, 40, 140)
+    hu = np.where(references.blobs(shape, 2) > 0, -499, -500).astype(dtype)
+    np.testing.assert_array_equal(run(body_mask, hu), references.body(hu))
+
+
+def test_the_box_keeps_the_second_leg_and_drops_a_cable(run):
+    hu = np.full((6, 10, 20), -1000, np.int16)
+    hu[1:5, 2:7, 2:8] = hu[1:5, 3:6, 11:16] = 40
+    hu[:, 9, 19] = 2000
+    assert run(body_box, hu) == (slice(1, 5), slice(2, 7), slice(2, 16))
+
+
+def test_air_has_no_body(run):
+    hu = np.full((3, 4, 5), -1000, np.int16)
+    assert run(body_box, hu) is None
+    assert not run(body_mask, hu).any()

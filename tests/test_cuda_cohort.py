@@ -1,0 +1,39 @@
+"""A cohort on CUDA equals the same cohort on the CPU. On hardware it goes through Dask-CUDA."""
+
+import os
+
+import numpy as np
+import pytest
+from helpers import AFFINE, add_case, prepare, save, scan, stored
+from scipy.spatial.transform import Rotation
+
+DEVICE = os.environ.get("CTPREP_TEST_DEVICE", "cpu")
+pytestmark = pytest.mark.skipif(DEVICE == "cpu", reason="runs under the simulator, and in make gpu-check")
+
+
+@pytest.mark.parametrize("options", [{"spacing": 4}, {"spacing": "native"}, {"spacing": 4, "interpolation": "cubic"}])
+def test_cuda_equals_cpu(request, monkeypatch, source, tmp_path, options):
+    if DEVICE == "simulator":
+        import simulator
+
+        simulator.install()
+        request.getfixturevalue("inline")
+        monkeypatch.setattr("ctprep.engine.hardware.count_gpus", lambda: 1)
+        monkeypatch.setattr("ctprep.jobs.resources.count_gpus", lambda: 1)
+        monkeypatch.setattr("ctprep.jobs.resources.find_spec", lambda name: name)
+    image, labels = scan(shape=(12, 10, 6) if DEVICE == "simulator" else (300, 260, 120))
+    labels[6, 5, 1] = 9
+    oblique = AFFINE.copy()
+    oblique[:3] = Rotation.from_euler("x", 12, degrees=True).as_matrix() @ AFFINE[:3]
+    add_case(source, "straight", image, labels)
+    add_case(source, "oblique", image, labels, oblique)
+    save(source / "imagesTr" / "unlabelled.nii.gz", image)
+    cohorts = {device: prepare(source, tmp_path / device, device=device, **options) for device in ("cpu", "cuda")}
+    assert [(o.state, o.reason) for o in cohorts["cuda"].outcomes] == [("complete_agent", "")] * 3
+    assert cohorts["cuda"].recipe == cohorts["cpu"].recipe
+    for case in cohorts["cuda"]:
+        assert case.records["execution"]["device"] == "cuda"
+        on_cpu, on_cuda = stored(tmp_path / "cpu", case.name), stored(tmp_path / "cuda", case.name)
+        np.testing.assert_allclose(on_cuda[0], on_cpu[0], atol=1e-4)
+        np.testing.assert_array_equal(on_cuda[1], on_cpu[1])
+        np.testing.assert_array_equal(on_cuda[2], on_cpu[2])

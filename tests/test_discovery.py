@@ -1,0 +1,174 @@
+import json
+
+import numpy as np
+import pytest
+from ctprep.jobs import UsageError
+from ctprep.storage.discovery import discover
+from helpers import AFFINE, PLAIN, add_case, prepare, save, scan, table
+
+
+def touch(root, names):
+    for name in names.split():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def found(source):
+    """Each case as 'split image mask=structure ...', or its problem."""
+
+    def line(case):
+        if case.problem:
+            return case.problem.cause
+        (scan,) = case.scans
+        masks = [mask.subject + (f"={mask.structure}" if mask.structure else "") for mask in scan.masks]
+        return " ".join([case.split, scan.subject, *masks])
+
+    return {case.name: line(case) for case in discover(source).cases}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            "imagesTr/a_1.nii.gz imagesTr/._a_1.nii.gz labelsTr/a_1.nii.gz imagesTr/a_10.nii.gz imagesTs/a_2.NII.GZ",
+            {
+                "a_1": "train imagesTr/a_1.nii.gz labelsTr/a_1.nii.gz",
+                "a_10": "train imagesTr/a_10.nii.gz",
+                "a_2": "test imagesTs/a_2.NII.GZ",
+            },
+        ),
+        (
+            "imagesTr/a_0000.nii.gz labelsTr/a.nii.gz imagesTs/b_0000.nii.gz labelsTs/b.nii",
+            {"a": "train imagesTr/a_0000.nii.gz labelsTr/a.nii.gz", "b": "test imagesTs/b_0000.nii.gz labelsTs/b.nii"},
+        ),
+        (
+            "imagesTr/amos_0000.nii imagesTr/amos_0001.nii imagesVa/amos_0008.nii labelsTr/amos_0001.nii",
+            {
+                "amos_0000": "train imagesTr/amos_0000.nii",
+                "amos_0001": "train imagesTr/amos_0001.nii labelsTr/amos_0001.nii",
+                "amos_0008": "val imagesVa/amos_0008.nii",
+            },
+        ),
+        (
+            "s1/ct.nii.gz s1/segmentations/liver.nii.gz s1/segmentations/rib_10.nii.gz s2/CT.nii.gz s2/liver.nii",
+            {
+                "s1": "train s1/ct.nii.gz s1/segmentations/liver.nii.gz=liver s1/segmentations/rib_10.nii.gz=rib_10",
+                "s2": "train s2/CT.nii.gz s2/liver.nii=liver",
+            },
+        ),
+        (
+            "case_00/imaging.nii.gz case_00/segmentation.nii.gz",
+            {"case_00": "train case_00/imaging.nii.gz case_00/segmentation.nii.gz"},
+        ),
+        (
+            "volume-1.nii segmentation-1.nii volume-11.nii p2.nii p2_seg.nii notes.txt",
+            {
+                "p2": "train p2.nii p2_seg.nii",
+                "volume-1": "train volume-1.nii segmentation-1.nii",
+                "volume-11": "train volume-11.nii",
+            },
+        ),
+        (
+            "p1.nii p1_liver_mask.nii p1_tumor_mask.nii p2.nii p3_mask.nii",
+            {
+                "p1": "train p1.nii p1_liver_mask.nii=liver p1_tumor_mask.nii=tumor",
+                "p2": "train p2.nii",
+                "p3_mask": "this mask has no image",
+            },
+        ),
+        (
+            "train/img/img01.nii train/label/label01.nii test/img/img61.nii",
+            {"img01": "train train/img/img01.nii train/label/label01.nii", "img61": "test test/img/img61.nii"},
+        ),
+        ("a/x.nii b/X.nii", {"a_x": "train a/x.nii", "b_X": "train b/X.nii"}),
+        ("c/ct.nii c/seg.nii c/mask.nii", {"c": "it has more than one label map (c/mask.nii, c/seg.nii)"}),
+    ],
+)
+def test_layouts(source, files, expected):
+    touch(source, files)
+    assert found(source) == expected
+
+
+def test_nnunet_channels_and_class_names(source):
+    touch(source, "imagesTr/a_0000.nii.gz imagesTr/a_0001.nii.gz labelsTr/a.nii.gz")
+    labels = {"background": 0, "kidney": 1, "both": [1, 2], "cyst": 2}
+    (source / "dataset.json").write_text(json.dumps({"channel_names": {"0": "PET", "1": "CT"}, "labels": labels}))
+    assert found(source) == {"a": "train imagesTr/a_0001.nii.gz labelsTr/a.nii.gz"}
+    assert discover(source).classes == {1: "kidney", 2: "cyst"}
+
+
+def test_totalsegmentator_splits(source):
+    touch(source, "s1/ct.nii.gz s2/ct.nii.gz")
+    (source / "meta.csv").write_text("\ufeffimage_id;age;split\ns1;50;test\ns2;60;val\n")
+    assert [case.split for case in discover(source).cases] == ["test", "val"]
+
+
+def test_a_link_loop_ends(source):
+    touch(source, "a/x.nii")
+    (source / "a" / "again").symlink_to(source)
+    assert list(found(source)) == ["x"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "case,image,label,split\nA,d/a.nii,d/m.nii,train\nB,d/b.nii,,test\n",
+        "\ufeffCohort;;;\r\n\r\nCase ID; Image Path ;MASK;Split\r\nA;d\\a.nii;d/m.nii;\r\n;;;\r\nB;d/b.nii;;Test\r\n",
+        'split\timage\tid\tlabels\nTr\t"d/a.nii"\tA\td/m.nii\ntest\td/b.nii\tB\n\n',
+    ],
+)
+def test_manifests_as_people_save_them(source, text):
+    (source / "list.csv").write_text(text, newline="")
+    a, b = discover(source / "list.csv").cases
+    assert (a.name, a.split, a.files) == ("A", "train", [source / "d/a.nii", source / "d/m.nii"])
+    assert (b.name, b.split, b.files) == ("B", "test", [source / "d/b.nii"])
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"a.nii,b.nii\n", "no header row"),
+        (b"image,lable\na.nii,b.nii\n", "line 2: 'b.nii' is under 'lable'"),
+        (b"image,Image\na.nii,b.nii\n", "two columns"),
+        ("image\né.nii\n".encode("latin-1"), "not UTF-8"),
+        (b"image\n", "no scans"),
+    ],
+)
+def test_unclear_manifests_are_refused(source, data, message):
+    (source / "list.csv").write_bytes(data)
+    with pytest.raises(UsageError, match=message):
+        discover(source / "list.csv")
+
+
+def test_bad_rows_and_odd_names(source, out, inline):
+    add_case(source, "a")
+    names = ["../up", "=1+1", "<b> é", "twice", "Twice", "x" * 300]
+    rows = [f"{name},imagesTr/a.nii.gz," for name in names] + ["lost,gone.nii,", "odd,imagesTr/a.nii.gz,fold3"]
+    (source / "list.csv").write_text("\n".join(["case,image,split", *rows]))
+    cohort = prepare(source / "list.csv", out, **PLAIN)
+    assert [case.name[:8] for case in cohort] == ["<b> é", "=1+1", "_._up", "x" * 8]
+    assert {case.path.parent for case in cohort} == {out / "cases"}
+    assert len(cohort.quarantined) == 4
+    assert "'=1+1" in [row["case"] for row in table(out / "cases.csv")]
+
+
+def test_structures_are_numbered_alike_and_overlaps_lose_nothing(source, out, inline):
+    image, labels = scan()
+    parts = {"liver": np.isin(labels, (1, 3)), "spleen": labels == 2, "tumor": labels == 3, "absent": labels == 9}
+    for case, names in {"s1": parts, "s2": ["tumor"]}.items():
+        save(source / case / "ct.nii.gz", image, np.diag([-1, -1, 1, 1]) @ AFFINE)
+        for name in names:
+            mask = parts[name] * np.uint8(255)
+            save(source / case / "segmentations" / f"{name}.nii.gz", mask, np.diag([-1, -1, 1, 1]) @ AFFINE)
+    cohort = prepare(source, out, **PLAIN | {"spacing": "native"})
+    assert cohort["s1"].classes == {2: "liver", 3: "spleen", 4: "tumor"}
+    assert cohort["s2"].classes == {4: "tumor"}
+    np.testing.assert_array_equal(cohort["s1"].labels[:], np.array([0, 2, 3, 4])[labels].T)
+    for name in ("liver", "spleen", "tumor"):
+        np.testing.assert_array_equal(cohort["s1"].mask(name), parts[name].T)
+
+
+def test_a_structure_with_several_values_is_not_flattened(source, out):
+    for name, array in zip(("ct", "organs"), scan(), strict=True):
+        save(source / "s1" / f"{name}.nii.gz", array)
+    assert "several values" in prepare(source, out, **PLAIN).quarantined[0].reason

@@ -1,6 +1,7 @@
 """Take many cases through a flow, and keep the output folder's tables current."""
 
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,9 @@ from typing import Any
 
 from ..engine.flow import Flow, Outcome, failed
 from ..engine.workspace import Workspace
-from ..storage.cases import Case
+from ..storage.cases import Case, Dataset
+from ..storage.discovery import discover
+from ..storage.errors import UsageError
 from ..storage.files import write_json
 from ..storage.owned import claim
 from ..storage.store import FORMAT_VERSION
@@ -35,6 +38,12 @@ class Batch:
         self.records: Mapping[str, Any] = {}
         self._job, self._started = job, time.monotonic()
         self._next_save = 0.0
+
+    def discover(self, source: Path) -> Dataset:
+        """Find the cases at `source`, and take over the notes on them."""
+        dataset = discover(source)
+        self.notes += dataset.notes
+        return dataset
 
     def enrol(self, cases: Sequence[Case]) -> None:
         """Make these the cohort's cases, all pending."""
@@ -98,6 +107,7 @@ class Batch:
 @contextmanager
 def open_batch(job: str, out: str | Path, resources: Resources, progress: bool) -> Iterator[Batch]:
     root, display = Path(os.path.abspath(out)), Display(progress)
+    is_new = not os.path.lexists(root)
     with claim(root, job):
         if (root / RUN_FILE).exists():
             read_run(root)  # refuses a newer format
@@ -106,9 +116,11 @@ def open_batch(job: str, out: str | Path, resources: Resources, progress: bool) 
         try:
             with batch.runner:
                 yield batch
-        except BaseException:
+        except BaseException as error:
             if batch.outcomes:
                 batch.save()
+            elif is_new and isinstance(error, UsageError):
+                shutil.rmtree(root)
             raise
         finally:
             batch.workspace.sweep()

@@ -13,13 +13,13 @@ from ..engine.geometry import spacing_zyx
 from ..engine.guard import Choice
 from ..engine.policies import POLICIES
 from ..engine.prepare.inputs import survey
-from ..engine.prepare.kind import Prepare, candidates
+from ..engine.prepare.kind import Prepare
 from ..engine.prepare.options import Options
 from ..engine.prepare.plan import peak_bytes, uncropped
 from ..engine.prepare.recipe import Profile, inspect_cohort, is_calibrated, patch_size, resolve_recipe
 from ..engine.records import link, versions
+from ..engine.series import candidates
 from ..storage.cases import Case, Dataset
-from ..storage.discovery import discover
 from ..storage.errors import CaseError
 from ..storage.files import digest_json, stamp
 from ..storage.grid import Grid
@@ -63,9 +63,8 @@ def prepare(
         calibration=calibration,
     )
     resources = Resources.parse(device, workers, memory_limit, scheduler)
-    dataset = discover(Path(input))
     with open_batch("prepare", out, resources, progress) as batch:
-        batch.notes += dataset.notes
+        dataset = batch.discover(Path(input))
         batch.enrol(dataset.cases)
         _run(batch, dataset, options, Prepare(dataset.structure_values(), resources.hardware))
         return batch.finish()

@@ -23,6 +23,7 @@ _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
 _MAX_DEFLATE_RATIO = 1032
 _BLOCK_VOXELS = 1 << 18
+_INFLATE_ERRORS: Any = (igzip.BadGzipFile, igzip_lib.IsalError)
 _AGAIN = "Copy or export the file again."
 
 
@@ -85,7 +86,7 @@ def _opened(path: Path, subject: str) -> Iterator[tuple[DigestReader, Any, _Head
             yield file, stream, header
     except EOFError:
         raise CaseError(subject, "the file is truncated", _AGAIN, "conversion_failure") from None
-    except (igzip.BadGzipFile, igzip_lib.IsalError) as error:
+    except _INFLATE_ERRORS as error:
         raise CaseError(subject, f"its compressed data is damaged ({error})", _AGAIN, "conversion_failure") from None
     except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
         remedy = "Check the path, its permissions and any link that it goes through."

@@ -1,26 +1,22 @@
 """`prepare`, as the flow sees it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...storage.cases import Case, Scan
-from ...storage.errors import CaseError
+from ...storage.cases import Case
 from ...storage.files import Digests
 from ...storage.store import Store
 from ..flow import Execution, Inspection
-from ..guard import Catalog, Choice
+from ..guard import Choice
 from ..hardware import Hardware
+from ..series import chosen, chosen_files, inspect_series
 from .execute import execute
 from .inputs import Inputs
 from .plan import Plan, peak_bytes, resolve
 from .recipe import Recipe
 from .verify import verify
-
-
-def candidates(case: Case) -> dict[str, Scan]:
-    return {f"s{number}": scan for number, scan in enumerate(case.scans, 1)}
 
 
 @dataclass(frozen=True)
@@ -35,23 +31,13 @@ class Prepare:
         return self.recipe and self.recipe.model_dump(mode="json")
 
     def inspect(self, case: Case) -> Inspection:
-        profile, excluded = {}, {}
-        for name, scan in candidates(case).items():
-            try:
-                profile[name] = {
-                    "grid": asdict(scan.header()[0]),
-                    "masks": [m.structures for m in scan.masks],
-                }
-            except CaseError as error:
-                excluded[name] = error
-        return Inspection({"candidates": profile}, {}, Catalog({"series": tuple(profile)}, excluded))
+        return inspect_series(case)
 
     def files(self, case: Case, choice: Choice) -> list[Path]:
-        scan = candidates(case)[choice["series"]]
-        return [file for part in (scan, *scan.masks) for file in part.files]
+        return chosen_files(case, choice)
 
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
-        scan = candidates(case)[choice["series"]]
+        scan = chosen(case, choice)
         self.hardware.admit(peak_bytes(scan.header()[0], None), scan.subject)
         return Inputs.load(scan, self.structures, self.hardware.device, digests)
 

@@ -1,0 +1,32 @@
+"""The arguments and the printing that commands share."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from ..cohort import Cohort
+
+Input = Annotated[Path, Argument(metavar="INPUT", help="A folder of scans, one scan, or a CSV manifest.")]
+NewOut = Annotated[Path, Argument(metavar="OUT", help="A new or empty folder, or one to resume.")]
+Out = Annotated[Path, Argument(metavar="OUT", help="The output folder of an earlier command.")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto uses GPUs where it can; cuda insists.")]
+Workers = Annotated[int | None, Option(metavar="N", help="By default one a core, or one a GPU.")]
+MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="For each worker, such as 4GB.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Use this Dask cluster, not a local one.")]
+
+
+def show(lines: Iterable[str]) -> None:
+    from ..summary import as_text
+
+    typer.echo(as_text(lines))
+
+
+def conclude(cohort: "Cohort") -> None:
+    from ..summary import summarise
+
+    show(summarise(cohort))
+    raise typer.Exit(cohort.exit_code)

@@ -1,0 +1,85 @@
+"""`demo`, `inspect` and `prepare`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ... import jobs
+from ...storage.errors import UsageError
+from .common import Device, Input, MemoryLimit, NewOut, Scheduler, Workers, conclude, show
+
+Task = Annotated[str | None, Option(metavar="NAME", help="abdomen, lung, bone or mediastinum.")]
+Policy = Annotated[str, Option(metavar="NAME", help="auto, fixed, expert or statistical.")]
+Spacing = Annotated[str | None, Option(metavar="MM|native", help="By default the policy chooses.")]
+Intensity = Annotated[
+    str | None,
+    Option(
+        metavar="PROFILE|hu",
+        help="abdomen_soft_tissue, abdomen_organ, lung, bone, mediastinum, global_zscore, or hu for plain HU. "
+        "By default the policy chooses.",
+    ),
+]
+Interpolation = Annotated[str, Option(metavar="linear|cubic", help="For the image; labels are always one-hot linear.")]
+Crop = Annotated[bool, Option(help="Crop to the body and the labels.")]
+Calibration = Annotated[bool, Option(help="Standardise by the training foreground's mean and SD.")]
+
+
+def demo(
+    out: Annotated[Path, Argument(metavar="[OUT]", help="A new or empty folder.")] = Path("ctprep-demo"),
+    device: Device = "auto",
+    workers: Workers = None,
+) -> None:
+    """Generate a small phantom cohort and prepare it."""
+    from ...storage.owned import claim
+    from ..phantoms import write_cohort
+
+    with claim(out, "prepare"):
+        if (out / "cases.csv").exists() and not (out / "phantoms").exists():
+            raise UsageError(f"{out} holds a real cohort. Choose another folder for the demo.")
+        write_cohort(out / "phantoms")
+    conclude(jobs.prepare(out / "phantoms", out, task="abdomen", device=device, workers=workers))
+
+
+def inspect(
+    context: typer.Context,
+    input: Input,
+    task: Task = None,
+    policy: Policy = "auto",
+    spacing: Spacing = None,
+    intensity: Intensity = None,
+    interpolation: Interpolation = "linear",
+    crop: Crop = True,
+    calibration: Calibration = True,
+    device: Device = "auto",
+    workers: Workers = None,
+    as_json: Annotated[bool, Option("--json", help="Print every case, as JSON.")] = False,
+) -> None:
+    """Show what is there, what prepare would choose and what it would need. Writes nothing."""
+    from ..summary import describe
+
+    forecast = jobs.inspect(**{name: value for name, value in context.params.items() if name != "as_json"})
+    show(json.dumps(asdict(forecast), indent=1).splitlines() if as_json else describe(forecast))
+
+
+def prepare(
+    context: typer.Context,
+    input: Input,
+    out: NewOut,
+    task: Task = None,
+    policy: Policy = "auto",
+    spacing: Spacing = None,
+    intensity: Intensity = None,
+    interpolation: Interpolation = "linear",
+    crop: Crop = True,
+    calibration: Calibration = True,
+    device: Device = "auto",
+    workers: Workers = None,
+    memory_limit: MemoryLimit = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Reorient, crop, resample, normalise, store and verify every scan. Run it again to resume."""
+    conclude(jobs.prepare(**context.params))

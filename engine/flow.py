@@ -44,6 +44,10 @@ class Inspection:
     view: View
     """The part of them that a policy may see."""
     catalog: Catalog
+    notes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each option: what to tell the user if it is chosen."""
+    columns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """For each option: what it adds to the case's row of cases.csv."""
 
 
 @dataclass(frozen=True)
@@ -158,12 +162,12 @@ def settle(
             policy, trail.fell_back, steps = POLICIES["expert"], True, set()
         else:
             break
-    raise _together(trail.failures or list(catalog.excluded.values()))
+    raise _together([*trail.failures, *inspection.catalog.excluded.values()])
 
 
 def _together(failures: list[CaseError]) -> CaseError:
     """The first failure, followed by the causes of the others."""
-    first, *others = dict.fromkeys(failures)
+    first, *others = {failure.reason: failure for failure in failures}.values()
     causes = [first.cause, *(other.reason for other in others[:4])]
     causes += [f"and {len(others) - 4} more"] if len(others) > 4 else []
     return CaseError(first.subject, "; ".join(causes), first.remedy, first.category)
@@ -245,9 +249,11 @@ class Flow:
                 execution = self.kind.execute(plan, inputs, store)
             with trail.stage("verify"):
                 verification = self.kind.verify(plan, inputs, execution, store)
-            notes = [*case.notes, *(f"passed over {f.reason}" for f in trail.failures), *execution.notes]
+            told = [note for option in choice.values() for note in inspection.notes.get(option, ())]
+            notes = [*case.notes, *told, *(f"passed over {f}" for f in trail.failures), *execution.notes]
+            columns = {k: v for option in choice.values() for k, v in inspection.columns.get(option, {}).items()}
             run = trail.record(trail.state)
-            outcome = Outcome(case.name, trail.state, "", "", case.split, notes, execution.columns, run)
+            outcome = Outcome(case.name, trail.state, "", "", case.split, notes, columns | execution.columns, run)
             decision = {"key": self._key(case, inspection), "policy": self.policy.name, "tried": trail.tried}
             written = store.files
             fingerprints = {

@@ -12,6 +12,7 @@ Choice = dict[str, str]
 
 AUDIT_FIELDS = ("confidence", "rationale")
 _OTHER_POLICY = "Use another --policy."
+_DECIDE = "Use --policy auto, or settle it with --phase or --all-series; 'ctprep inspect' lists the candidates."
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def guard(catalog: Catalog, answer: object) -> Choice:
         raise CaseError("policy", "its answer is not a mapping", _OTHER_POLICY, "malformed_choice")
     fields = {key: value for key, value in answer.items() if key not in AUDIT_FIELDS}
     if set(fields) == {"quarantine"}:
-        raise CaseError("policy", str(fields["quarantine"])[:300], _OTHER_POLICY, "policy_request")
+        raise CaseError("policy", str(fields["quarantine"])[:300], _DECIDE, "policy_request")
     if set(fields) != set(catalog.choices) or not all(isinstance(value, str) for value in fields.values()):
         cause = f"its answer must give one option, as text, for each of: {', '.join(catalog.choices)}"
         raise CaseError("policy", cause, _OTHER_POLICY, "malformed_choice")

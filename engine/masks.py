@@ -55,6 +55,7 @@ def gather(masks: Iterable[MaskVolume], image: Grid, values: Mapping[str, int], 
     layers: dict[str, Array] = {}
     for mask in masks:
         box, array = align(mask, image, notes)
+        notes += mask.notes
         if mask.structure is None:
             margins = [(side.start, n - side.stop) for side, n in zip(box, image.shape, strict=True)]
             return {MAIN_LAYER: array if array.shape == image.shape else np.pad(array, margins)}

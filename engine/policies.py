@@ -33,8 +33,13 @@ class Rules:
     name: str
     geometry: str
     uses_task_profile: bool
+    breaks_ties: bool = False
 
     def choose(self, view: View, choices: Choices, feedback: str | None) -> dict[str, str]:
+        if "series" in choices and not self.breaks_ties:
+            best, *others = (view["series"][name] for name in choices["series"])
+            if any(other["rank"] == best["rank"] and other["same_as"] != best["same_as"] for other in others):
+                return {"quarantine": "different series tie for first place"}
         task_profile = TASK_PROFILES.get(view.get("task", ""))
         intensities = ["global_zscore", task_profile]
         preferred = [self.geometry, *(intensities[::-1] if self.uses_task_profile else intensities)]
@@ -44,7 +49,7 @@ class Rules:
 POLICIES = {
     rules.name: rules
     for rules in (
-        Rules("auto", "planner_isotropic", uses_task_profile=True),
+        Rules("auto", "planner_isotropic", uses_task_profile=True, breaks_ties=True),
         Rules("fixed", "fixed", uses_task_profile=False),
         Rules("expert", "fixed", uses_task_profile=True),
         Rules("statistical", "planner_isotropic", uses_task_profile=False),

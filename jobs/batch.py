@@ -13,15 +13,19 @@ from typing import Any
 from ..engine.flow import Flow, Outcome, failed
 from ..engine.workspace import Workspace
 from ..storage.cases import Case, Dataset
+from ..storage.dicom.index import Index
+from ..storage.dicom.privacy import file_tag
 from ..storage.discovery import discover
 from ..storage.errors import UsageError
 from ..storage.files import write_json
+from ..storage.ledger import Ledger
 from ..storage.owned import claim
 from ..storage.store import FORMAT_VERSION
 from ..storage.tables import write_table
 from .cluster import Runner
 from .cohort import RUN_FILE, Cohort, read_run
 from .display import Display
+from .indexing import header_readers
 from .resources import Resources
 
 _SAVE_SECONDS = 2
@@ -41,15 +45,15 @@ class Batch:
 
     def discover(self, source: Path) -> Dataset:
         """Find the cases at `source`, and take over the notes on them."""
-        dataset = discover(source)
+        index = Index(Ledger(self.workspace.root / ".cache" / "headers"), header_readers(self.runner, self.display))
+        dataset = discover(source, index)
         self.notes += dataset.notes
         return dataset
 
     def enrol(self, cases: Sequence[Case]) -> None:
         """Make these the cohort's cases, all pending."""
         self.outcomes = {case.name: Outcome(case.name, "pending", split=case.split) for case in cases}
-        rows = ({"case": case.name, "file": file} for case in cases for file in case.files)
-        write_table(self.workspace.root / "sources.csv", ["case", "file"], rows)
+        write_table(self.workspace.root / "sources.csv", ["case", "file", "scan", "tag"], _sources(cases))
         self.save()
 
     def each(
@@ -102,6 +106,13 @@ class Batch:
         rows = ({**vars(o), **o.columns, "notes": "; ".join(o.notes)} for o in outcomes)
         write_table(root / "cases.csv", ["case", "state", "reason", "remedy", "split", *extra, "notes"], rows)
         self._next_save = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - start) / _SAVE_SHARE)
+
+
+def _sources(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
+    for case in cases:
+        for scan in case.scans:
+            for file in (file for part in (scan, *scan.masks) for file in part.files):
+                yield {"case": case.name, "file": file, "scan": scan.subject, "tag": file_tag(file)}
 
 
 @contextmanager

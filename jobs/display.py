@@ -22,7 +22,7 @@ class Display:
             self._console.print("Compiling kernels for this machine. Later runs load them from disk.")
 
     @contextmanager
-    def progress(self, title: str, total: int, unit: str = "cases") -> Iterator[Callable[[], None]]:
+    def progress(self, title: str, total: int, unit: str = "cases") -> Iterator[Callable[..., None]]:
         """Give a function to call as each unit finishes. A terminal gets a bar; a log, a line now and then."""
         columns = TextColumn(title), BarColumn(), TextColumn("{task.description}")
         live = self._console.is_terminal and total > 0
@@ -31,11 +31,12 @@ class Display:
         with Progress(*columns, console=self._console, disable=not live, refresh_per_second=4) as bar:
             task = bar.add_task(f"0/{total}", total=total)
 
-            def advance() -> None:
+            def advance(count: int = 1) -> None:
                 nonlocal done, logged
-                done, now = done + 1, time.monotonic()
+                done, now = done + count, time.monotonic()
                 rate = done / max(now - start, 1e-6)
-                text = f"{done}/{total}, {rate:.3g} {unit}/s, {timedelta(seconds=round((total - done) / rate))} left"
+                left = timedelta(seconds=round((total - done) / rate))
+                text = f"{done}/{total}, {rate:.{2 if rate < 10 else 0}f} {unit}/s, {left} left"
                 bar.update(task, completed=done, description=text)
                 if not live and (done == total or now - logged > _LOG_SECONDS):
                     logged = now

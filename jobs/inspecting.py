@@ -10,7 +10,13 @@ from ..engine.prepare.kind import Prepare
 from ..engine.prepare.options import Options
 from ..engine.prepare.plan import keeps_voxels, uncropped
 from ..engine.prepare.recipe import is_calibrated, patch_size, resolve_spacing
+from ..engine.series import candidates, every_series
+from ..storage.cases import Case, ImageFile, Scan
+from ..storage.dicom.index import Index
 from ..storage.discovery import discover
+from .cluster import Runner
+from .display import Display
+from .indexing import header_readers
 from .preparing import Preview
 from .resources import Resources
 
@@ -24,7 +30,7 @@ _COMPRESSED_SHARE = 0.65
 @dataclass(frozen=True)
 class Forecast:
     cases: list[dict[str, Any]]
-    """For each case: name, split, and its grid and masks, or its problem."""
+    """For each case: name, split, and its grid and masks, or its problem. A study also lists its candidates."""
     notes: tuple[str, ...]
     policy: str
     choice: dict[str, str]
@@ -40,13 +46,19 @@ class Forecast:
     """Before cropping."""
 
 
-def inspect(input: str | Path, **options: Any) -> Forecast:
-    """Describe the cases at `input` and forecast `prepare` with the same options. Nothing is written."""
+def inspect(input: str | Path, *, paths: bool = False, progress: bool = True, **options: Any) -> Forecast:
+    """Describe the cases at `input` and forecast `prepare` with the same options. Nothing is written.
+
+    With `paths`, each DICOM candidate is listed with its first file, whose path may name a patient.
+    """
     machine = {"device": "auto", "workers": None, "memory_limit": None, "scheduler": None}
     resources = Resources.parse(**{name: options.pop(name, default) for name, default in machine.items()})
     asked = Options.parse(**options)
-    dataset = discover(Path(input))
-    kind = Prepare(dataset.structure_values(), resources.hardware)
+    display = Display(progress)
+    with Runner(resources, display) as runner:
+        dataset = discover(Path(input), Index(spread=header_readers(runner, display)))
+    dataset = every_series(dataset, asked.wish) if asked.all_series else dataset
+    kind = Prepare(dataset.structure_values(), resources.hardware, asked.wish)
     preview = Preview.of(dataset, asked, kind)
     spacing = resolve_spacing(asked, preview.choice, preview.profile) if preview.grids else None
     calibrated = is_calibrated(asked, preview.choice)
@@ -54,9 +66,12 @@ def inspect(input: str | Path, **options: Any) -> Forecast:
     rows, seconds, disk = [], 0.0, 0.0
     for case in dataset.cases:
         row: dict[str, Any] = {"case": case.name, "split": case.split}
+        if any(not isinstance(scan, ImageFile) for scan in case.scans):
+            row["candidates"] = _candidates(kind, case, preview.scans.get(case.name), paths)
         if spacing and (grid := preview.grids.get(case.name)):
-            target = uncropped(grid, spacing)
-            row |= {"source": grid.describe(), "target": target.describe(), "masks": len(case.scans[0].masks)}
+            target, masks = uncropped(grid, spacing), preview.scans[case.name].masks
+            row |= {"source": grid.describe(), "target": target.describe()}
+            row["masks"] = sum(max(len(mask.structures), 1) for mask in masks)
             reads = 2 if surveyed and case.split == "train" else 1
             seconds += reads * grid.voxels * _SOURCE_VOXEL_SECONDS + target.voxels * _TARGET_VOXEL_SECONDS
             is_int16 = preview.choice["intensity"] == "hu" and keeps_voxels(grid, spacing)
@@ -81,3 +96,19 @@ def inspect(input: str | Path, **options: Any) -> Forecast:
         memory_bytes=memory,
         disk_bytes=int(disk),
     )
+
+
+def _candidates(kind: Prepare, case: Case, taken: Scan | None, paths: bool) -> list[dict[str, Any]]:
+    """Every scan of a study, best first, with why it won or lost."""
+    inspection, scans, rows = kind.inspect(case), candidates(case), []
+    for name in (*inspection.catalog.choices["series"], *inspection.catalog.excluded):
+        scan, facts = scans[name], inspection.profile["candidates"][name]
+        if error := inspection.catalog.excluded.get(name):
+            row: dict[str, Any] = {"series": error.subject, "state": "set aside", "why": error.cause}
+        else:
+            grid, notes = scan.header()
+            row = {"series": scan.subject, "state": "chosen" if scan is taken else "eligible", "why": facts["verdict"]}
+            row |= {"source": grid.describe(), "phase": facts["phase"], "phase_from": facts["phase_from"]}
+            row |= {"labels": [n for mask in scan.masks for n in mask.structures], "notes": list(notes)}
+        rows.append(row | {"path": str(scan.files[0])} if paths else row)
+    return rows

@@ -10,7 +10,9 @@ from .cohort import Cohort
 if TYPE_CHECKING:
     from .inspecting import Forecast
 
-_LISTED = 20
+_LISTED = 30
+_BREAK = "\0"
+"""Divides the lines of one entry. No name can hold it."""
 _STATES = {
     "complete_agent": "complete",
     "complete_fallback": "complete by fallback",
@@ -51,9 +53,9 @@ def describe(forecast: "Forecast") -> Iterator[str]:
     splits = ", ".join(f"{n} {split}" for split, n in Counter(row["split"] for row in forecast.cases).items())
     yield f"{_count(len(forecast.cases), 'case')} ({splits}); {sum(row['masks'] > 0 for row in usable)} with labels."
     yield from forecast.notes
-    lines = [f"{r['case']}: {r['source']} to {r['target']}, {_count(r['masks'], 'mask')}" for r in usable]
+    lines = [f"{r['case']}: {r['source']} to {r['target']}, {_count(r['masks'], 'mask')}{_series(r)}" for r in usable]
     yield from _section("Usable, going by their headers", lines, "--json")
-    lines = [f"{r['case']}: {r['reason']}. {r['remedy']}" for r in forecast.cases if "reason" in r]
+    lines = [f"{r['case']}: {_failure(r)}" for r in forecast.cases if "reason" in r]
     yield from _section("Would be quarantined", lines, "--json")
     if forecast.spacing:
         yield "Would choose:"
@@ -63,6 +65,22 @@ def describe(forecast: "Forecast") -> Iterator[str]:
         yield f"  time         {_duration(forecast.seconds)} on {_count(forecast.workers, f'{forecast.device} worker')}"
         yield f"  memory       {_size(forecast.memory_bytes)} a worker"
         yield f"  disk         {_size(forecast.disk_bytes)} before cropping"
+
+
+def _failure(row: Mapping[str, Any]) -> str:
+    """The candidates are listed in place of a reason that would only repeat them."""
+    repeats = "candidates" in row and row["reason"].startswith(row["candidates"][0]["series"])
+    return f"{'no usable series' if repeats else row['reason']}. {row['remedy']}{_series(row)}"
+
+
+def _series(row: Mapping[str, Any]) -> str:
+    lines = []
+    for scan in row.get("candidates", ()):
+        phase = scan.get("phase") and f"{scan['phase']} by {scan['phase_from']}"
+        facts = ", ".join(filter(None, [scan.get("source"), phase, *scan.get("labels", [])[:5]]))
+        lines.append(f"{scan['state']:<9}  {scan['series']}{facts and f' ({facts})'}: {scan['why']}")
+        lines += [f"{'':<11}{note}" for note in filter(None, [scan.get("path"), *scan.get("notes", ())])]
+    return "".join(f"{_BREAK}  {line}" for line in lines)
 
 
 def _choices(policy: str, choice: Mapping[str, str], spacing: Any, patch: Sequence[int] | None) -> Iterator[str]:
@@ -76,7 +94,7 @@ def _choices(policy: str, choice: Mapping[str, str], spacing: Any, patch: Sequen
 def _section(title: str, lines: Sequence[str], where: str) -> Iterator[str]:
     if lines:
         yield f"{title}:"
-        yield from (f"  {line}" for line in lines[:_LISTED])
+        yield from (f"  {part}" for line in lines[:_LISTED] for part in line.split(_BREAK))
     if len(lines) > _LISTED:
         yield f"  and {len(lines) - _LISTED} more: see {where}"
 

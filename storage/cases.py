@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, Protocol
+from types import ModuleType
+from typing import Literal, NoReturn, Protocol
 
-from . import nifti
+from . import itk, nifti
 from .errors import CaseError
 from .files import Digests, digest
 from .grid import Grid
@@ -20,7 +21,7 @@ SPLITS: dict[str, Split] = {
     **dict.fromkeys(("val", "valid", "validation", "va"), "val"),
     **dict.fromkeys(("test", "testing", "ts"), "test"),
 }
-_VOLUME_SUFFIX = re.compile(r"\.(nii\.gz|nii)$", re.IGNORECASE)
+_VOLUME_SUFFIX = re.compile(r"\.(nii\.gz|nii|nrrd|nhdr|mha|mhd)$", re.IGNORECASE)
 _MAX_NAME_BYTES = 160
 
 
@@ -30,6 +31,25 @@ class MaskVolume:
     structure: str | None
     """The name of a binary mask; None for a map of numbered classes."""
     volume: Volume
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a DICOM series says of itself, in numbers and fixed words. A volume file says nothing."""
+
+    key: str = ""
+    """Tells it from the other scans of its study, the same on every run."""
+    content: str = ""
+    """Equal for two exports of the same images."""
+    order: int | None = None
+    """Its place among the passes of its series, if there are several."""
+    original: bool = True
+    thickness: float | None = None
+    phase: str | None = None
+    phase_from: str | None = None
+    filter: str | None = None
+    regions: tuple[str, ...] = ()
 
 
 class Mask(Protocol):
@@ -56,13 +76,20 @@ class Scan(Protocol):
     @property
     def masks(self) -> tuple[Mask, ...]: ...
 
+    @property
+    def traits(self) -> Traits: ...
+
     def header(self) -> tuple[Grid, tuple[str, ...]]:
         """Its grid, and remarks on how that was found. Reads no voxels."""
         ...
 
-    def read(self, digests: Digests) -> Volume:
+    def read(self, digests: Digests, threads: int = 1) -> Volume:
         """Its voxels, rescaled, as int16 or float32."""
         ...
+
+
+def _reader(path: Path) -> ModuleType:
+    return itk if path.suffix.casefold() in itk.ENDINGS else nifti
 
 
 @dataclass(frozen=True)
@@ -73,14 +100,16 @@ class MaskFile:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return (self.path,)
+        return _reader(self.path).files_of(self.path)
 
     @property
     def structures(self) -> tuple[str, ...]:
         return () if self.structure is None else (self.structure,)
 
     def read(self, image: Grid, digests: Digests) -> Iterator[MaskVolume]:
-        yield MaskVolume(self.subject, self.structure, nifti.read_volume(self.path, self.subject, "labels", digests))
+        yield MaskVolume(
+            self.subject, self.structure, _reader(self.path).read_volume(self.path, self.subject, "labels", digests)
+        )
 
 
 @dataclass(frozen=True)
@@ -88,16 +117,37 @@ class ImageFile:
     path: Path
     subject: str
     masks: tuple[Mask, ...] = ()
+    traits = Traits()
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return (self.path,)
+        return _reader(self.path).files_of(self.path)
 
     def header(self) -> tuple[Grid, tuple[str, ...]]:
-        return nifti.read_header(self.path, self.subject)
+        return _reader(self.path).read_header(self.path, self.subject)
 
-    def read(self, digests: Digests) -> Volume:
-        return nifti.read_volume(self.path, self.subject, "image", digests)
+    def read(self, digests: Digests, threads: int = 1) -> Volume:
+        return _reader(self.path).read_volume(self.path, self.subject, "image", digests)
+
+
+@dataclass(frozen=True)
+class SetAside:
+    """Files that cannot be used, listed so that their owner learns why."""
+
+    problem: CaseError
+    files: tuple[Path, ...]
+    masks = ()
+    traits = Traits()
+
+    @property
+    def subject(self) -> str:
+        return self.problem.subject
+
+    def header(self) -> NoReturn:
+        raise replace(self.problem)
+
+    def read(self, digests: Digests, threads: int = 1) -> NoReturn:
+        self.header()
 
 
 @dataclass(frozen=True)
@@ -108,6 +158,8 @@ class Case:
     problem: CaseError | None = None
     """Set when the way its files are arranged already rules the case out."""
     notes: tuple[str, ...] = ()
+    loose_mask: Path | None = None
+    """Set when the case is only a mask file that no image file claims."""
 
     @property
     def files(self) -> list[Path]:

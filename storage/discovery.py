@@ -1,54 +1,97 @@
 """From whatever the user names as input to a list of cases."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from .cases import Case, Dataset, ImageFile, safe_name, volume_stem
+import numpy as np
+
+from .cases import Case, Dataset, ImageFile, MaskFile, SetAside, safe_name, volume_stem, with_unique_names
+from .dicom.index import Index
+from .dicom.privacy import file_tag, name_file
+from .dicom.series import Series
+from .dicom.studies import find_studies
 from .errors import CaseError, UsageError
-from .layouts import arrange
+from .grid import Grid
+from .layouts import arrange, split_of
 from .manifest import read_manifest
-from .owned import is_ours
+from .walking import walk
+
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".7z", ".rar")
 
 
-def discover(source: Path) -> Dataset:
-    """Find the cases in a folder, a CSV manifest or a single volume file."""
-    source = Path(os.path.abspath(source))
+def discover(source: Path, index: Index | None = None) -> Dataset:
+    """Find the cases in a folder, a CSV manifest or a single file."""
+    source, index = Path(os.path.abspath(source)), index or Index()
     if not source.exists():
         raise UsageError(f"{source} does not exist. Check the path.")
-    if source.is_dir():
-        dataset = _from_folder(source)
+    if source.is_dir() or source.name.upper() == "DICOMDIR":
+        dataset = _from_folder(source if source.is_dir() else source.parent, index)
     elif stem := volume_stem(source.name):
         dataset = Dataset([Case(safe_name(stem), (ImageFile(source, source.name),))])
     elif source.suffix.casefold() in (".csv", ".tsv", ".txt"):
-        dataset = read_manifest(source)
-    else:
-        raise UsageError(f"{source} is not a NIfTI file or a CSV manifest. Name one of those, or a folder.")
+        dataset = read_manifest(source, index)
+    elif not (dataset := Dataset(find_studies(*index.read([[str(source)]])))).cases:
+        raise UsageError(f"{source} is not a scan or a CSV manifest. Name one of those, or a folder.")
     if not dataset.cases:
-        raise UsageError(f"{source} holds no scans. ctprep looks for .nii and .nii.gz files.")
+        looked = "ctprep looks for DICOM, NIfTI, NRRD and MetaImage files."
+        raise UsageError(" ".join([f"{source} holds no scans.", looked, *dataset.notes]))
     return dataset
 
 
-def _from_folder(root: Path) -> Dataset:
+def _from_folder(root: Path, index: Index) -> Dataset:
     closed: list[OSError] = []
-    dataset = arrange(root, [file for file in _walk(root, closed) if volume_stem(file.name)])
-    unread = []
-    for number, error in enumerate(closed, 1):
+    volumes, others = [], []
+    for file in walk(root, closed):
+        (volumes if volume_stem(os.path.basename(file)) else others).append(file)
+    dataset = arrange(root, list(map(Path, volumes)))
+    studies = find_studies(*index.read([others]))
+    studies = [replace(case, split=split_of(root, next(iter(case.scans[0].files)).parent)) for case in studies]
+    cases = list(_with_loose_masks(studies, list(dataset.cases)))
+    for error in closed:
         cause = f"this folder cannot be listed ({error.strerror})"
-        problem = CaseError(os.path.relpath(error.filename, root), cause, "Check its permissions.")
-        unread.append(Case(f"unreadable-folder-{number}", (), problem=problem))
-    return replace(dataset, cases=[*dataset.cases, *unread])
+        problem = CaseError(f"folder {file_tag(error.filename)} in sources.csv", cause, "Check its permissions.")
+        cases.append(Case(f"folder-{file_tag(error.filename)}", (SetAside(problem, (Path(error.filename),)),)))
+    archives = sum(file.casefold().endswith(_ARCHIVES) for file in others)
+    notes = (f"Archives were not opened ({archives} found): unpack any that hold scans.",) * bool(archives)
+    return replace(dataset, cases=with_unique_names(cases, [case.name for case in cases]), notes=dataset.notes + notes)
 
 
-def _walk(root: Path, closed: list[OSError]) -> Iterator[Path]:
-    """Every visible file. Links are followed, each folder once; our own output folders are passed over."""
-    seen = set()
-    for folder, folders, files in os.walk(root, onerror=closed.append, followlinks=True):
-        here, status = Path(folder), os.stat(folder)
-        if (status.st_dev, status.st_ino) in seen or (here != root and is_ours(here)):
-            folders.clear()
+def _with_loose_masks(studies: list[Case], others: list[Case]) -> Iterator[Case]:
+    """A mask file without an image labels the nearest DICOM series that has its grid, if there is only one."""
+    loose = [case for case in others if case.loose_mask] if studies else []
+    under: dict[Path, list[Series]] = defaultdict(list)
+    for scan in (scan for case in studies for scan in case.scans) if loose else ():
+        if isinstance(scan, Series):
+            for folder in Path(next(iter(scan.paths.values()))).parents:
+                under[folder].append(scan)
+    owned: dict[object, list[Path]] = defaultdict(list)
+    for case in loose:
+        assert case.loose_mask is not None
+        near = next((under[folder] for folder in case.loose_mask.parents if folder in under), [])
+        try:
+            grid = ImageFile(case.loose_mask, "").header()[0]
+        except CaseError:
             continue
-        seen.add((status.st_dev, status.st_ino))
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-        yield from (here / name for name in sorted(files) if not name.startswith("."))
+        if len(matches := [scan for scan in near if _same_voxels(scan.grid, grid)]) == 1:
+            owned[matches[0]].append(case.loose_mask)
+
+    def labelled(scan: Series) -> Series:
+        paths = owned[scan]
+        if scan.masks:
+            notes = [f"{name_file(path)} was left out in favour of the DICOM labels" for path in paths]
+            return replace(scan, notes=(*scan.notes, *notes))
+        named = [MaskFile(path, name_file(path), volume_stem(path.name) if len(paths) > 1 else None) for path in paths]
+        return replace(scan, masks=tuple(named))
+
+    for case in studies:
+        yield replace(case, scans=tuple(labelled(s) if isinstance(s, Series) and s in owned else s for s in case.scans))
+    taken = {path for paths in owned.values() for path in paths}
+    yield from (case for case in others if case.loose_mask not in taken)
+
+
+def _same_voxels(image: Grid, mask: Grid) -> bool:
+    mask = mask.reorient(image.steps)
+    return mask.shape == image.shape and np.abs(mask.corners() - image.corners()).max() < image.spacing.min() / 2

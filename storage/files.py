@@ -53,7 +53,7 @@ def digest_file(path: Path) -> str:
         return file.finish()
 
 
-def stamp(paths: Iterable[Path]) -> str:
+def stamp(paths: Iterable[Path | str]) -> str:
     """Changes whenever one of the files is written or replaced, and costs no read."""
     return digest(repr([(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, paths)]))
 

@@ -26,6 +26,14 @@ def arrange(root: Path, files: Sequence[Path]) -> Dataset:
     return _Arrangement(root, files).dataset()
 
 
+def split_of(root: Path, folder: Path) -> Split:
+    """The split that the nearest folder under `root` is named after."""
+    for part in reversed(folder.relative_to(root).parts):
+        if split := SPLITS.get(part.casefold()) or _role(part)[1]:
+            return split
+    return "train"
+
+
 def _stem(path: Path) -> str:
     return volume_stem(path.name) or path.name
 
@@ -64,8 +72,7 @@ class _Arrangement:
     def dataset(self) -> Dataset:
         found = []
         for (home, split), files in self.homes.items():
-            named = (SPLITS.get(part.casefold()) for part in reversed(home.relative_to(self.root).parts))
-            split = split or next(filter(None, named), "train")
+            split = split or split_of(self.root, home)
             found += [(replace(case, split=split), file) for case, file in self._cases(home, files)]
         listed = self._listed_splits()
         cases = [replace(case, split=listed.get(case.name, case.split)) for case, _ in found]
@@ -106,7 +113,7 @@ class _Arrangement:
                 matches, rest = list(named), key if len(masks) > 1 else ()
             if not matches:
                 problem = CaseError(self._subject(mask), "this mask has no image", f"Add it. {_USE_MANIFEST}")
-                yield Case(_stem(mask), (), problem=problem), mask
+                yield Case(_stem(mask), (), problem=problem, loose_mask=mask), mask
             for image in matches:
                 paired[image].append(mask)
             structures[mask] = "_".join(rest)

@@ -5,8 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from .cases import SPLITS, Case, Dataset, ImageFile, MaskFile, volume_stem, with_unique_names
+from .dicom.index import Index
+from .dicom.privacy import name_file
+from .dicom.series import Series
+from .dicom.studies import find_studies
 from .errors import CaseError, UsageError
 from .tables import Row, read_table
+from .walking import walk
 
 
 def _headings(*roots: str) -> list[str]:
@@ -17,13 +22,21 @@ CASE_HEADINGS = ("case", "caseid", "casename", "id", "name", "imageid", "subject
 SPLIT_HEADINGS = ("split", "set", "subset", "partition")
 _COLUMNS = {
     "case": CASE_HEADINGS,
-    "image": [*_headings("image", "ct", "scan", "volume", "img"), "path", "file", "filename", "filepath"],
+    "image": [
+        *_headings("image", "ct", "scan", "volume", "img"),
+        "path",
+        "file",
+        "filename",
+        "filepath",
+        "dicom",
+        "folder",
+    ],
     "label": _headings("label", "mask", "segmentation", "seg"),
     "split": SPLIT_HEADINGS,
 }
 
 
-def read_manifest(path: Path) -> Dataset:
+def read_manifest(path: Path, index: Index) -> Dataset:
     rows = read_table(path, _COLUMNS, required=["image"])
     for row in rows:
         for heading, value in row.others.items():
@@ -32,7 +45,8 @@ def read_manifest(path: Path) -> Dataset:
                     f"{path}, line {row.line}: '{value}' is under '{heading}', which is neither the image nor "
                     "the label column. Rename or remove that column, or quote a cell that holds the separator."
                 )
-    cases = [_case(path, row) for row in rows]
+    listings = index.read([_dicom_files(path, row) for row in rows])
+    cases = [_case(path, row, find_studies(listing)) for row, listing in zip(rows, listings, strict=True)]
     given = Counter(row.cells["case"].casefold() for row in rows)
     for n, row in enumerate(rows):
         if row.cells["case"] and given[row.cells["case"].casefold()] > 1:
@@ -40,7 +54,9 @@ def read_manifest(path: Path) -> Dataset:
             problem = CaseError(f"{path.name}, line {row.line}", cause, "Give each row a name of its own.")
             cases[n] = replace(cases[n], problem=problem)
     longer = [
-        row.cells["case"] or f"{_locate(path, row.cells['image']).parent.name}_{case.name}"
+        f"{_locate(path, row.cells['image']).parent.name}_{case.name}"
+        if not row.cells["case"] and volume_stem(Path(row.cells["image"]).name)
+        else case.name
         for row, case in zip(rows, cases, strict=True)
     ]
     ignored = sorted({heading for row in rows for heading in row.others})
@@ -52,10 +68,19 @@ def _locate(manifest: Path, cell: str) -> Path:
     return manifest.parent / cell.replace("\\", "/")
 
 
-def _case(manifest: Path, row: Row) -> Case:
+def _dicom_files(manifest: Path, row: Row) -> list[str]:
+    """The files of a row whose image is a DICOM folder or file, with those of its labels."""
+    if not row.cells["image"] or volume_stem(_locate(manifest, row.cells["image"]).name):
+        return []
+    places = [_locate(manifest, cell) for cell in (row.cells["image"], row.cells["label"]) if cell]
+    files = [file for place in places for file in (walk(place, []) if place.is_dir() else [str(place)])]
+    return [file for file in dict.fromkeys(files) if not volume_stem(Path(file).name) and Path(file).exists()]
+
+
+def _case(manifest: Path, row: Row, studies: list[Case]) -> Case:
     image, label, split = row.cells["image"], row.cells["label"], row.cells["split"].casefold() or "train"
     path, where = _locate(manifest, image), f"{manifest.name}, line {row.line}"
-    name = row.cells["case"] or volume_stem(path.name) or f"line-{row.line}"
+    name = row.cells["case"] or volume_stem(path.name) or (studies[0].name if studies else f"line-{row.line}")
     if not image:
         return Case(name, (), problem=CaseError(where, "its image cell is empty", "Fill it in, or remove the row."))
     if split not in SPLITS:
@@ -65,6 +90,18 @@ def _case(manifest: Path, row: Row) -> Case:
     if label and location.is_dir():
         files = [file for file in sorted(location.iterdir()) if volume_stem(file.name)]
         masks = [MaskFile(file, f"{label}/{file.name}", volume_stem(file.name)) for file in files]
-    if label and not masks:
-        masks = [MaskFile(location, label)]
-    return Case(name, (ImageFile(path, image, tuple(masks)),), SPLITS[split])
+    if volume_stem(path.name):
+        masks = masks or [MaskFile(location, label)] * bool(label)
+        return Case(name, (ImageFile(path, image, tuple(masks)),), SPLITS[split])
+    if len(studies) != 1:
+        cause = f"its image and label cells lead to {len(studies) or 'no'} DICOM studies, and a row is one case"
+        return Case(name, (), problem=CaseError(where, cause, "Check the paths, and name the folder of one study."))
+    scans = studies[0].scans
+    masks = masks or [MaskFile(location, label)] * bool(label and volume_stem(location.name))
+    if masks:
+        private = tuple(replace(mask, subject=name_file(mask.path)) for mask in masks)
+        scans = tuple(replace(scan, masks=private) if isinstance(scan, Series) else scan for scan in scans)
+    elif label and not any(scan.masks for scan in scans):
+        cause = "its label cell leads to no mask, SEG or RTSTRUCT of a usable series"
+        return Case(name, scans, problem=CaseError(where, cause, "Check the path, or empty the cell."))
+    return replace(studies[0], name=name, scans=scans, split=SPLITS[split])

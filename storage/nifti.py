@@ -37,6 +37,10 @@ class _Header:
     notes: tuple[str, ...]
 
 
+def files_of(path: Path) -> tuple[Path, ...]:
+    return (path,)
+
+
 def read_header(path: Path, subject: str) -> tuple[Grid, tuple[str, ...]]:
     """The grid, and remarks on how it was read. `subject` names the file in errors."""
     with _opened(path, subject) as (_, _, header):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .cases import Case, Dataset, MaskVolume, Split
+from .cases import Case, Dataset, MaskVolume, Split, Traits
 from .errors import CaseError, UsageError
 from .files import Digests, read_json
 from .grid import Grid
@@ -53,6 +53,7 @@ class StoredLabels:
 class StoredScan:
     store: Store
     masks: tuple[StoredLabels, ...]
+    traits = Traits()
 
     @property
     def subject(self) -> str:
@@ -66,7 +67,7 @@ class StoredScan:
         with _intact(self.subject):
             return self.store.grid(), ()
 
-    def read(self, digests: Digests) -> Volume:
+    def read(self, digests: Digests, threads: int = 1) -> Volume:
         """The intensity map is undone. What it clipped stays clipped."""
         with _intact(self.subject):
             volume, knots = _read(self.store, None, digests), self.store.attributes["knots"]

@@ -61,7 +61,7 @@ class Collector:
         block = block.reshape(-1)
         with np.errstate(invalid="ignore", over="ignore"):
             if slope != 1 or intercept != 0:
-                block = _rescale(block, slope, intercept)
+                block = rescale(block, slope, intercept)
             if not self._put(block):
                 block = self._image_values(block) if self._content == "image" else self._label_values(block)
                 self._put(block)
@@ -97,7 +97,8 @@ class Collector:
         return whole
 
 
-def _rescale(block: Array, slope: float, intercept: float) -> Array:
+def rescale(block: Array, slope: float, intercept: float) -> Array:
+    """A new array: int16 where that is exact, or else float64."""
     if block.dtype.kind in "iu" and slope == 1 and intercept == int(intercept):
         ends = int(block.min()), int(block.max())
         if all(abs(value) <= 32767 for value in (ends[0] + intercept, ends[1] + intercept, intercept)):

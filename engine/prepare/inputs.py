@@ -31,9 +31,9 @@ class Inputs:
     device: Device
 
     @staticmethod
-    def load(scan: Scan, structures: Mapping[str, int], device: Device, digests: Digests) -> "Inputs":
+    def load(scan: Scan, structures: Mapping[str, int], device: Device, digests: Digests, threads: int = 1) -> "Inputs":
         notes = list(scan.header()[1])
-        image = scan.read(digests)
+        image = scan.read(digests, threads)
         check_hu(image.array, scan.subject)
         masks = (volume for mask in scan.masks for volume in mask.read(image.grid, digests))
         return Inputs(scan.subject, image, gather(masks, image.grid, structures, notes), notes, device)

@@ -11,7 +11,7 @@ from ...storage.store import Store
 from ..flow import Execution, Inspection
 from ..guard import Choice
 from ..hardware import Hardware
-from ..series import chosen, chosen_files, inspect_series
+from ..series import Wish, chosen, chosen_files, inspect_series
 from .execute import execute
 from .inputs import Inputs
 from .plan import Plan, peak_bytes, resolve
@@ -23,6 +23,7 @@ from .verify import verify
 class Prepare:
     structures: Mapping[str, int]
     hardware: Hardware
+    wish: Wish = Wish()  # noqa: RUF009
     recipe: Recipe | None = None
     """None while the cohort is being surveyed."""
 
@@ -31,7 +32,7 @@ class Prepare:
         return self.recipe and self.recipe.model_dump(mode="json")
 
     def inspect(self, case: Case) -> Inspection:
-        return inspect_series(case)
+        return inspect_series(case, self.wish)
 
     def files(self, case: Case, choice: Choice) -> list[Path]:
         return chosen_files(case, choice)
@@ -39,7 +40,7 @@ class Prepare:
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
         scan = chosen(case, choice)
         self.hardware.admit(peak_bytes(scan.header()[0], None), scan.subject)
-        return Inputs.load(scan, self.structures, self.hardware.device, digests)
+        return Inputs.load(scan, self.structures, self.hardware.device, digests, self.hardware.threads)
 
     def resolve(self, inputs: Inputs) -> Plan:
         assert self.recipe is not None

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ...storage.errors import UsageError
+from ..series import Wish, parse_phase
 
 Task = Literal["abdomen", "lung", "bone", "mediastinum"]
 Intensity = Literal["abdomen_soft_tissue", "abdomen_organ", "lung", "bone", "mediastinum", "global_zscore", "hu"]
@@ -20,6 +21,12 @@ class Options(BaseModel):
     interpolation: Literal["linear", "cubic"] = "linear"
     crop: bool = True
     calibration: bool = True
+    phase: Annotated[str, BeforeValidator(str)] | None = None
+    all_series: bool = False
+
+    @property
+    def wish(self) -> Wish:
+        return Wish(self.task, self.phase)
 
     @staticmethod
     def parse(**given: Any) -> "Options":
@@ -34,4 +41,4 @@ class Options(BaseModel):
             raise UsageError(f"{first['input']!r} is not a valid {name}. {expected}.") from None
         if options.intensity == "global_zscore" and not options.calibration:
             raise UsageError("global_zscore is a calibration. Drop --no-calibration, or choose another --intensity.")
-        return options
+        return options if options.phase is None else options.model_copy(update={"phase": parse_phase(options.phase)})

@@ -13,6 +13,14 @@ if TYPE_CHECKING:
 Input = Annotated[Path, Argument(metavar="INPUT", help="A folder of scans, one scan, or a CSV manifest.")]
 NewOut = Annotated[Path, Argument(metavar="OUT", help="A new or empty folder, or one to resume.")]
 Out = Annotated[Path, Argument(metavar="OUT", help="The output folder of an earlier command.")]
+Phase = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Take only DICOM series of this phase: non_contrast, arterial, late_arterial, portal_venous, delayed, "
+        "or the number of a pass within a series.",
+    ),
+]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto uses GPUs where it can; cuda insists.")]
 Workers = Annotated[int | None, Option(metavar="N", help="By default one a core, or one a GPU.")]
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="For each worker, such as 4GB.")]

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from ... import jobs
 from ...storage.errors import UsageError
-from .common import Device, Input, MemoryLimit, NewOut, Scheduler, Workers, conclude, show
+from .common import Device, Input, MemoryLimit, NewOut, Phase, Scheduler, Workers, conclude, show
 
 Task = Annotated[str | None, Option(metavar="NAME", help="abdomen, lung, bone or mediastinum.")]
 Policy = Annotated[str, Option(metavar="NAME", help="auto, fixed, expert or statistical.")]
@@ -24,6 +24,9 @@ Intensity = Annotated[
     ),
 ]
 Interpolation = Annotated[str, Option(metavar="linear|cubic", help="For the image; labels are always one-hot linear.")]
+AllSeries = Annotated[
+    bool, Option("--all-series", help="Make a case of every eligible DICOM series, not just the best.")
+]
 Crop = Annotated[bool, Option(help="Crop to the body and the labels.")]
 Calibration = Annotated[bool, Option(help="Standardise by the training foreground's mean and SD.")]
 
@@ -54,8 +57,11 @@ def inspect(
     interpolation: Interpolation = "linear",
     crop: Crop = True,
     calibration: Calibration = True,
+    phase: Phase = None,
+    all_series: AllSeries = False,
     device: Device = "auto",
     workers: Workers = None,
+    paths: Annotated[bool, Option("--paths", help="Show where each DICOM series is. Paths may name patients.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print every case, as JSON.")] = False,
 ) -> None:
     """Show what is there, what prepare would choose and what it would need. Writes nothing."""
@@ -76,6 +82,8 @@ def prepare(
     interpolation: Interpolation = "linear",
     crop: Crop = True,
     calibration: Calibration = True,
+    phase: Phase = None,
+    all_series: AllSeries = False,
     device: Device = "auto",
     workers: Workers = None,
     memory_limit: MemoryLimit = None,

@@ -1,0 +1,1 @@
+"""DICOM: from a heap of files to studies, their volumes and their labels."""

@@ -1,0 +1,241 @@
+"""One file to its entries in the index."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, BinaryIO
+
+import xxhash
+
+from ..errors import Category
+from . import pixels, words
+from .parts import UNKNOWN_SERIES, Encoding, Part
+from .privacy import pseudonym, scrub
+from .tags import Tags, read_tags
+
+_KEYWORDS = tuple(
+    """
+    SOPClassUID SOPInstanceUID StudyInstanceUID SeriesInstanceUID FrameOfReferenceUID PatientID Modality ImageType
+    SeriesNumber AcquisitionNumber InstanceNumber AcquisitionTime AcquisitionDateTime ContrastBolusStartTime
+    SeriesDescription BodyPartExamined ConvolutionKernel KVP TemporalPositionIdentifier NominalPercentageOfCardiacPhase
+    ImagePositionPatient ImageOrientationPatient PixelSpacing SliceThickness SamplesPerPixel NumberOfFrames Rows Columns
+    BitsAllocated BitsStored PixelRepresentation PixelPaddingValue PixelPaddingRangeLimit LossyImageCompression
+    RescaleIntercept RescaleSlope RescaleType ModalityLUTSequence
+    SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence
+    """.split()  # noqa: SIM905
+)
+_MACROS = tuple(
+    f"{name}Sequence"
+    for name in """
+    PlanePosition PlaneOrientation PixelMeasures PixelValueTransformation FrameContent CTImageFrameType CTReconstruction
+    CardiacSynchronization SegmentIdentification UnassignedSharedConvertedAttributes
+    UnassignedPerFrameConvertedAttributes
+    """.split()  # noqa: SIM905
+)
+_STORAGE = "1.2.840.10008.5.1.4.1.1."
+_CT_CLASSES = tuple(_STORAGE + end for end in ("2", "2.1", "2.2"))
+_DIRECTORY = "1.2.840.10008.1.3.10"
+_MAP = re.compile(r"\b(R?CB[FV]|MTT|TTP|TMAX|MAT_\w+|EFF_ATOMIC_NUM|ELECTRON_DENSITY|SUBTRACTION)\b")
+_OTHER_UNITS = re.compile(r"MG/?ML|100UG|Z_?EFF|EDW?$|HU_MOD|PCT|OD$|ML")
+_SAMPLE_BYTES = 4096
+_MASK_BYTES_A_PIXEL = 0.25
+_MAX_PIXELS = 2**28
+_NOWHERE = (math.nan,) * 3
+
+Entry = tuple[Part, tuple[Any, ...]]
+"""A frame: what it shares with others, and its own fields of `FRAME` from "frame" on."""
+
+_phase, _regions, _filter = (lru_cache(256)(f) for f in (words.phase, words.regions, words.sharp_filter))
+
+
+def read_entries(file: BinaryIO, folder: str) -> list[Entry]:
+    """The frames in a DICOM file; one entry for an object without any, and none for a directory."""
+    tags, extent = read_tags(file, _KEYWORDS)
+    sop_class = tags.text("SOPClassUID") or tags.text("MediaStorageSOPClassUID")
+    if sop_class == _DIRECTORY:
+        return []
+    modality = tags.text("Modality").upper() or ("CT" if sop_class in _CT_CLASSES else "")
+    series, space = tags.text("SeriesInstanceUID"), tags.text("FrameOfReferenceUID")
+    if not series and not extent:
+        if sop_class.startswith(_STORAGE) or not sop_class:
+            raise EOFError
+        return []
+    series = series or f"{folder} {tags.text('SeriesNumber')}"
+    study = pseudonym(tags.text("StudyInstanceUID") or space or series, tags.text("PatientID"))
+    number = tags.number("SeriesNumber")
+    part = Part(study, pseudonym(series), space and pseudonym(space), None if math.isnan(number) else int(number))
+    uid = instance_key(tags.text("SOPInstanceUID"))
+    if modality in ("SEG", "RTSTRUCT"):
+        file.seek(0)
+        return [_plain(_labels(part, modality, read_tags(file)[0]), uid)]
+    if modality != "CT":
+        named = re.sub(r"[^A-Z]", "", modality)[:8] or "not stated"
+        cause = "it is a report" if modality == "SR" else f"its modality is {named}, not CT"
+        return [_plain(part._replace(objection=(cause, "modality_mismatch")), uid)]
+    if not extent:
+        is_image = sop_class in _CT_CLASSES or tags.numbers("Rows")
+        return [_plain(part._replace(objection=None if is_image else _excluded("holds no image")), uid, bool(is_image))]
+    return list(_frames(file, tags, extent, part, uid, sop_class.startswith(_STORAGE + "7")))
+
+
+def unreadable() -> Entry:
+    return _plain(Part(UNKNOWN_SERIES, UNKNOWN_SERIES), 0, True)
+
+
+def instance_key(uid: str) -> int:
+    return xxhash.xxh3_64_intdigest(uid.encode(errors="replace")) >> 1 if uid else 0
+
+
+def _plain(part: Part, uid: int, damaged: bool = False) -> Entry:
+    return part, (0, 0, _NOWHERE, 1.0, *_NOWHERE, math.nan, uid, 0, False, damaged)
+
+
+def _excluded(what: str) -> tuple[str, Category]:
+    return f"it {what}", "excluded_candidate"
+
+
+def encoding_of(tags: Tags) -> Encoding:
+    bits, signed = int(tags.number("BitsAllocated", 0)), tags.number("PixelRepresentation") == 1
+    ends = [int(v) for keyword in ("PixelPaddingValue", "PixelPaddingRangeLimit") for v in tags.numbers(keyword)[:1]]
+    ends = [end - 65536 if signed and end > 32767 else end for end in ends]
+    is_implicit, is_little = tags.datasets[0].original_encoding
+    guessed = pixels.IMPLICIT if is_implicit else pixels.EXPLICIT if is_little else pixels.BIG_ENDIAN
+    return Encoding(
+        re.sub(r"[^\d.]", "", tags.text("TransferSyntaxUID")) or guessed,
+        int(tags.number("Rows", 0)),
+        int(tags.number("Columns", 0)),
+        bits,
+        int(tags.number("BitsStored", 0)) or bits,
+        signed,
+        max(int(tags.number("NumberOfFrames", 1)), 1),
+        (min(ends), max(ends)) if ends else (),
+    )
+
+
+def each_frame(tags: Tags) -> list[Tags]:
+    """The values that hold for each frame, wherever the file keeps them."""
+    shared = tags.over(*(g for item in tags.items("SharedFunctionalGroupsSequence") for g in item.groups(_MACROS)))
+    return [shared.over(*item.groups(_MACROS)) for item in tags.items("PerFrameFunctionalGroupsSequence")] or [shared]
+
+
+def _frames(
+    file: BinaryIO, tags: Tags, extent: tuple[int, int], part: Part, uid: int, is_capture: bool
+) -> Iterator[Entry]:
+    encoding, frames, (offset, declared) = encoding_of(tags), each_frame(tags), extent
+    size, in_place = os.fstat(file.fileno()).st_size, encoding.syntax in pixels.IN_PLACE
+    offset = 0 if encoding.syntax == pixels.DEFLATED else offset
+    length = pixels.native_bytes(encoding) if in_place else size - offset
+    damaged = length > min(declared, size - offset) or not 0 < encoding.rows * encoding.columns <= _MAX_PIXELS
+    samples = [b""] * len(frames)
+    for n in range(0 if damaged else len(frames)):
+        file.seek(offset + (2 * n + 1) * length // (2 * len(frames)) // 4 * 4)
+        samples[n] = file.read(min(_SAMPLE_BYTES, length // (2 * len(frames))))
+    description, kernel = tags.text("SeriesDescription"), frames[0].text("ConvolutionKernel")
+    injection = tags.seconds("ContrastBolusStartTime")
+    part = part._replace(
+        encoding=encoding,
+        lossy=tags.text("LossyImageCompression") == "01" or encoding.syntax in pixels.LOSSY,
+        phase=_phase(description),
+        injection=injection if injection > 0 else None,
+        filter=_filter(kernel, description),
+        regions=_regions(description, tags.text("BodyPartExamined")),
+    )
+    parts = [_describe(part, frame, len(frames), is_capture) for frame in frames]
+    bare = not (damaged or parts[0].objection) and _is_bare(file, offset, length, encoding, samples)
+    for n, frame in enumerate(frames):
+        position = frame.numbers("ImagePositionPatient")
+        times = map(frame.seconds, ("FrameAcquisitionDateTime", "AcquisitionTime", "AcquisitionDateTime"))
+        own = (
+            position if len(position) == 3 else _NOWHERE,
+            frame.number("RescaleSlope", 1.0),
+            frame.number("RescaleIntercept"),
+            frame.number("FrameAcquisitionNumber", frame.number("AcquisitionNumber")),
+            frame.number("InstanceNumber", 0 if n else math.nan) + n / len(frames),
+            next((time for time in times if not math.isnan(time)), math.nan),
+        )
+        yield parts[n], (n, offset, *own, uid, xxhash.xxh3_64_intdigest(samples[n]) >> 1, bare, damaged)
+
+
+def _describe(part: Part, frame: Tags, count: int, is_capture: bool) -> Part:
+    assert part.encoding is not None
+    kind = (frame.text("FrameType") or frame.text("ImageType")).upper()
+    geometry = {"ImageOrientationPatient": 6, "PixelSpacing": 2, "ImagePositionPatient": 3}
+    values = {keyword: frame.numbers(keyword) for keyword in geometry}
+    missing = [keyword for keyword, size in geometry.items() if len(values[keyword]) != size]
+    objection: tuple[str, Category] | None = None
+    is_localiser = re.search("LOCALIZER|SCOUT|SURVIEW|TOPO", kind)
+    is_picture = frame.number("SamplesPerPixel", 1) != 1 or "SCREEN" in kind or (missing and "DOSE" in kind)
+    if is_picture or (is_capture and (missing or is_localiser)):
+        objection = _excluded("is a screen capture or dose report")
+    elif is_localiser:
+        objection = _excluded("is a localiser")
+    elif _MAP.search(kind) or _OTHER_UNITS.match(frame.text("RescaleType").upper()):
+        objection = _excluded(f"is a {'perfusion' if 'PERFUSION' in kind else 'derived'} map, not HU")
+    elif re.search(r"\b(MIP|MINIP|MIN IP|VRT|PROJECTION IMAGE)\b", kind):
+        objection = _excluded("is a projection or rendering")
+    elif missing or count != part.encoding.frames:
+        objection = f"it has no valid {missing[0] if missing else 'position for each frame'}", "missing_metadata"
+    elif part.encoding.bits not in (8, 16, 32) or frame.items("ModalityLUTSequence"):
+        objection = "its pixels need a look-up table or have an unusual size", "conversion_failure"
+    moment = ("TemporalPositionIdentifier", "TemporalPositionIndex", "NominalPercentageOfCardiacPhase", "KVP")
+    return part._replace(
+        objection=objection,
+        orientation=tuple(values["ImageOrientationPatient"]),
+        spacing=tuple(values["PixelSpacing"]),
+        thickness=frame.number("SliceThickness", 0),
+        original=not kind.startswith("DERIVED"),
+        variant=pseudonym(frame.text("ConvolutionKernel"), *(str(frame.number(keyword)) for keyword in moment)),
+    )
+
+
+def _is_bare(file: BinaryIO, offset: int, length: int, encoding: Encoding, samples: list[bytes]) -> bool:
+    """Whether the stored values are 0 and at most one other up to 255. Only a likely file is decoded to see."""
+    if encoding.syntax in pixels.IN_PLACE:
+        is_likely = all(len(set(sample[:512])) <= 2 for sample in samples)
+    else:
+        is_likely = length < _MASK_BYTES_A_PIXEL * encoding.frames * encoding.rows * encoding.columns + _SAMPLE_BYTES
+    if not is_likely:
+        return False
+    try:
+        file.seek(0)
+        frames = map(pixels.open_frames(file.read(), offset, encoding), range(encoding.frames))
+        return all(0 <= (top := values.max()) <= 255 and ((values == 0) | (values == top)).all() for values in frames)
+    except Exception:  # reading the volume will meet the same fault, and report it
+        return False
+
+
+def outlined(tags: Tags) -> Iterator[tuple[str, list[Tags]]]:
+    """The name and closed contours of each region in a structure set that has any."""
+    names = {roi.number("ROINumber"): roi.text("ROIName") for roi in tags.items("StructureSetROISequence")}
+    for roi in tags.items("ROIContourSequence"):
+        number = roi.number("ReferencedROINumber", 0)
+        if closed := [c for c in roi.items("ContourSequence") if c.text("ContourGeometricType").startswith("CLOSED")]:
+            yield names.get(number) or f"region_{number:g}", closed
+
+
+def segments(tags: Tags) -> dict[int, str]:
+    """The name of each segment by its number. Number 0 is a label map's background."""
+    named = {int(s.number("SegmentNumber", 0)): s.text("SegmentLabel") for s in tags.items("SegmentSequence")}
+    return {number: name or f"segment_{number}" for number, name in named.items() if number}
+
+
+def _labels(part: Part, modality: str, tags: Tags) -> Part:
+    if modality == "SEG":
+        names, series = list(segments(tags).values()), tags.items("ReferencedSeriesSequence")
+        images = tags.inside("PerFrameFunctionalGroupsSequence", "DerivationImageSequence", "SourceImageSequence")
+        images = images or tags.inside("ReferencedSeriesSequence", "ReferencedInstanceSequence")
+    else:
+        regions, spaces = list(outlined(tags)), tags.items("ReferencedFrameOfReferenceSequence")
+        names = [name for name, _ in regions]
+        series = [
+            s for space in spaces for s in space.inside("RTReferencedStudySequence", "RTReferencedSeriesSequence")
+        ]
+        images = [image for _, contours in regions for c in contours for image in c.items("ContourImageSequence")]
+        part = part._replace(space=pseudonym(spaces[0].text("FrameOfReferenceUID")) if spaces else part.space)
+    if not names and not tags.items("ROIContourSequence"):
+        raise EOFError
+    references = tuple(pseudonym(uid) for item in series if (uid := item.text("SeriesInstanceUID")))
+    instances = tuple(sorted({instance_key(image.text("ReferencedSOPInstanceUID")) for image in images}))
+    return part._replace(labels=(modality, tuple(scrub(name, tags) for name in names), references, instances))

@@ -1,0 +1,135 @@
+"""Read the headers of many files, in batches that workers can share and a rerun can skip."""
+
+import base64
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from ..files import digest, stamp
+from ..grid import Array
+from ..ledger import Ledger
+from .parts import FRAME, Part
+
+_BATCH_FILES = 128
+_OTHER_ENDINGS = tuple(
+    f".{ending}"
+    for ending in "csv tsv txt json xml html md pdf png jpg jpeg npy npz py exe dll".split()  # noqa: SIM905
+)
+
+Batch = Sequence[str]
+Spread = Callable[[Callable[[Batch], Any], Sequence[Batch]], Iterable[tuple[Batch, Any]]]
+"""Yields each batch with the function's result for it, in any order."""
+
+
+@dataclass
+class Listing:
+    """The frames in a list of files."""
+
+    files: Sequence[str]
+    parts: list[Part]
+    frames: Array
+    """Of type `FRAME`, in the order of the files."""
+
+    def path(self, file: Any) -> str:
+        return self.files[int(file)]
+
+    def part(self, frame: Any) -> Part:
+        return self.parts[int(frame["part"])]
+
+
+def _in_turn(work: Callable[[Batch], Any], batches: Sequence[Batch]) -> Iterator[tuple[Batch, Any]]:
+    return ((batch, work(batch)) for batch in batches)
+
+
+@dataclass(frozen=True)
+class Index:
+    ledger: Ledger = field(default_factory=lambda: Ledger(None))
+    spread: Spread = _in_turn
+
+    def read(self, groups: Sequence[Sequence[str]]) -> list[Listing]:
+        """A listing for each group of files. Files that are not DICOM have no frames in it."""
+        groups = [[file for file in files if not file.casefold().endswith(_OTHER_ENDINGS)] for files in groups]
+        batched, release = [list(_batches(files)) for files in groups], version("ctprep")
+        keys = {batch: _key(batch, release) for batches in batched for batch in batches}
+        known = {batch: _unpack(found) for batch, key in keys.items() if (found := self.ledger.get(key))}
+        for batch, found in self.spread(_read_batch, [batch for batch in keys if batch not in known]):
+            known[tuple(batch)] = _unpack(found)
+            if found["lasting"]:
+                self.ledger.put(keys[tuple(batch)], found)
+        return [
+            _join(files, [(len(b), *known[b]) for b in batches]) for files, batches in zip(groups, batched, strict=True)
+        ]
+
+
+def _batches(files: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """Names decide where batches end, so one new file changes one batch."""
+    start = 0
+    for stop, file in enumerate(files, 1):
+        if zlib.crc32(os.fsencode(file)) % _BATCH_FILES == 0 or stop - start == 3 * _BATCH_FILES or stop == len(files):
+            yield tuple(files[start:stop])
+            start = stop
+
+
+def _key(batch: Batch, release: str) -> str:
+    with suppress(OSError):
+        return digest("\0".join([release, stamp(batch), *batch]))
+    return "unreadable"
+
+
+def _read_batch(batch: Batch) -> dict[str, Any]:
+    parts: dict[Part, int] = defaultdict(lambda: len(parts))
+    rows, lasting = [], True
+    for number, path in enumerate(batch):
+        try:
+            entries = _read_file(path)
+        except OSError:
+            entries, lasting = [_headers().unreadable()], False
+        rows += [(number, parts[part], *own) for part, own in entries]
+    frames = base64.b64encode(zlib.compress(np.array(rows, FRAME).tobytes(), 1)).decode()
+    return {"parts": list(parts), "frames": frames, "lasting": lasting}
+
+
+def _headers() -> Any:
+    """pydicom is loaded only where there is DICOM."""
+    return import_module(".headers", __package__)
+
+
+def _read_file(path: str) -> list[Any]:
+    if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait for ever
+        return []
+    with open(path, "rb") as file:
+        start = file.read(132)
+        is_marked = start[128:] == b"DICM"
+        if not is_marked and start[:2] not in (b"\x02\0", b"\x08\0", b"\0\x08"):
+            return []
+        file.seek(0)
+        try:
+            with import_module(".tags", __package__).quietly():
+                return _headers().read_entries(file, os.path.dirname(path))
+        except Exception:  # pydicom raises all kinds on a damaged file
+            return [_headers().unreadable()] if is_marked else []
+
+
+def _unpack(found: dict[str, Any]) -> tuple[list[Part], Array]:
+    frames = np.frombuffer(zlib.decompress(base64.b64decode(found["frames"])), FRAME)
+    return [Part.from_json(part) for part in found["parts"]], frames
+
+
+def _join(files: Sequence[str], batches: list[tuple[int, list[Part], Array]]) -> Listing:
+    numbers: dict[Part, int] = defaultdict(lambda: len(numbers))
+    frames, first, at = np.empty(sum(len(frames) for _, _, frames in batches), FRAME), 0, 0
+    for count, parts, found in batches:
+        block = frames[at : at + len(found)]
+        block[:] = found
+        block["file"] += first
+        block["part"] = np.array([numbers[part] for part in parts], int)[found["part"]]
+        first, at = first + count, at + len(found)
+    return Listing(files, list(numbers), frames)

@@ -1,0 +1,130 @@
+"""Pixel data to stored values, and stored values to HU."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from io import BytesIO
+from typing import Any
+
+import imagecodecs
+import numpy as np
+
+from ..grid import Array
+from ..volume import AIR_HU, rescale
+from .parts import Encoding
+
+_ROOT = "1.2.840.10008.1.2"
+IMPLICIT, EXPLICIT, DEFLATED, BIG_ENDIAN = (_ROOT + end for end in ("", ".1", ".1.99", ".2"))
+IN_PLACE = (IMPLICIT, EXPLICIT, BIG_ENDIAN)
+"""Syntaxes whose pixels lie in the file as they are."""
+LOSSY = tuple(f"{_ROOT}.4.{n}" for n in (50, 51, 81))
+_CODECS = {
+    **{f"{_ROOT}.4.{n}": "jpeg8" for n in (50, 51, 57, 70)},
+    **{f"{_ROOT}.4.{n}": "jpegls" for n in (80, 81)},
+    **{f"{_ROOT}.4.{n}": "jpeg2k" for n in (90, 91, 92, 93, 201, 202, 203)},
+    **{f"{_ROOT}.4.{n}": "jpegxl" for n in (110, 111, 112)},
+    f"{_ROOT}.5": "dicomrle",
+    f"{_ROOT}.8.1": "deflate",
+    f"{_ROOT}.1.98": "none",
+}
+_END_OF_FRAGMENTS = b"\xfe\xff\xdd\xe0\0\0\0\0"
+_BELOW_AIR_HU = -1200
+_TISSUE_HU = (-900, 3071)
+
+
+class NoDecoder(Exception):
+    """The cause and the remedy."""
+
+
+def check_decoder(encoding: Encoding) -> None:
+    if encoding.syntax in (*IN_PLACE, DEFLATED):
+        return
+    if (codec := _CODECS.get(encoding.syntax)) is None:
+        remedy = "Export the series uncompressed or as lossless JPEG, or convert it with 'gdcmconv --raw'."
+        raise NoDecoder(f"there is no decoder for its transfer syntax {encoding.syntax[:64]}", remedy)
+    if not getattr(imagecodecs, codec.upper()).available:
+        raise NoDecoder(f"the {codec} decoder is not installed", "Run: pip install --force-reinstall imagecodecs")
+
+
+def native_bytes(encoding: Encoding) -> int:
+    return -(-encoding.frames * encoding.rows * encoding.columns * encoding.bits // 8)
+
+
+def open_frames(data: bytes, offset: int, encoding: Encoding) -> Callable[[int], Array]:
+    """Given a whole file, a function from a frame's number to its stored values. A short file raises EOFError."""
+    if encoding.syntax == DEFLATED:
+        with import_module(".tags", __package__).quietly():
+            data, offset = import_module("pydicom").dcmread(BytesIO(data), force=True).PixelData, 0
+    if encoding.syntax not in _CODECS:
+        if offset + native_bytes(encoding) > len(data):
+            raise EOFError
+        return lambda frame: _significant(_unpack(memoryview(data)[offset:], frame, encoding), encoding)
+    if data.rfind(_END_OF_FRAGMENTS) < offset:
+        raise EOFError
+    stream = BytesIO(data)
+    stream.seek(offset)
+    frames: Sequence[bytes] = list(
+        import_module("pydicom.encaps").generate_frames(stream, number_of_frames=encoding.frames)
+    )
+    return lambda frame: _decode(frames[frame], encoding)
+
+
+def _type(encoding: Encoding, order: str = "<") -> np.dtype[Any]:
+    return np.dtype(f"{order}{'i' if encoding.signed else 'u'}{max(encoding.bits // 8, 1)}")
+
+
+def _unpack(data: Any, frame: int, encoding: Encoding) -> Array:
+    count = encoding.rows * encoding.columns
+    if encoding.bits == 1:
+        start, skip = divmod(frame * count, 8)
+        values = np.unpackbits(np.frombuffer(data, np.uint8, -(-(skip + count) // 8), start), bitorder="little")[skip:]
+    else:
+        dtype = _type(encoding, ">" if encoding.syntax == BIG_ENDIAN else "<")
+        values = np.frombuffer(data, dtype, count, frame * count * dtype.itemsize).astype(_type(encoding), copy=False)
+    return values[:count].reshape(encoding.rows, encoding.columns)
+
+
+def _decode(data: bytes, encoding: Encoding) -> Array:
+    codec = _CODECS[encoding.syntax]
+    if codec in ("none", "deflate"):
+        return _significant(_unpack(data if codec == "none" else zlib.decompress(data, -15), 0, encoding), encoding)
+    decode = getattr(imagecodecs, f"{codec}_decode")
+    if codec == "dicomrle":
+        return _significant(_unpack(decode(data, _type(encoding)), 0, encoding), encoding)
+    if codec == "jpeg8" and b"\xff\xd9" not in data[-16:]:  # libjpeg would fill the rest with grey
+        raise EOFError
+    values = decode(data)
+    if values.shape != (encoding.rows, encoding.columns):
+        raise ValueError("the compressed image has another size than the header says")
+    if values.dtype.kind == "i":
+        return values
+    if codec == "jpeg2k" and encoding.signed and (siz := data.find(b"\xff\x4f\xff\x51")) >= 0:
+        encoding = encoding._replace(stored_bits=min((data[siz + 42] & 0x7F) + 1, encoding.bits))
+    return _significant(values.astype(_type(encoding), copy=False), encoding)
+
+
+def _significant(values: Array, encoding: Encoding) -> Array:
+    """Spare high bits may hold anything, and a sign may not have been carried into them."""
+    spare = encoding.bits - encoding.stored_bits
+    return (values << spare) >> spare if spare > 0 else values
+
+
+def to_hu(stored: Array, slope: float, intercept: float, padding: tuple[int, ...]) -> Array:
+    """Rescale one frame, and make its padding air. Padding need not be declared, nor declared rightly."""
+    hu = rescale(stored, slope, intercept)
+    corners = [(y, x) for y in (0, -1) for x in (0, -1)]
+    lowest = min(hu[corner] for corner in corners)
+    if lowest <= _BELOW_AIR_HU:
+        np.copyto(hu, AIR_HU, where=hu == lowest)
+    if not padding:
+        return hu
+    low, high = sorted(value * slope + intercept for value in padding)
+    if (low == high == lowest <= _BELOW_AIR_HU) or (low > _BELOW_AIR_HU and high < _TISSUE_HU[0]):
+        return hu
+    marked = stored == padding[0] if low == high else (stored >= padding[0]) & (stored <= padding[1])
+    if high >= _TISSUE_HU[0] and low <= _TISSUE_HU[1]:  # tissue has this value too, so only the rim is padding
+        if not all(marked[corner] for corner in corners):
+            return hu
+        marked = np.logical_and.accumulate(marked, 1) | np.logical_and.accumulate(marked[:, ::-1], 1)[:, ::-1]
+    np.copyto(hu, AIR_HU, where=marked)
+    return hu

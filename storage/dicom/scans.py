@@ -1,0 +1,136 @@
+"""The frames of one series to scans: its volumes, and what is set aside with the reason."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ..cases import SetAside, Traits
+from ..errors import CaseError, Category
+from ..files import digest
+from ..grid import Array
+from ..volume import check_grid
+from . import stacks
+from .index import Listing
+from .phases import with_phases
+from .pixels import check_decoder
+from .privacy import name_file
+from .series import Series, blaming
+
+_REMEDIES: dict[Category, str] = {
+    "missing_metadata": "Export the series again, without removing its geometry or rescale tags.",
+    "conversion_failure": "Export the series again as plain 16-bit CT.",
+}
+_WHOLE_SERIES = "Add a whole CT series of this study."
+
+
+def scans_of(listing: Listing, frames: Array, subject: str) -> list[Series | SetAside]:
+    """In the order of acquisition. A series that holds no volume gives one scan, set aside."""
+    try:
+        found = list(_scans(listing, frames, subject))
+    except CaseError as problem:
+        return [_set_aside(listing, frames, problem)]
+    volumes = iter(with_phases([s for s in found if isinstance(s, Series)], listing.parts[frames["part"][0]]))
+    return [next(volumes) if isinstance(scan, Series) else scan for scan in found]
+
+
+def _set_aside(listing: Listing, frames: Array, problem: CaseError) -> SetAside:
+    return SetAside(problem, tuple(Path(listing.path(file)) for file in np.unique(frames["file"])))
+
+
+def _scans(listing: Listing, frames: Array, subject: str) -> Iterator[Series | SetAside]:
+    parts = listing.parts
+    unplaced = frames["damaged"] & np.isnan(frames["position"][:, 0])
+    copied = np.isin(frames["uid"], frames["uid"][~frames["damaged"] & (frames["uid"] != 0)])
+    _check_intact(listing, frames[unplaced & ~copied], subject)
+    frames = frames[~unplaced]
+    objections = [parts[number].objection for number in frames["part"].tolist()]
+    for frame, objection in zip(frames, objections, strict=True):
+        if objection and objection[1] in _REMEDIES:  # a slice of the volume, which must not just be left out
+            where = f"{subject}, {name_file(listing.path(frame['file']))}"
+            raise CaseError(where, objection[0], _REMEDIES[objection[1]], objection[1])
+    if all(objections):
+        cause, category = Counter(filter(None, objections)).most_common(1)[0][0]
+        raise CaseError(subject, cause, _WHOLE_SERIES, category)
+    images = frames[[objection is None for objection in objections]]
+    if images["bare"].all():
+        raise CaseError(subject, "its pixels are a mask's, not HU", _WHOLE_SERIES, "excluded_candidate")
+    unique = [stacks.drop_copies(plane, parts) for plane in stacks.by_plane(images, parts)]
+    found = [(stack, copies) for plane, copies in unique for stack in stacks.split(plane, parts)]
+    volumes = [(stack, copies) for stack, copies in found if _is_volume(stack)]
+    if not volumes:
+        _check_intact(listing, found[0][0], subject)
+        raise CaseError(subject, _why_flat([s for s, _ in found]), _WHOLE_SERIES, "excluded_candidate")
+    left = Counter(objection[0].removeprefix("it ") for objection in objections if objection)
+    left["does not belong to a stack of slices"] = sum(len(s) for s, _ in found if not _is_volume(s))
+    notes = [f"left out {count} of its images, as each {why}" for why, count in left.items() if count]
+    for order, (stack, copies) in enumerate(volumes, 1):
+        name = subject if len(volumes) == 1 else f"{subject}, pass {order} of {len(volumes)}"
+        try:
+            yield _series(listing, stack, copies, name, notes, order if len(volumes) > 1 else None)
+        except CaseError as problem:
+            yield _set_aside(listing, stack, problem)
+
+
+def _is_volume(stack: Array) -> bool:
+    return len(stack) >= stacks.MIN_SLICES and np.ptp(stack["position"], axis=0).max() > stacks.SAME_POSITION_MM
+
+
+def _why_flat(found: list[Array]) -> str:
+    if len(found) > 1:
+        return f"its {sum(map(len, found))} images do not form a stack of parallel slices, so it is not a volume"
+    if (count := len(found[0])) >= stacks.MIN_SLICES:
+        return f"its {count} images lie at one position, as in bolus monitoring, so it is not a volume"
+    return f"it has only {'one slice' if count == 1 else 'two slices'}, so it is not a volume"
+
+
+def _check_intact(listing: Listing, frames: Array, subject: str) -> None:
+    for file in frames["file"][frames["damaged"]][:1].tolist():
+        with blaming(listing.path(file), subject):
+            Path(listing.path(file)).open("rb").close()
+            raise EOFError
+
+
+def _series(listing: Listing, stack: Array, copies: Array, subject: str, notes: list[str], order: int | None) -> Series:
+    _check_intact(listing, stack, subject)
+    copies = copies[np.isin(_identity(copies[:, 0]), _identity(stack))]
+    used = np.concatenate([stack, copies[:, 1]])
+    encodings = {}
+    for number, first in zip(*np.unique(used["part"], return_index=True), strict=True):
+        encodings[int(number)] = encoding = listing.parts[number].encoding
+        assert encoding is not None
+        with blaming(listing.path(used["file"][first]), subject):
+            check_decoder(encoding)
+    unscaled = np.isnan(stack["intercept"])
+    lacking = (unscaled & np.nan_to_num(stack["intercept"]).any()) | (stack["slope"] == 0)
+    for file in stack["file"][lacking][:1].tolist():
+        where, cause = (
+            f"{subject}, {name_file(listing.path(file))}",
+            "it has no valid RescaleSlope or RescaleIntercept",
+        )
+        raise CaseError(where, cause, _REMEDIES["missing_metadata"], "missing_metadata")
+    try:
+        grid, remarks = stacks.grid_of(stack, listing.parts)
+    except stacks.NotAVolume as error:
+        raise CaseError(subject, *error.args) from None
+    part = listing.parts[stack["part"][len(stack) // 2]]
+    lossy = any(listing.parts[number].lossy for number in encodings)
+    remarks += [f"dropped {len(copies)} exact copies of slices"] * bool(len(copies))
+    remarks += ["its pixels went through lossy compression"] * lossy
+    traits = Traits(
+        key=part.series[:6] + (f"-{order}" if order else ""),
+        content=digest(repr([grid, *(stack[field].tolist() for field in ("sample", "slope", "intercept"))])),
+        order=order,
+        original=part.original and not lossy,
+        thickness=part.thickness or None,
+        filter=part.filter,
+        regions=part.regions,
+    )
+    paths = {file: listing.path(file) for file in used["file"].tolist()}
+    notes = [f"{subject}: {note}" for note in (*notes, *remarks)]
+    return Series(subject, paths, encodings, stack, copies, check_grid(grid, subject), tuple(notes), traits)
+
+
+def _identity(frames: Array) -> Array:
+    return frames["file"].astype(np.int64) << 32 | frames["frame"]

@@ -1,0 +1,104 @@
+"""One stack of DICOM slices as a scan."""
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..cases import Mask, Traits
+from ..errors import CaseError
+from ..files import Digests, digest
+from ..grid import Array, Grid
+from ..volume import Collector, Volume
+from .parts import Encoding
+from .pixels import NoDecoder, open_frames, to_hu
+from .privacy import name_file
+
+AGAIN = "Copy or export the file again."
+_FRAMES_AT_ONCE = 32
+
+
+@contextmanager
+def blaming(path: str, subject: str) -> Iterator[None]:
+    """Turn whatever a damaged file makes a parser or decoder raise into a reason that names it."""
+    try:
+        yield
+    except (CaseError, MemoryError):
+        raise
+    except Exception as error:
+        cause, remedy = f"it is damaged and cannot be decoded ({type(error).__name__})", AGAIN
+        if isinstance(error, EOFError):
+            cause = "the file is truncated"
+        elif isinstance(error, NoDecoder):
+            cause, remedy = error.args
+        elif isinstance(error, OSError) and error.strerror:
+            cause, remedy = f"it cannot be read ({error.strerror})", "Check that it is there, and its permissions."
+        raise CaseError(f"{subject}, {name_file(path)}", cause, remedy, "conversion_failure") from None
+
+
+def read_file(path: str, digests: Digests) -> bytes:
+    data = Path(path).read_bytes()
+    digests[Path(path)] = digest(data)
+    return data
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    subject: str
+    paths: Mapping[int, str]
+    """By the numbers in the frames' "file" field."""
+    encodings: Mapping[int, Encoding]
+    """By the numbers in their "part" field."""
+    frames: Array
+    copies: Array
+    """Pairs of frames that seem to be the same image."""
+    grid: Grid
+    notes: tuple[str, ...]
+    traits: Traits
+    masks: tuple[Mask, ...] = ()
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(map(Path, self.paths.values()))
+
+    def header(self) -> tuple[Grid, tuple[str, ...]]:
+        return self.grid, self.notes
+
+    def read(self, digests: Digests, threads: int = 1) -> Volume:
+        collector = Collector(self.grid.shape, "image", self.subject)
+        for hu in self.decode(self.frames, digests, threads):
+            collector.add(hu)
+        pairs = zip(*(self.decode(side, digests, threads) for side in self.copies.T), self.copies, strict=True)
+        for kept, copy, pair in pairs:
+            if not np.array_equal(kept, copy):
+                names = " and ".join(name_file(self.paths[file]) for file in pair["file"])
+                cause = f"{names} are different images at one position, and nothing in their headers tells them apart"
+                raise CaseError(self.subject, cause, "Remove the one that does not belong.")
+        return Volume(collector.array, self.grid)
+
+    def decode(self, frames: Array, digests: Digests, threads: int = 1) -> Iterator[Array]:
+        """Each frame in HU, in order."""
+        held: dict[int, Callable[[int], Array]] = {}
+
+        def open_file(frame: Array) -> Callable[[int], Array]:
+            data = read_file(self.paths[int(frame["file"])], digests)
+            return open_frames(data, int(frame["offset"]), self.encodings[int(frame["part"])])
+
+        def one(frame: Array) -> Array:
+            file = int(frame["file"])
+            with blaming(self.paths[file], self.subject):
+                stored = (held.get(file) or open_file(frame))(int(frame["frame"]))
+            intercept = 0.0 if np.isnan(frame["intercept"]) else float(frame["intercept"])
+            return to_hu(stored, float(frame["slope"]), intercept, self.encodings[int(frame["part"])].padding)
+
+        with ThreadPoolExecutor(threads) as pool:
+            for start in range(0, len(frames), _FRAMES_AT_ONCE):
+                block = frames[start : start + _FRAMES_AT_ONCE]
+                for frame in block:
+                    if self.encodings[int(frame["part"])].frames > 1 and (file := int(frame["file"])) not in held:
+                        with blaming(self.paths[file], self.subject):
+                            held[file] = open_file(frame)
+                yield from (pool.map if threads > 1 else map)(one, block)

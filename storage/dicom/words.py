@@ -1,0 +1,41 @@
+"""Free header text to a few fixed words. The text itself goes no further."""
+
+import re
+
+_PHASES = {
+    "multi": r"(\d|two|three|four|dual|tri|triple|quad|bi|multi|mehr) ?(phas\w*|ph)",
+    "non_contrast": r"(non|no|pre|un|w o|wo|without|ohne|sans|sin) ?(iv )?(contrast\w*|con|enhanced|km|iv|c|ce)"
+    r"|pre(?! ?(op|tace|rt|treat|surg)\w*)|native?|plain|nect|ncct|nc|w o|wo",
+    "late_arterial": r"(late|spät) ?art\w*|pancreatic phase|corticomed\w*",
+    "arterial": r"(?<!late )(?<!spät )(art|arteri[ae]l\w*|hap)|cta",
+    "portal_venous": r"portal\w*|porto\w*|ven|veno\w*|venös\w*|veineu\w*|pvp?",
+    "delayed": r"delay\w*|equilibrium|excretory|tardi\w*|(late|spät\w*)(?! ?art)|([3-9]|[12]\d) ?min\w*",
+}
+_REGIONS = {
+    "chest": r"chest|thora\w*|lungs?|lunge|pulm\w*|mediast\w*|cap|ch|heart|cardiac",
+    "abdomen": r"abd\w*|liver|leber|hepat\w*|pancrea\w*|kidneys?|renal|pelvi\w*|cap|ab",
+    "head": r"head|brain|skull",
+}
+_FILTERS = {"lung": r"lung\w*|bl\d\d\w*|fc5\d", "bone": r"bone\w*|edge|sharp|knochen|fc3\d|y[a-f]|[a-z]{1,2}[5-9]\d\w?"}
+
+
+def _found(patterns: dict[str, str], text: str) -> list[str]:
+    words = " ".join(re.findall(r"[^\W_]+", text.casefold()))
+    return [name for name, pattern in patterns.items() if re.search(rf"\b(?:{pattern})\b", words)]
+
+
+def phase(description: str) -> str | None:
+    """The one phase that is named. A protocol of several phases that names none, or names many, is "multi"."""
+    found = _found(_PHASES, description)
+    named = [name for name in found if name != "multi"]
+    return named[0] if len(named) == 1 else "multi" if found else None
+
+
+def regions(description: str, body_part: str) -> tuple[str, ...]:
+    return tuple(_found(_REGIONS, description) or _found(_REGIONS, body_part.upper().replace("ABD", " ABD")))
+
+
+def sharp_filter(kernel: str, description: str) -> str | None:
+    """ "lung" or "bone" for a sharp reconstruction. A description only tells which of the two it is for."""
+    found = _found(_FILTERS, kernel)
+    return "lung" if found and "lung" in _found(_FILTERS, description) else next(iter(found), None)

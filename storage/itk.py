@@ -1,0 +1,74 @@
+"""NRRD and MetaImage files, through SimpleITK."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import CaseError
+from .files import Digests
+from .grid import Grid
+from .volume import Collector, Content, Volume, check_grid
+
+ENDINGS = (".nrrd", ".nhdr", ".mha", ".mhd")
+_HEADER_BYTES = 1 << 18
+_MAX_RATIO = 1032
+_AGAIN = "Copy or export the file again."
+
+
+def _field(path: Path, name: bytes) -> str | None:
+    with suppress(OSError), path.open("rb") as file:
+        match = re.search(rb"^(?:%b) *[:=] *(.*?)\s*$" % name, file.read(_HEADER_BYTES), re.MULTILINE)
+        return match and match[1].decode(errors="surrogateescape")
+    return None
+
+
+def files_of(path: Path) -> tuple[Path, ...]:
+    """The header, and the data file that it names."""
+    data = _field(path, b"ElementDataFile|data ?file")
+    return (path,) if data is None or data.upper() == "LOCAL" else (path, path.parent / data)
+
+
+@contextmanager
+def _opened(path: Path, subject: str) -> Iterator[tuple[Any, Grid]]:
+    try:
+        size = sum(file.stat().st_size for file in files_of(path))
+        reader, is_nrrd = import_module("SimpleITK").ImageFileReader(), path.suffix.casefold() in ENDINGS[:2]
+        reader.SetImageIO("NrrdImageIO" if is_nrrd else "MetaImageIO")
+        reader.SetFileName(str(path))
+        reader.ReadImageInformation()
+        dims = reader.GetSize()
+        if len(dims) != 3 or min(dims) < 2 or reader.GetNumberOfComponents() != 1:
+            cause = "it is not one 3-D volume of single values"
+            raise CaseError(subject, cause, "Save each volume or layer, of two slices or more, as a file of its own.")
+        needed = (b"space", b"space directions") if is_nrrd else (b"ElementSpacing|ElementSize",)
+        if not all(_field(path, name) for name in needed):
+            remedy = "Write the true geometry into the header, or convert the scan again."
+            raise CaseError(subject, "its header lacks the spacing or the orientation", remedy, "missing_metadata")
+        steps = np.reshape(reader.GetDirection(), (3, 3)) * reader.GetSpacing()
+        grid = check_grid(Grid.of(dims[::-1], steps[:, ::-1], reader.GetOrigin()), subject)
+        if grid.voxels > size * _MAX_RATIO:
+            raise CaseError(subject, "the file is truncated", _AGAIN, "conversion_failure")
+        yield reader, grid
+    except (RuntimeError, TypeError, UnicodeError):
+        raise CaseError(subject, "the file is truncated or damaged", _AGAIN, "conversion_failure") from None
+    except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+        cause = f"it or its data file cannot be opened ({error.strerror})"
+        raise CaseError(subject, cause, "Check the path and its permissions.", "conversion_failure") from None
+
+
+def read_header(path: Path, subject: str) -> tuple[Grid, tuple[str, ...]]:
+    with _opened(path, subject) as (_, grid):
+        return grid, ()
+
+
+def read_volume(path: Path, subject: str, content: Content, digests: Digests) -> Volume:
+    with _opened(path, subject) as (reader, grid):
+        image, collector = reader.Execute(), Collector(grid.shape, content, subject)
+        for plane in import_module("SimpleITK").GetArrayViewFromImage(image):
+            collector.add(plane)
+        return Volume(collector.array, grid)

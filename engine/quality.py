@@ -4,6 +4,7 @@ import numpy as np
 
 from ..kernels.teams import Array
 from ..storage.errors import CaseError
+from ..storage.volume import AIR_HU
 
 _SAMPLE = 100_000
 _FAT_HU = -20
@@ -14,7 +15,7 @@ def check_hu(array: Array, subject: str) -> None:
     """Refuse masks, MR, normalised or windowed images, and stored values that were never rescaled."""
     flat = array.reshape(-1)
     sample = flat[:: flat.size // _SAMPLE * 2 + 1]
-    if _objection(sample) and (objection := _objection(flat)):
+    if objection := (_objection(sample) and _objection(flat)) or _raised_within_padding(array, sample):
         remedy = "Supply the original CT in Hounsfield units. If this is a mask, name or list it as one."
         raise CaseError(subject, f"its values are not HU: {objection}", remedy)
 
@@ -33,4 +34,14 @@ def _objection(values: Array) -> str | None:
         return f"they run from {low:g} to {high:g}, far outside the range of tissue"
     if share(-1200, -200) < 0.001 and min(share(-50, 100), share(850, 1200)) > 0.05 and low < -1200:
         return "air is near 0 and tissue near 1000, so the rescale intercept is missing"
+    return None
+
+
+def _raised_within_padding(array: Array, sample: Array) -> str | None:
+    """Padding that was made air must not pass for the air that the scan itself lacks."""
+    if not (sample == AIR_HU).any() or ((sample < -200) & (sample != AIR_HU)).any():
+        return None
+    middle = array[(slice(None, None, len(array) // 8 + 1), *(slice(n // 6, n - n // 6) for n in array.shape[1:]))]
+    if middle.min() > -200 and np.count_nonzero(middle > 800) > 0.25 * middle.size:
+        return "only its padding is air and most tissue is as dense as bone, so the rescale intercept is wrong"
     return None

@@ -53,8 +53,7 @@ def native_bytes(encoding: Encoding) -> int:
 def open_frames(data: bytes, offset: int, encoding: Encoding) -> Callable[[int], Array]:
     """Given a whole file, a function from a frame's number to its stored values. A short file raises EOFError."""
     if encoding.syntax == DEFLATED:
-        with import_module(".tags", __package__).quietly():
-            data, offset = import_module("pydicom").dcmread(BytesIO(data), force=True).PixelData, 0
+        data, offset = import_module("pydicom").dcmread(BytesIO(data), force=True).PixelData, 0
     if encoding.syntax not in _CODECS:
         if offset + native_bytes(encoding) > len(data):
             raise EOFError

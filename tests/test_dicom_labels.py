@@ -1,0 +1,175 @@
+"""SEG objects are written by highdicom, and structure sets by hand around shapes with a known inside."""
+
+import highdicom
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from dicoms import PATIENT, centres, item, joined, only, series, uid, write
+from helpers import prepare, save
+from pydicom import uid as uids
+from pydicom.dataset import FileMetaDataset
+from pydicom.sr.coding import Code
+
+pytestmark = [pytest.mark.usefixtures("inline"), pytest.mark.filterwarnings("ignore::UserWarning")]
+TISSUE = Code("85756007", "SCT", "Tissue")
+
+
+def blocks():
+    masks = np.zeros((12, 20, 26, 3), np.uint8)
+    masks[1:9, 3:15, 2:20, 0] = masks[4:7, 5:9, 15:24, 1] = masks[10, 0, 0, 2] = 1
+    return masks
+
+
+def seg(slices, masks, names=("Liver", "Tumor", "Dot"), kind="BINARY", **options):
+    described = [highdicom.seg.SegmentDescription(n, name, TISSUE, TISSUE, "MANUAL") for n, name in enumerate(names, 1)]
+    for d in slices:
+        d.ReferringPhysicianName = ""
+    return highdicom.seg.Segmentation(slices, masks.copy(), kind, described, uid(), 300, uid(), 1, *"abcd", **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"omit_empty_frames": False},
+        {"kind": "FRACTIONAL"},
+        {"kind": "FRACTIONAL", "transfer_syntax_uid": uids.RLELossless},
+    ],
+)
+def test_overlapping_segments_are_stored_whole_and_their_series_wins(source, out, options):
+    slices, masks = series(), blocks()
+    write(source / "ct", slices)
+    write(source / "longer", series((2.5,) * 20, SeriesNumber=3))
+    write(source / "seg", [seg(slices, masks, **options)] * 2)
+    case = only(source, out)[1]
+    assert sorted(case.classes.values()) == ["Dot", "Liver", "Tumor"]
+    for n, name in enumerate(("Liver", "Tumor", "Dot")):
+        np.testing.assert_array_equal(case.mask(name), masks[..., n])
+
+
+def test_a_label_map(source, out):
+    slices, labels = series(), (blocks() * [1, 2, 3]).max(axis=-1).astype(np.uint8)
+    write(source, [*slices, seg(slices, labels, kind="LABELMAP")])
+    np.testing.assert_array_equal(only(source, out)[1].mask("Tumor"), labels == 2)
+
+
+@pytest.mark.parametrize("turn", ["flipped", "transposed", "coronal", "finer", "cropped"])
+def test_a_seg_on_a_grid_of_its_own(source, out, turn):
+    slices, mask = series(), blocks()[..., 1]
+    steps = np.array([[0, 0, 0.75, -9], [0, 1.25, 0, -12], [2.5, 0, 0, -14], [0, 0, 0, 1]])
+    volume = highdicom.Volume(mask, steps, "PATIENT", frame_of_reference_uid=slices[0].FrameOfReferenceUID)
+    halved = steps @ [[0.5, 0, 0, -0.25], [0, 0.5, 0, -0.25], [0, 0, 0.5, -0.25], [0, 0, 0, 1]]
+    volume = {
+        "flipped": volume[:, ::-1],
+        "transposed": volume.permute_spatial_axes([0, 2, 1]),
+        "coronal": volume.permute_spatial_axes([1, 0, 2]),
+        "finer": highdicom.Volume(np.kron(mask, np.ones((2, 2, 2), np.uint8)), halved, "PATIENT"),
+        "cropped": volume[2:9, 3:12, 10:],
+    }[turn]
+    write(source, [*slices, seg(slices, volume, ["Tumor"])])
+    np.testing.assert_array_equal(only(source, out)[1].mask("Tumor"), mask)
+
+
+def test_a_seg_finds_its_pass_and_names_stay_apart_and_private(source, out):
+    first, second = series((2.5,) * 15, AcquisitionNumber=1), series(AcquisitionNumber=2, offset=30)
+    slices = joined(first, second)
+    write(source, [*slices, seg(second, blocks(), ["Lesion", "lesion", "GTV Quixote 20190314"])])
+    outcome, case = only(source, out)
+    assert outcome.columns["series"] == "series 2, pass 2 of 2"
+    assert sorted(case.classes.values()) == ["GTV x x", "Lesion", "Lesion_2"]
+
+
+def test_labels_of_another_series_are_not_borrowed(source, out):
+    write(source, [*series(), seg(series(FrameOfReferenceUID=uid()), blocks())])
+    outcome, case = only(source, out)
+    assert (case.labels, "not in the input" in outcome.notes[0]) == (None, True)
+
+
+def test_a_seg_beside_its_image_is_quarantined(source, out):
+    slices = series()
+    labels = seg(slices, blocks())
+    for frame in labels.PerFrameFunctionalGroupsSequence:
+        frame.PlanePositionSequence[0].ImagePositionPatient[0] += 40
+    write(source, [*slices, labels])
+    assert "outside the image" in only(source, out)[0].reason
+
+
+def structure_set(slices, regions):
+    """`regions` gives each name's contours, as arrays of LPS points."""
+    referred = item(RTReferencedSeriesSequence=[item(SeriesInstanceUID=slices[0].SeriesInstanceUID)])
+    space = item(FrameOfReferenceUID=slices[0].FrameOfReferenceUID, RTReferencedStudySequence=[referred])
+    d = item(**PATIENT, SOPClassUID=uids.RTStructureSetStorage, SOPInstanceUID=uid(), Modality="RTSTRUCT")
+    d.update({"StudyInstanceUID": uid(), "SeriesInstanceUID": uid(), "ReferencedFrameOfReferenceSequence": [space]})
+    d.StructureSetROISequence = [item(ROINumber=n, ROIName=name) for n, name in enumerate(regions, 1)]
+    d.ROIContourSequence = [
+        item(
+            ReferencedROINumber=n,
+            ContourSequence=[
+                item(
+                    ContourGeometricType="CLOSED_PLANAR" if len(points) > 1 else "POINT",
+                    NumberOfContourPoints=len(points),
+                    ContourData=points.round(4).ravel().tolist(),
+                )
+                for points in contours
+            ],
+        )
+        for n, contours in enumerate(regions.values(), 1)
+    ]
+    d.file_meta = FileMetaDataset()
+    d.file_meta.TransferSyntaxUID = uids.ImplicitVRLittleEndian
+    return d
+
+
+def circle(x, y, z, radius):
+    angles = np.linspace(0, 2 * np.pi, 400, endpoint=False)
+    return np.column_stack([x + radius * np.cos(angles), y + radius * np.sin(angles), np.full(400, z)])
+
+
+@pytest.mark.parametrize("geometry", [{}, {"orientation": (-1, 0, 0, 0, -1, 0), "origin": (9, 12, -14)}])
+def test_contours_with_holes_islands_and_overlaps(source, out, geometry):
+    slices, levels = series(**geometry), (-9, -6.5, -4)
+    regions = {
+        "ring": [circle(0.1, 0.2, z, radius) for z in levels for radius in (4.3, 7.7, 1.9)],
+        "pair": [circle(x, 0.2, 1, 4.3) for x in (-2.1, 2.3, 2.3)],
+        "wide": [circle(0, 0, 13.5, 99)],
+        "isocentre": [np.zeros((1, 3))],
+    }
+    write(source, [*slices, structure_set(slices, regions)])
+    case = only(source, out)[1]
+    x, y, z = np.moveaxis(centres(case), -1, 0)
+    radius = np.hypot(x - 0.1, y - 0.2)
+    assert sorted(case.classes.values()) == ["pair", "ring", "wide"]
+    ring = np.isin(z, levels) & ((radius < 1.9) | ((radius > 4.3) & (radius < 7.7)))
+    np.testing.assert_array_equal(case.mask("ring"), ring)
+    pair = (z == 1) & (np.minimum(np.hypot(x + 2.1, y - 0.2), np.hypot(x - 2.3, y - 0.2)) < 4.3)
+    np.testing.assert_array_equal(case.mask("pair"), pair)
+    np.testing.assert_array_equal(case.mask("wide"), z == 13.5)
+
+
+@pytest.mark.parametrize("kind", ["SEG", "RTSTRUCT"])
+@pytest.mark.parametrize("share", [0.3, 0.6, 0.8, 0.99])
+def test_truncated_labels_are_never_used(source, out, kind, share):
+    slices = series()
+    regions = {"a": [circle(0, 0, z, 5) for z in (-9, -6.5, -4)]}
+    write(source / "ct", slices)
+    (path,) = write(source / "labels", [seg(slices, blocks()) if kind == "SEG" else structure_set(slices, regions)])
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
+    cohort = prepare(source, out, spacing="native", intensity="hu")
+    assert all(case.labels is None for case in cohort)
+    assert any("000.dcm" in outcome.reason for outcome in cohort.quarantined)
+
+
+@pytest.mark.parametrize("ending", [".nii.gz", ".nrrd"])
+def test_a_mask_file_beside_a_dicom_folder(source, out, ending):
+    mask = blocks()[..., 1]
+    for name in "ab":
+        write(source / name / "dicom", series(study=name))
+    image = sitk.GetImageFromArray(mask)
+    image.SetSpacing((0.75, 1.25, 2.5))
+    image.SetOrigin((-9, -12, -14))
+    sitk.WriteImage(sitk.DICOMOrient(image, "RAI"), source / "a" / f"mask{ending}")
+    save(source / "b" / "mask.nii.gz", mask)
+    cohort = prepare(source, out, spacing="native", intensity="hu", crop=False)
+    (labels,) = [case.labels for case in cohort if case.labels is not None]
+    np.testing.assert_array_equal(labels[:], mask)
+    assert [outcome.reason for outcome in cohort.quarantined] == ["b/mask.nii.gz: this mask has no image"]

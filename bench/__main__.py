@@ -3,8 +3,8 @@ from importlib import import_module
 
 from .measure import heading
 
-SUITES = ("resampling", "cohort")
-PACKAGES = ("ctprep", "numba", "numpy", "distributed", "SimpleITK", "torch", "nnunetv2")
+SUITES = ("resampling", "cohort", "dicom")
+PACKAGES = ("ctprep", "numba", "numpy", "distributed", "SimpleITK", "torch", "nnunetv2", "dcm2niix")
 
 parser = argparse.ArgumentParser("python -m bench", description="Time ctprep beside its peers, on the CPU.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")

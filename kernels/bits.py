@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .device import as_volume, device_of
-from .teams import Array, Crew, items, kernel, lanes, share
+from .device import as_volume, device_of, to_host
+from .regions import Regions, enclose
+from .teams import Array, Crew, items, kernel, lanes, leading_zeros, lowest_bit, share
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,46 @@ class Bits:
         out = device.xp.empty((len(self.rows), self.width), np.uint8)
         device.launch(_unpack, device.teams(len(out)), self.rows, out)
         return out.view(np.bool_).reshape(self.shape)
+
+    def unpack_into(self, shape: tuple[int, ...], box: tuple[slice, ...]) -> Array:
+        """Undo `crop`: a boolean volume that is clear outside the box."""
+        if self.shape == shape:
+            return self.unpack()
+        out = device_of(self.words).xp.zeros(shape, np.bool_)
+        out[box] = self.unpack()
+        return out
+
+    def any(self) -> bool:
+        return bool(self.words.max())
+
+    def box(self, margin: Any = 0) -> tuple[slice, ...] | None:
+        """The slices around the set bits, widened by `margin` voxels as far as the volume goes. None if empty."""
+        device = device_of(self.words)
+        tables = Regions.tables(device, 1)
+        device.launch(_enclose_rows, device.teams(len(self.rows)), self.words, tables[1])
+        regions = Regions.from_tables(*tables)
+        if regions.stops[1, 0] < 0:
+            return None
+        starts, stops = np.maximum(regions.starts[1] - margin, 0), np.minimum(regions.stops[1] + margin, self.shape)
+        return tuple(map(slice, starts.tolist(), stops.tolist()))
+
+    def crop(self, box: tuple[slice, ...]) -> "Bits":
+        start, width = box[2].start, box[2].stop - box[2].start
+        words = self.words[box[0], box[1], start // 64 :]
+        count, shift = -(-width // 64), start % 64
+        out = words[:, :, :count] >> np.uint64(shift)
+        if shift:
+            following = words[:, :, 1 : count + 1]
+            out[:, :, : following.shape[2]] |= following << np.uint64(64 - shift)
+        return Bits(device_of(out).xp.ascontiguousarray(out), width)._trimmed()
+
+    def voxels(self) -> Array:
+        """On the host, the indices of the set bits in C order, one a row."""
+        words = to_host(self.words)
+        used = np.flatnonzero(words)
+        word, bit = np.nonzero(np.unpackbits(words.reshape(-1, 1)[used].view(np.uint8), axis=1, bitorder="little"))
+        z, y, w = np.unravel_index(used[word], words.shape)
+        return np.column_stack([z, y, w * 64 + bit])
 
     def __invert__(self) -> "Bits":
         return Bits(~self.words, self.width)._trimmed()
@@ -90,6 +131,20 @@ def _unpack(crew: Crew, words: Array, out: Array) -> None:
             word, part = words[row, w], out[row][w * 64 : w * 64 + 64]
             for bit in lanes(part.size):
                 part[bit] = word >> np.uint64(bit) & np.uint64(1)
+
+
+@kernel
+def _enclose_rows(crew: Crew, words: Array, bounds: Array) -> None:
+    depth, height, count = words.shape
+    for task in items(crew, depth * height):
+        z, y = task // height, task % height
+        start, stop = count * 64, 0
+        for w in range(count):
+            word = words[z, y, w]
+            if word:
+                start, stop = min(start, w * 64 + lowest_bit(word)), w * 64 + 64 - leading_zeros(word)
+        if stop:
+            enclose(bounds, 1, z, y, start, stop)
 
 
 @kernel

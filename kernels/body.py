@@ -6,6 +6,7 @@ import numpy as np
 
 from .bits import Bits
 from .components import Components
+from .morphology import closed
 from .teams import Array
 
 BODY_HU = -500
@@ -13,10 +14,7 @@ LARGE_SHARE = 0.1
 """A component this large, relative to the largest, is inside the box: the second leg, or an arm."""
 COVERED_SHARE = 0.8
 """However the tissue is split up, the box holds at least this much of it."""
-
-_BALL = np.array(
-    [(z, y, int((4 - z * z - y * y) ** 0.5)) for z in range(-2, 3) for y in range(-2, 3) if z * z + y * y <= 4]
-)
+_CLOSING_VOXELS = 2
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,7 @@ class Body:
 
     def mask(self) -> Bits:
         """The largest component, closed with a ball of two voxels."""
-        grown = self.components.select(np.array([self.largest])).dilate(_BALL)
-        return ~(~grown).dilate(_BALL)
+        return closed(self.components.select(np.array([self.largest])), _CLOSING_VOXELS, np.ones(3))
 
 
 def body_mask(hu: Array) -> Array:

@@ -84,6 +84,15 @@ def connected_components(mask: Array, connectivity: int = 26) -> tuple[Array, in
     return components.labels(), components.count
 
 
+def measure_components(mask: Array, connectivity: int = 26) -> Regions:
+    """The size and box of each component, numbered as by `connected_components`. No label map is built.
+
+    >>> regions = measure_components(tumour, connectivity=6)
+    >>> largest = tumour[regions.box(regions.sizes.argmax())]
+    """
+    return Components.of(Bits.of(mask), connectivity).measure()
+
+
 @kernel
 def _count_runs(crew: Crew, words: Array, counts: Array) -> None:
     for row in items(crew, words.shape[0]):

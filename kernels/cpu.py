@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from . import teams
 from .compiling import Compiler
 from .device import get_threads, spread
+from .simd import PRIMITIVES, address, call
 from .teams import Body
 
 _TEAMS_PER_THREAD = 4
@@ -28,25 +29,16 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
-
-
-def _call(builder: Any, name: str, result: Any, args: list[Any], **flags: Any) -> Any:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **flags)
-
-
 @intrinsic(prefer_literal=True)
 def _dot(_: Any, a: Any, i: Any, b: Any, j: Any, count: Any) -> Any:
     """Two vector loads. Left to itself the compiler would gather each tap of many outputs, at a third of the speed."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.FloatType(), count.literal_value)
-        addresses = _address(context, builder, a, *args[:2]), _address(context, builder, b, *args[2:4])
+        addresses = address(context, builder, a, *args[:2]), address(context, builder, b, *args[2:4])
         product = builder.fmul(*(builder.load(builder.bitcast(p, vector.as_pointer()), align=4) for p in addresses))
         name = f"llvm.vector.reduce.fadd.v{count.literal_value}f32"
-        return _call(builder, name, ir.FloatType(), [ir.FloatType()(-0.0), product], fastmath=("reassoc",))
+        return call(builder, name, ir.FloatType(), [ir.FloatType()(-0.0), product], fastmath=("reassoc",))
 
     return types.float32(a, types.int64, b, types.int64, count), generate
 
@@ -54,8 +46,8 @@ def _dot(_: Any, a: Any, i: Any, b: Any, j: Any, count: Any) -> Any:
 @intrinsic
 def _prefetch(_: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        address = builder.bitcast(_address(context, builder, array, *args), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *map(cgutils.int32_t, (0, 2, 1))])
+        pointer = builder.bitcast(address(context, builder, array, *args), cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, *map(cgutils.int32_t, (0, 2, 1))])
         return context.get_dummy_value()
 
     return types.none(array, types.int64), generate
@@ -65,7 +57,7 @@ def _atomic(operation: str) -> Any:
     @intrinsic
     def update(_: Any, array: Any, index: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            return builder.atomic_rmw(operation, _address(context, builder, array, *args[:2]), args[2], "monotonic")
+            return builder.atomic_rmw(operation, address(context, builder, array, *args[:2]), args[2], "monotonic")
 
         return array.dtype(array, types.int64, array.dtype), generate
 
@@ -82,6 +74,11 @@ def _lowest_bit(_: Any, word: Any) -> Any:
     return types.int64(types.uint64), lambda _, builder, __, args: builder.cttz(args[0], cgutils.true_bit)
 
 
+@intrinsic
+def _leading_zeros(_: Any, word: Any) -> Any:
+    return types.int64(types.uint64), lambda _, builder, __, args: builder.ctlz(args[0], cgutils.false_bit)
+
+
 def _lanes(count: int) -> range:
     """Unsigned, which spares the test for a negative index that would keep a loop from vectorising."""
     return range(np.uint64(max(count, 0)))
@@ -96,10 +93,13 @@ compiler = Compiler(
         teams.lanes: _helper(_lanes),
         teams.atomic_add: _atomic("add"),
         teams.atomic_min: _atomic("min"),
+        teams.atomic_or: _atomic("or"),
         teams.dot: _dot,
         teams.prefetch: _prefetch,
         teams.count_bits: _count_bits,
         teams.lowest_bit: _lowest_bit,
+        teams.leading_zeros: _leading_zeros,
+        **PRIMITIVES,
     },
     _helper,
     lambda body, cached: _jit(nogil=True, cache=cached, **_OPTIONS)(body),

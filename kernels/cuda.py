@@ -48,12 +48,22 @@ def _atomic_min(array: Array, index: int, value: Any) -> Any:
     return cuda.atomic.min(array, index, value)
 
 
+def _atomic_or(array: Array, index: int, value: Any) -> Any:
+    return cuda.atomic.or_(array, index, value)
+
+
 def _count_bits(word: Any) -> Any:
     return np.int64(cuda.popc(word))
 
 
 def _lowest_bit(word: Any) -> Any:
     return np.int64(cuda.popc(~word & (word - np.uint64(1))))
+
+
+def _leading_zeros(word: Any) -> Any:
+    """By halves, since the simulator counts in 32 bits."""
+    high, low = np.uint32(word >> np.uint64(32)), np.uint32(word & np.uint64(0xFFFFFFFF))
+    return np.int64(cuda.clz(high)) if high else np.int64(cuda.clz(low)) + 32
 
 
 _device_function = cuda.jit(device=True)
@@ -69,8 +79,10 @@ compiler = Compiler(
         teams.tally: _device_function(_tally),
         teams.atomic_add: _device_function(_atomic_add),
         teams.atomic_min: _device_function(_atomic_min),
+        teams.atomic_or: _device_function(_atomic_or),
         teams.count_bits: _device_function(_count_bits),
         teams.lowest_bit: _device_function(_lowest_bit),
+        teams.leading_zeros: _device_function(_leading_zeros),
     },
     _device_function,
     lambda body, cached: cuda.jit(cache=cached)(body),

@@ -61,6 +61,22 @@ def as_volume(array: Any, dtypes: tuple[str, ...], otherwise: str) -> tuple[Devi
     return device, device.xp.ascontiguousarray(array, dtype=dtype)
 
 
+def as_spacing(spacing: Any) -> Array:
+    """One length or three, as float64 on the host for the axes z, y, x."""
+    steps = np.asarray(to_host(spacing), float)
+    if steps.shape not in ((), (3,)) or not (np.isfinite(steps) & (steps > 0)).all():
+        raise ValueError(f"spacing must be one positive length, or one for each of three axes; got {spacing}")
+    return steps * np.ones(3)
+
+
+def scratch(device: Device, rows: int, size: int) -> Array:
+    """Zeroed float32 rows that start on cache lines, an odd number of lines apart so as not to evict each other."""
+    size = (-(-size // 16) | 1) * 16
+    memory = device.xp.zeros(rows * size + 16, np.float32)
+    skip = 0 if device.is_gpu else -memory.ctypes.data % 64 // 4
+    return memory[skip : skip + rows * size].reshape(rows, size)
+
+
 def get_threads() -> int:
     return _threads
 

@@ -72,6 +72,13 @@ def atomic_min(array: Array, index: Any, value: Any) -> Any:
     return old
 
 
+def atomic_or(array: Array, index: Any, value: Any) -> Any:
+    """Set bits of an element that other teams also change, and return what it held."""
+    old = array[index]
+    array[index] = old | value
+    return old
+
+
 def dot(a: Array, i: Any, b: Array, j: Any, count: int) -> Any:
     """The dot product of `count` float32 values from `a[i]` and from `b[j]`. `count` must be a constant."""
     total = a[i] * b[j]
@@ -92,6 +99,11 @@ def count_bits(word: Any) -> int:
 def lowest_bit(word: Any) -> int:
     """The position of the lowest set bit of a non-zero uint64."""
     return (int(word) & -int(word)).bit_length() - 1
+
+
+def leading_zeros(word: Any) -> int:
+    """The number of clear bits above the highest set bit of a uint64."""
+    return 64 - int(word).bit_length()
 
 
 def translate(body: Body, done: dict[Body, Any], compile_helper: Callable[[Body], Any]) -> FunctionType:

@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-FUNCTIONS = "asarray ascontiguousarray empty empty_like zeros ones full cumsum"
+FUNCTIONS = "asarray ascontiguousarray empty empty_like zeros ones full cumsum flatnonzero concatenate"
 LAUNCHED = set()
 
 
@@ -32,6 +32,8 @@ class DeviceArray(np.ndarray):
 
 
 def _plain(value):
+    if type(value) is list:
+        return list(map(_plain, value))
     return value.view(np.ndarray) if isinstance(value, DeviceArray) else value
 
 

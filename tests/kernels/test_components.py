@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import references
-from ctprep.kernels import body_box, body_mask, connected_components, measure_labels
+from ctprep.kernels import body_box, body_mask, connected_components, measure_components, measure_labels
 from scipy import ndimage
 
 
@@ -32,6 +32,14 @@ def test_sizes_and_boxes(run, dtype, scale):
     for value in regions.present:
         assert regions.sizes[value] == (labels == value).sum()
         assert regions.box(value) == ndimage.find_objects((labels == value).astype(int))[0]
+
+
+def test_sizes_and_boxes_of_components(run):
+    mask = np.random.default_rng(0).random((3, 4, 66) if run.small else (20, 30, 150)) < 0.25
+    labels, _ = ndimage.label(mask)
+    regions = run(measure_components, mask, 6)
+    np.testing.assert_array_equal(regions.sizes[1:], np.bincount(labels.ravel())[1:])
+    assert [regions.box(n) for n in regions.present] == ndimage.find_objects(labels)
 
 
 @pytest.mark.parametrize("dtype", ["int16", "float32"])

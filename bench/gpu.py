@@ -1,6 +1,7 @@
 """Each kernel on a GPU, beside cupyx and, where they are installed, cuCIM and torch. It needs no data."""
 
 import time
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -61,6 +62,32 @@ def comparisons():
     counted = {"CuPy": lambda: cp.bincount(hu[mask].astype(cp.int32) + 32768)}
     yield "Histogram", lambda: kernels.histogram(hu, mask), counted
     yield "Connected components", lambda: kernels.connected_components(mask), components
+    cube, spacing = cp.ascontiguousarray(mask[:, :400, :400]), (1.5, 0.8, 0.8)  # the peers pad to a cube
+    distance = {"cupyx": lambda: ndimage.distance_transform_edt(cube, spacing, float64_distances=False)}
+    if find_spec("cucim"):
+        operations = import_module("cucim.core.operations.morphology")
+        distance["cuCIM"] = lambda: operations.distance_transform_edt(cube, spacing)
+    yield "Distance transform", lambda: kernels.distance_transform(cube, spacing), distance
+    ball = cp.square(cp.indices((7, 7, 7)) - 3).sum(axis=0) <= 9
+    yield (
+        "Ball dilation",
+        lambda: kernels.ball_dilation(mask, 3),
+        {"cupyx": lambda: ndimage.binary_dilation(mask, ball)},
+    )
+
+
+def without_peers():
+    """No GPU library has these, so they stand beside our own CPU version."""
+    rng = cp.random.default_rng(1)
+    fields = (ndimage.gaussian_filter(rng.standard_normal((120, 256, 256), cp.float32), 10) for _ in range(2))
+    tubes = sum((field / field.std()) ** 2 for field in fields) < 0.02
+    tubes[20::20] = False
+    on_host = tubes.get()
+    for work, function in (
+        ("Skeleton", kernels.skeletonize),
+        ("Gap bridging", partial(kernels.bridge_gaps, spacing=1)),
+    ):
+        row(work, timed(partial(function, tubes)), {"ctprep on the CPU": timed(partial(function, on_host))})
 
 
 def main():
@@ -68,6 +95,7 @@ def main():
     heading(("numba", "numba-cuda", "cupy-cuda12x", "cupy-cuda13x", "cucim-cu13", "torch"), f"{card}; ")
     for work, ours, peers in comparisons():
         row(work, timed(ours), {name: timed(peer) for name, peer in peers.items()}, 2)
+    without_peers()
     block = cp.zeros(2**28, cp.float32)
     print(f"\nCopy bandwidth, read plus write: {2 * block.nbytes / timed(block.copy).seconds / 1e9:.0f} GB/s")
 

@@ -1,6 +1,7 @@
 """Array kernels. Each takes 3-D NumPy or CuPy arrays and returns the same kind."""
 
 from .body import body_box, body_mask
+from .bridging import Link, audit_gaps, bridge_gaps
 from .components import connected_components, measure_components
 from .device import set_threads
 from .distance import distance_transform, signed_distance
@@ -13,12 +14,15 @@ from .sampling import Sampling
 from .thinning import skeletonize
 
 __all__ = [
+    "Link",
     "Sampling",
+    "audit_gaps",
     "ball_closing",
     "ball_dilation",
     "ball_erosion",
     "body_box",
     "body_mask",
+    "bridge_gaps",
     "connected_components",
     "distance_transform",
     "histogram",

@@ -1,0 +1,1 @@
+"""The `liver` job, for one case."""

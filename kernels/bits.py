@@ -1,13 +1,15 @@
 """Binary masks at one bit a voxel: 64 voxels of a row are tested or moved in one step."""
 
+import operator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from .device import as_volume, device_of, to_host
 from .regions import Regions, enclose
-from .teams import Array, Crew, items, kernel, lanes, leading_zeros, lowest_bit, share
+from .teams import Array, Crew, bits_above, items, kernel, lanes, leading_zeros, lowest_bit, share
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Bits:
         mask = device_of(mask).xp.asarray(mask)
         return Bits.above(mask if mask.dtype.kind in "bu" else mask != 0, 0)
 
+    @staticmethod
+    def union(masks: "list[Bits]") -> "Bits":
+        return Bits(reduce(operator.or_, (mask.words for mask in masks)), masks[0].width)
+
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.words.shape[0], self.words.shape[1], self.width
@@ -53,6 +59,9 @@ class Bits:
         out = device_of(self.words).xp.zeros(shape, np.bool_)
         out[box] = self.unpack()
         return out
+
+    def count(self) -> int:
+        return int(np.bitwise_count(to_host(self.words)).sum())
 
     def any(self) -> bool:
         return bool(self.words.max())
@@ -108,20 +117,12 @@ def _pack(crew: Crew, source: Array, threshold: Any, words: Array) -> None:
     for row in items(crew, words.shape[0]):
         values = source[row]
         for w in range(whole):
-            low = _pack_half(values, w * 64, 32, threshold)
-            words[row, w] = low | _pack_half(values, w * 64 + 32, 32, threshold) << np.uint64(32)
+            words[row, w] = bits_above(values, w * 64, threshold)
         if whole < words.shape[1]:
-            rest = values.size - whole * 64
-            low = _pack_half(values, whole * 64, min(rest, 32), threshold)
-            words[row, whole] = low | _pack_half(values, whole * 64 + 32, rest - 32, threshold) << np.uint64(32)
-
-
-def _pack_half(values: Array, start: int, count: int, threshold: Any) -> Any:
-    half = np.uint32(0)
-    for bit in range(count):
-        above = np.float32(values[np.uint64(start + bit)]) > threshold
-        half = np.uint32(half | np.uint32(above) << np.uint32(bit))
-    return np.uint64(half)
+            rest, word = values[whole * 64 :], np.uint64(0)
+            for bit in range(rest.size):
+                word |= np.uint64(np.float32(rest[np.uint64(bit)]) > threshold) << np.uint64(bit)
+            words[row, whole] = word
 
 
 @kernel

@@ -1,12 +1,12 @@
 """Connected components, by a lock-free union-find over the runs of each row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from .bits import Bits
-from .device import device_of
+from .device import device_of, to_host
 from .regions import Regions, enclose
 from .teams import Array, Crew, atomic_add, atomic_min, count_bits, items, kernel, lanes, lowest_bit, share
 
@@ -42,7 +42,7 @@ class Components:
             raise ValueError(f"the mask has {runs:,} runs of voxels; the limit is 2**31")
         edges, parents = xp.empty(2 * runs + 1, np.int32), xp.empty(runs + 1, np.int32)
         device.launch(_list_runs, teams, rows, offsets, edges, parents)
-        device.launch(_join_rows, teams, offsets, edges, bits.shape[1], _SLACK[connectivity], parents)
+        device.launch(_join_rows, teams, rows, offsets, bits.shape[1], _SLACK[connectivity], parents)
         is_root = xp.zeros(runs + 1, np.int32)
         device.launch(_find_roots, teams, parents, is_root)
         numbers = xp.cumsum(is_root, dtype=np.int32)
@@ -61,6 +61,30 @@ class Components:
         out = device.xp.zeros((len(self.offsets) - 1, self.shape[2]), np.int32)
         device.launch(_paint_labels, device.teams(len(out)), self.offsets, self.edges, self.owners, out)
         return out.reshape(self.shape)
+
+    def renumbered(self, numbers: Array) -> "Components":
+        """These components become 1, 2 and so on, and all others 0."""
+        table = np.zeros(self.count + 1, np.int32)
+        table[numbers] = np.arange(len(numbers)) + 1
+        owners = self.owners.copy()
+        owners[:-1] = device_of(owners).xp.asarray(table)[owners[:-1]]
+        return replace(self, count=len(numbers), owners=owners)
+
+    def listed(self) -> tuple[Array, Array, Array]:
+        """On the host, for every run: the index of its first voxel, its length and its component."""
+        offsets, edges = to_host(self.offsets), to_host(self.edges)[:-1].astype(np.int64)
+        rows = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
+        first = np.column_stack([*np.divmod(rows, self.shape[1]), edges[::2]])
+        return first, edges[1::2] - edges[::2], to_host(self.owners)[:-1]
+
+    def least(self, field: Array, corner: Array) -> Array:
+        """On the host, the lowest value of a volume over each component. `corner` is where in it the mask starts."""
+        device = device_of(self.edges)
+        lows, layout = device.xp.empty(len(self.owners), field.dtype), (self.shape[1], *corner.tolist())
+        device.launch(_least_in_runs, device.teams(len(self.offsets)), self.offsets, self.edges, layout, field, lows)
+        out = np.full(self.count + 1, np.inf)
+        np.minimum.at(out, to_host(self.owners)[:-1], to_host(lows)[:-1].astype(float))
+        return out[1:]
 
     def select(self, numbers: Array) -> Bits:
         """The mask of some of the components."""
@@ -146,29 +170,49 @@ def _unite(parents: Array, a: Any, b: Any) -> None:
         a, b = _root(parents, old), _root(parents, low)
 
 
-def _join(offsets: Array, edges: Array, row: int, other: int, slack: int, parents: Array) -> None:
-    a, b, a_end, b_end = offsets[row], offsets[other], offsets[row + 1], offsets[other + 1]
-    while a < a_end and b < b_end:
-        a_stop, b_stop = edges[np.uint64(2 * a + 1)], edges[np.uint64(2 * b + 1)]
-        touch = (edges[np.uint64(2 * a)] < b_stop + slack) & (edges[np.uint64(2 * b)] < a_stop + slack)
-        if touch & (parents[np.uint64(a)] != parents[np.uint64(b)]):
-            _unite(parents, a, b)
-        a += np.int64(a_stop <= b_stop)
-        b += np.int64(b_stop <= a_stop)
+def _trailing(word: Any, before: Any, slack: int) -> Any:
+    """The voxels of a word, each with the next along x if there is slack. `before` is the word before."""
+    return word | word << np.uint64(1) | before >> np.uint64(63) if slack else word
+
+
+def _join(words: Array, offsets: Array, row: int, other: int, slack: int, detour: Any, parents: Array) -> None:
+    """Two runs touch where the later one starts. Counting the starts up to there numbers both.
+
+    `detour` is two rows, or -1, that lead from one row to the other. Where both are filled, they do the joining.
+    """
+    a, b = offsets[row] - 1, offsets[other] - 1
+    last_a = last_b = last_c = last_d = np.uint64(0)
+    for w in range(words.shape[1]):
+        own, theirs = words[np.uint64(row), w], words[np.uint64(other), w]
+        own_starts = own & ~(own << np.uint64(1) | last_a >> np.uint64(63))
+        their_starts = theirs & ~(theirs << np.uint64(1) | last_b >> np.uint64(63))
+        contacts = own_starts & _trailing(theirs, last_b, slack) | their_starts & _trailing(own, last_a, slack)
+        last_a, last_b = own, theirs
+        if detour[0] >= 0:
+            c, d = words[np.uint64(detour[0]), w], words[np.uint64(detour[1]), w]
+            contacts &= ~(_trailing(c, last_c, slack) & _trailing(d, last_d, slack))
+            last_c, last_d = c, d
+        while contacts:
+            up_to = contacts ^ (contacts - np.uint64(1))
+            contacts &= ~up_to
+            _unite(parents, a + count_bits(own_starts & up_to), b + count_bits(their_starts & up_to))
+        a, b = a + count_bits(own_starts), b + count_bits(their_starts)
 
 
 @kernel
-def _join_rows(crew: Crew, offsets: Array, edges: Array, height: int, slack: Any, parents: Array) -> None:
+def _join_rows(crew: Crew, words: Array, offsets: Array, height: int, slack: Any, parents: Array) -> None:
+    """Each row joins the row before it, the row below it, and the two beside that one."""
     face, edge = slack
     for row in items(crew, offsets.size - 1):
         if offsets[row] == offsets[row + 1]:
             continue
-        y = row % height
+        y, below = row % height, row - height
         for n in range(4 if edge >= 0 else 2):
             j = y - 1 if n == 0 or n == 2 else y + 1 if n == 3 else y
-            other = row + j - y - (height if n else 0)
-            if j >= 0 and j < height and other >= 0:
-                _join(offsets, edges, row, other, face if n < 2 else edge, parents)
+            other = (below if n else row) + j - y
+            if j >= 0 and j < height and other >= 0 and offsets[other] < offsets[other + 1]:
+                detour = (below, below) if n > 1 else (row - 1, below - 1) if n == 1 and y > 0 else (-1, -1)
+                _join(words, offsets, row, other, face if n < 2 else edge, detour, parents)
 
 
 @kernel
@@ -203,6 +247,18 @@ def _measure_runs(
             enclose(bounds, current, z, y, edges[2 * run], edges[2 * run + 1])
     if size:
         atomic_add(sizes, current, size)
+
+
+@kernel
+def _least_in_runs(crew: Crew, offsets: Array, edges: Array, layout: Any, field: Array, lows: Array) -> None:
+    height, z, y, x = layout
+    for row in items(crew, offsets.size - 1):
+        for run in range(offsets[row], offsets[row + 1]):
+            values = field[z + row // height, y + row % height][x + edges[2 * run] : x + edges[2 * run + 1]]
+            low = values[0]
+            for n in range(values.size):
+                low = values[n] if values[n] < low else low
+            lows[run] = low
 
 
 @kernel

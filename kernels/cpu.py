@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from . import teams
 from .compiling import Compiler
 from .device import get_threads, spread
-from .simd import PRIMITIVES, address, call
+from .simd import PRIMITIVES, address, call, repeat
 from .teams import Body
 
 _TEAMS_PER_THREAD = 4
@@ -41,6 +41,21 @@ def _dot(_: Any, a: Any, i: Any, b: Any, j: Any, count: Any) -> Any:
         return call(builder, name, ir.FloatType(), [ir.FloatType()(-0.0), product], fastmath=("reassoc",))
 
     return types.float32(a, types.int64, b, types.int64, count), generate
+
+
+@intrinsic
+def _bits_above(_: Any, values: Any, start: Any, threshold: Any) -> Any:
+    """One comparison of vectors, whose result is the word."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        stored, floats = (ir.VectorType(kind, 64) for kind in (context.get_data_type(values.dtype), ir.FloatType()))
+        pointer = builder.bitcast(address(context, builder, values, *args[:2]), stored.as_pointer())
+        vector = builder.load(pointer, align=1)
+        if stored != floats:
+            vector = (builder.sitofp if values.dtype.signed else builder.uitofp)(vector, floats)
+        return builder.bitcast(builder.fcmp_ordered(">", vector, repeat(builder, args[2], 64)), ir.IntType(64))
+
+    return types.uint64(values, types.int64, types.float32), generate
 
 
 @intrinsic
@@ -95,6 +110,7 @@ compiler = Compiler(
         teams.atomic_min: _atomic("min"),
         teams.atomic_or: _atomic("or"),
         teams.dot: _dot,
+        teams.bits_above: _bits_above,
         teams.prefetch: _prefetch,
         teams.count_bits: _count_bits,
         teams.lowest_bit: _lowest_bit,

@@ -31,13 +31,13 @@ def call(builder: Any, name: str, result: Any, args: list[Any], **flags: Any) ->
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **flags)
 
 
-def _repeat(builder: Any, value: Any) -> Any:
-    vector = builder.insert_element(ir.VectorType(value.type, CPU_PACK)(None), value, cgutils.int32_t(0))
-    return builder.shuffle_vector(vector, vector, _INTEGERS(None))
+def repeat(builder: Any, value: Any, count: int = CPU_PACK) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, count)(None), value, cgutils.int32_t(0))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(cgutils.int32_t, count)(None))
 
 
 def _first(builder: Any, count: Any) -> Any:
-    limit = _repeat(builder, builder.trunc(count, cgutils.int32_t))
+    limit = repeat(builder, builder.trunc(count, cgutils.int32_t))
     return builder.icmp_signed("<", _INTEGERS(list(range(CPU_PACK))), limit)
 
 
@@ -54,7 +54,7 @@ def _load(_: Any, array: Any, index: Any, count: Any) -> Any:
             with whole:
                 builder.store(builder.load(pointer, align=4), result)
             with part:
-                masked = [pointer, _ALIGNMENT, _first(builder, args[2]), _repeat(builder, builder.load(start))]
+                masked = [pointer, _ALIGNMENT, _first(builder, args[2]), repeat(builder, builder.load(start))]
                 builder.store(call(builder, f"llvm.masked.load.v{CPU_PACK}f32.p0", _FLOATS, masked), result)
         return builder.load(result)
 
@@ -78,7 +78,7 @@ def _store(_: Any, array: Any, index: Any, count: Any, pack: Any) -> Any:
 
 @intrinsic
 def _filled(_: Any, value: Any) -> Any:
-    return _pack(types.float32), lambda _, builder, __, args: _repeat(builder, args[0])
+    return _pack(types.float32), lambda _, builder, __, args: repeat(builder, args[0])
 
 
 @intrinsic

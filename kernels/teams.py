@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -85,6 +86,14 @@ def dot(a: Array, i: Any, b: Array, j: Any, count: int) -> Any:
     for n in range(1, count):
         total += a[i + n] * b[j + n]
     return total
+
+
+def bits_above(values: Array, start: Any, threshold: Any) -> Any:
+    """A uint64 with a bit for each of the 64 values from `values[start]`, set if it exceeds a float32."""
+    word = np.uint64(0)
+    for bit in range(64):
+        word |= np.uint64(np.float32(values[start + bit]) > threshold) << np.uint64(bit)
+    return word
 
 
 def prefetch(array: Array, index: Any) -> None:

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import references
 from ctprep.kernels import body_box, body_mask, connected_components, measure_components, measure_labels
+from ctprep.kernels.bits import Bits
+from ctprep.kernels.components import Components
 from scipy import ndimage
 
 
@@ -40,6 +42,16 @@ def test_sizes_and_boxes_of_components(run):
     regions = run(measure_components, mask, 6)
     np.testing.assert_array_equal(regions.sizes[1:], np.bincount(labels.ravel())[1:])
     assert [regions.box(n) for n in regions.present] == ndimage.find_objects(labels)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_the_least_value_over_chosen_components(run, dtype):
+    def least(mask, field):
+        return Components.of(Bits.of(mask), 6).renumbered(np.array([3, 1])).least(field, np.array([1, 0, 2])).tolist()
+
+    rng = np.random.default_rng(1)
+    mask, field = rng.random((3, 4, 70)) < 0.3, rng.uniform(0, 255, (4, 5, 73)).astype(dtype)
+    assert run(least, mask, field) == list(ndimage.minimum(field[1:, :4, 2:72], ndimage.label(mask)[0], [3, 1]))
 
 
 @pytest.mark.parametrize("dtype", ["int16", "float32"])

@@ -59,7 +59,8 @@ def _labels(plan: Plan, inputs: Inputs, layer: str) -> tuple[Array, list[dict[st
         labels, sizes = to_host(labels), measure_labels(labels).sizes
     else:
         labels, sizes = _own_voxels(plan, inputs.layers[layer]), before.sizes
-    entries = {v: {"value": v, "name": plan.recipe.classes.get(v, str(v))} for v in before.present.tolist()}
+    kept = [v for v in before.present.tolist() if plan.whole or sizes[v] or _is_in_view(plan, inputs, layer, v)]
+    entries = {v: {"value": v, "name": plan.recipe.classes.get(v, str(v))} for v in kept}
     for value, entry in entries.items():
         if not sizes[value]:
             entry["rescued_at"] = _rescue(plan, inputs, layer, value, labels, sizes)
@@ -79,6 +80,18 @@ def _source_ml(plan: Plan, inputs: Inputs, layer: str, value: int) -> float:
     return float(counts @ np.gradient(plan.source.slices)[box[0]]) * plan.source.voxel_ml
 
 
+def _middle(plan: Plan, inputs: Inputs, layer: str, value: int) -> Array:
+    """The position of a voxel in the middle of a class."""
+    box = inputs.regions[layer].box(value)
+    voxels = np.argwhere(inputs.layers[layer][box] == value) + [side.start for side in box]
+    return plan.source.world(voxels[len(voxels) // 2])
+
+
+def _is_in_view(plan: Plan, inputs: Inputs, layer: str, value: int) -> bool:
+    index = plan.target.index(_middle(plan, inputs, layer, value))
+    return bool((np.abs(index - (np.array(plan.target.shape) - 1) / 2) <= np.array(plan.target.shape) / 2).all())
+
+
 def _rescue(plan: Plan, inputs: Inputs, layer: str, value: int, labels: Array, sizes: Array) -> list[int]:
     """Give a class that would vanish the voxel where its weight is highest, or else the nearest one.
 
@@ -88,8 +101,7 @@ def _rescue(plan: Plan, inputs: Inputs, layer: str, value: int, labels: Array, s
     box = covering(plan.target, plan.source, source_box)
     near = plan.target.crop(box)
     weights = to_host(sample_image(inputs.device_layers[layer] == value, sampling(plan.source, near)))
-    voxels = np.argwhere(inputs.layers[layer][source_box] == value) + [side.start for side in source_box]
-    middle = near.index(plan.source.world(voxels[len(voxels) // 2]))[0]
+    middle = near.index(_middle(plan, inputs, layer, value))[0]
     region = labels[box]
     free = (region == 0) | (sizes > 1)[region]
     if not free.any():

@@ -25,6 +25,8 @@ class Plan(BaseModel):
     """The start and stop, on each source axis, of what the target must cover."""
     resampled: bool
     """If not, the target's voxels are the source's own."""
+    whole: bool = True
+    """If not, the target is another scan's grid, and the body and labels may reach beyond it."""
 
     @property
     def box(self) -> Box:

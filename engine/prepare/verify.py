@@ -43,13 +43,14 @@ def verify(
     try:
         grid = _geometry(plan, store, None)
         findings = _image(plan, source, grid, store, digests, rng)
-        _coverage(plan, source, grid, rng)
+        if plan.whole:
+            _coverage(plan, source, grid, rng)
         _require(store.layers == list(layers), "a label layer is missing")
         for layer, original in layers.items():
             stored = Volume(read_array(store.array_path(layer), digests), _geometry(plan, store, layer))
             claims = execution.record["labels"][layer]
             _require(store.classes(layer) == {c["value"]: c["name"] for c in claims}, "the class names differ")
-            findings["label_samples"] += _labels(Volume(original, source.grid), stored, claims, rng)
+            findings["label_samples"] += _labels(Volume(original, source.grid), stored, claims, plan.whole, rng)
         _require(digests == execution.digests, "the stored bytes are not the ones that were written")
     except (_Wrong, DamagedStore, FileNotFoundError) as finding:
         remedy = "Nothing was stored. Run the command again; if this repeats, report it as a fault in ctprep."
@@ -108,6 +109,12 @@ def _is_covered(source: Grid, index: Array, grid: Grid) -> Array:
     return reference.depth_inside(grid.index(source.world(index)), grid.shape) > -0.5
 
 
+def _reaches_outside(source: Grid, runs: reference.Runs, value: int, grid: Grid) -> bool:
+    starts, lengths = runs.starts[runs.values == value], runs.lengths[runs.values == value]
+    ends = np.column_stack(np.unravel_index(np.concatenate([starts, starts + lengths - 1]), source.shape))
+    return bool((reference.depth_inside(grid.index(source.world(ends)), grid.shape) < _RIM).any())
+
+
 def _coverage(plan: Plan, source: Volume, grid: Grid, rng: np.random.Generator) -> None:
     index = rng.integers(source.grid.shape, size=(SAMPLES["linear"], 3))
     covered = _is_covered(source.grid, index, grid)
@@ -116,15 +123,16 @@ def _coverage(plan: Plan, source: Volume, grid: Grid, rng: np.random.Generator) 
     _require(tissue.sum() < 200 or covered[tissue].mean() >= _TISSUE_KEPT, "the crop cuts off much of the body")
 
 
-def _labels(source: Volume, stored: Volume, claims: list[dict[str, Any]], rng: np.random.Generator) -> int:
+def _labels(source: Volume, stored: Volume, claims: list[dict[str, Any]], whole: bool, rng: np.random.Generator) -> int:
     """Check the classes, their volumes, and voxels where an error shows most: on the boundaries."""
     before, after = reference.Runs.of(source.array), reference.Runs.of(stored.array)
     sizes = after.sizes()
     changed = sorted(set(before.sizes()) ^ set(sizes))
+    changed = [value for value in changed if whole or not _reaches_outside(source.grid, before, value, stored.grid)]
     _require(not changed, f"labels {changed[:10]} were lost or invented")
     _require(sizes == {c["value"]: c["voxels"] for c in claims}, "label volumes differ from the record")
     outline = np.column_stack(np.unravel_index(before.edges(LABEL_SAMPLES, rng), source.grid.shape))
-    _require(_is_covered(source.grid, outline, stored.grid).all(), "the crop cuts off labelled voxels")
+    _require(not whole or _is_covered(source.grid, outline, stored.grid).all(), "the crop cuts off labelled voxels")
     points = np.concatenate(
         [
             rng.integers(stored.grid.shape, size=(LABEL_SAMPLES, 3)),

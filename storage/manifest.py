@@ -1,6 +1,7 @@
 """A CSV file that lists the cases."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from .tables import Row, read_table
 from .walking import walk
 
 
-def _headings(*roots: str) -> list[str]:
+def headings(*roots: str) -> list[str]:
     return [root + ending for root in roots for ending in ("", "s", "path", "file", "filename", "filepath")]
 
 
@@ -23,7 +24,7 @@ SPLIT_HEADINGS = ("split", "set", "subset", "partition")
 _COLUMNS = {
     "case": CASE_HEADINGS,
     "image": [
-        *_headings("image", "ct", "scan", "volume", "img"),
+        *headings("image", "ct", "scan", "volume", "img"),
         "path",
         "file",
         "filename",
@@ -31,22 +32,35 @@ _COLUMNS = {
         "dicom",
         "folder",
     ],
-    "label": _headings("label", "mask", "segmentation", "seg"),
+    "label": headings("label", "mask", "segmentation", "seg"),
     "split": SPLIT_HEADINGS,
 }
 
 
 def read_manifest(path: Path, index: Index) -> Dataset:
-    rows = read_table(path, _COLUMNS, required=["image"])
+    rows = read_rows(path, _COLUMNS, ["image"])
+    listings = index.read([_dicom_files(path, row) for row in rows])
+    cases = [_case(path, row, find_studies(listing)) for row, listing in zip(rows, listings, strict=True)]
+    return name_rows(path, rows, cases, "image")
+
+
+def read_rows(path: Path, columns: Mapping[str, Sequence[str]], required: Sequence[str]) -> list[Row]:
+    """As `read_table`, but a scan under a heading that means nothing to us is an error."""
+    rows = read_table(path, columns, required)
     for row in rows:
         for heading, value in row.others.items():
             if volume_stem(Path(value).name):
                 raise UsageError(
-                    f"{path}, line {row.line}: '{value}' is under '{heading}', which is neither the image nor "
-                    "the label column. Rename or remove that column, or quote a cell that holds the separator."
+                    f"{path}, line {row.line}: '{value}' is under '{heading}', which is neither the "
+                    f"{', the '.join(required)} nor the label column. Rename or remove that column, or quote a cell "
+                    "that holds the separator."
                 )
-    listings = index.read([_dicom_files(path, row) for row in rows])
-    cases = [_case(path, row, find_studies(listing)) for row, listing in zip(rows, listings, strict=True)]
+    return rows
+
+
+def name_rows(path: Path, rows: Sequence[Row], found: Sequence[Case], column: str) -> Dataset:
+    """Make the names of the rows' cases unique. One that a row does not give may take its folder's from `column`."""
+    cases = list(found)
     given = Counter(row.cells["case"].casefold() for row in rows)
     for n, row in enumerate(rows):
         if row.cells["case"] and given[row.cells["case"].casefold()] > 1:
@@ -54,8 +68,8 @@ def read_manifest(path: Path, index: Index) -> Dataset:
             problem = CaseError(f"{path.name}, line {row.line}", cause, "Give each row a name of its own.")
             cases[n] = replace(cases[n], problem=problem)
     longer = [
-        f"{_locate(path, row.cells['image']).parent.name}_{case.name}"
-        if not row.cells["case"] and volume_stem(Path(row.cells["image"]).name)
+        f"{locate(path, row.cells[column]).parent.name}_{case.name}"
+        if not row.cells["case"] and volume_stem(Path(row.cells[column]).name)
         else case.name
         for row, case in zip(rows, cases, strict=True)
     ]
@@ -64,29 +78,29 @@ def read_manifest(path: Path, index: Index) -> Dataset:
     return Dataset(with_unique_names(cases, longer), notes=notes)
 
 
-def _locate(manifest: Path, cell: str) -> Path:
+def locate(manifest: Path, cell: str) -> Path:
     return manifest.parent / cell.replace("\\", "/")
 
 
 def _dicom_files(manifest: Path, row: Row) -> list[str]:
     """The files of a row whose image is a DICOM folder or file, with those of its labels."""
-    if not row.cells["image"] or volume_stem(_locate(manifest, row.cells["image"]).name):
+    if not row.cells["image"] or volume_stem(locate(manifest, row.cells["image"]).name):
         return []
-    places = [_locate(manifest, cell) for cell in (row.cells["image"], row.cells["label"]) if cell]
+    places = [locate(manifest, cell) for cell in (row.cells["image"], row.cells["label"]) if cell]
     files = [file for place in places for file in (walk(place, []) if place.is_dir() else [str(place)])]
     return [file for file in dict.fromkeys(files) if not volume_stem(Path(file).name) and Path(file).exists()]
 
 
 def _case(manifest: Path, row: Row, studies: list[Case]) -> Case:
     image, label, split = row.cells["image"], row.cells["label"], row.cells["split"].casefold() or "train"
-    path, where = _locate(manifest, image), f"{manifest.name}, line {row.line}"
+    path, where = locate(manifest, image), f"{manifest.name}, line {row.line}"
     name = row.cells["case"] or volume_stem(path.name) or (studies[0].name if studies else f"line-{row.line}")
     if not image:
         return Case(name, (), problem=CaseError(where, "its image cell is empty", "Fill it in, or remove the row."))
     if split not in SPLITS:
         cause = f"'{row.cells['split']}' is not a split"
         return Case(name, (), problem=CaseError(where, cause, "Write train, val or test."))
-    masks, location = [], _locate(manifest, label)
+    masks, location = [], locate(manifest, label)
     if label and location.is_dir():
         files = [file for file in sorted(location.iterdir()) if volume_stem(file.name)]
         masks = [MaskFile(file, f"{label}/{file.name}", volume_stem(file.name)) for file in files]

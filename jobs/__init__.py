@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from .exporting import export
     from .inspecting import inspect
     from .preparing import prepare
+    from .registering import register
 
-__all__ = ["Cohort", "StoredCase", "UsageError", "export", "inspect", "open_cohort", "prepare"]
+__all__ = ["Cohort", "StoredCase", "UsageError", "export", "inspect", "open_cohort", "prepare", "register"]
 
 _HOMES = {
     "Cohort": ".cohort",
@@ -20,6 +21,7 @@ _HOMES = {
     "inspect": ".inspecting",
     "open_cohort": ".cohort",
     "prepare": ".preparing",
+    "register": ".registering",
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .device import Device, device_of
+from .device import Device, device_of, to_host
 from .pyramid import Level, Window, clip, floats
 from .teams import Array, Crew, items, kernel, lanes, prefetch, share
 
@@ -27,6 +27,11 @@ class Points:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def places(self) -> Array:
+        """On the host, in millimetres, one a row."""
+        return to_host(self.rows)[:, :3] + self.centre
 
     def only(self, wanted: Array) -> "Points":
         return Points(self.rows.compress(wanted, 0), self.centre)

@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from ...storage.errors import UsageError
-from . import prepare, results
+from . import prepare, register, results
 
 app = typer.Typer(
     help="Turn CT scans into a verified, training-ready Zarr cohort.",
@@ -24,6 +24,7 @@ for command in (
     prepare.demo,
     prepare.inspect,
     prepare.prepare,
+    register.register,
     results.status,
     results.export,
 ):

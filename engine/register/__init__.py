@@ -1,0 +1,1 @@
+"""The `register` job, for one case."""

@@ -1,0 +1,129 @@
+"""Rigid registration of two scans of one patient, in memory."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from ...kernels.points import Points, values_at
+from ...kernels.similarity import Similarity, correlation, mutual_information
+from ...kernels.teams import Array
+from .climbing import Climb, climb, step_weights
+from .poses import apart, shift
+from .pyramids import FEWEST_POINTS, FULL, MIDDLE, Pair
+from .search import LARGE_TURNS, SMALL_TURNS, guess, nudge, search
+
+Metric = Literal["mi", "correlation"]
+
+_SURE_NATS, _SURE_OVERLAP = 0.7, 0.5
+"""A first guess this good needs no search. Wrong poses, and other patients, reach about 0.3."""
+_DOUBTFUL_NATS = 0.45
+_HOPELESS_NATS = 0.2
+_CHANCE_NATS = 60
+"""Over the number of points: what unrelated values score."""
+_AIR_SHARE = 0.1
+_OUTLIER_SHARE = 0.15
+"""Of the window. A larger difference is tissue against air or padding, which would drag a correlation."""
+
+
+@dataclass(frozen=True)
+class _Stage:
+    level: int
+    points: int
+    bins: int
+    close: float
+    """The step at which to stop, in coarse voxels."""
+    evaluations: int = 60
+    rounds: int = 4
+
+
+_TRIAL = _Stage(MIDDLE, 4_000, 24, 2e-2, evaluations=12, rounds=1)
+_APPROACH = (_Stage(MIDDLE, 8_000, 24, 1e-2), _Stage(FULL, 4_000, 24, 5e-3))
+_FINAL = _Stage(FULL, 50_000, 48, 5e-4)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    pose: Array
+    nats: float
+    overlap: float
+
+    @property
+    def merit(self) -> float:
+        return self.nats * self.overlap**0.5
+
+
+def align(pair: Pair, metric: Metric = "mi", seed: int = 0, thorough: bool = False) -> Climb:
+    """The pose from the fixed scan to the moving one. With `thorough`, no first guess is trusted.
+
+    Mutual information, which no outlier drags, chooses a start and brings it close. `metric` takes it from there.
+    """
+    best = _best(pair, [shift(nudge(pair, seed)) if thorough else guess(pair, seed)], seed)
+    if thorough or best.nats < _SURE_NATS or best.overlap < _SURE_OVERLAP:
+        best = _best(pair, [*search(pair, SMALL_TURNS, seed), shift(nudge(pair, seed))], seed, best)
+    if thorough or best.nats < _DOUBTFUL_NATS:
+        best = _best(pair, search(pair, LARGE_TURNS, seed), seed, best)
+    if best.nats < _HOPELESS_NATS:
+        return Climb(best.pose, best.nats, False)
+    pose = best.pose
+    for stage in _APPROACH[best.nats >= _SURE_NATS :]:
+        pose = _refine(pair, "mi", stage, pose, seed).pose
+    return _refine(pair, metric, _FINAL, pose, seed)
+
+
+def mirror_images(pair: Pair, pose: Array) -> list[Array]:
+    """The best fit near `pose` if one axis were reversed, for each axis. They are not rigid poses."""
+    centre = shift(pair.fixed.tissue.mean(axis=0))
+    mirrors = (centre @ np.diag(signs) @ np.linalg.inv(centre) for signs in 1 - 2 * np.eye(3, 4))
+    return [_refine(pair, "mi", replace(_TRIAL, rounds=2), pose @ mirror, 0).pose for mirror in mirrors]
+
+
+def _best(pair: Pair, starts: Iterable[Array], seed: int, *earlier: _Trial) -> _Trial:
+    """Each start climbs briefly, and is judged on fresh points in either body."""
+    trials = list(earlier)
+    for start in starts:
+        pose = _refine(pair, "mi", _TRIAL, start, seed).pose
+        sample, nats = pair.sample(MIDDLE, pose, 2 * _TRIAL.points, seed + 1, "either"), 0.0
+        if (count := len(sample.points)) >= FEWEST_POINTS:
+            nats = float(_measure(pair, "mi", _TRIAL, sample.points, pose).value[0]) - _CHANCE_NATS / count
+        trials.append(_Trial(pose, nats, pair.overlap(sample)))
+    return max(trials, key=lambda trial: trial.merit)
+
+
+def _measure(pair: Pair, metric: Metric, stage: _Stage, points: Points, pose: Array) -> Similarity:
+    if metric == "correlation":
+        return correlation(points, pair.moving.levels[stage.level], pose, pair.window)
+    return mutual_information(points, pair.moving.levels[stage.level], pose, pair.window, stage.bins)
+
+
+def _telling(pair: Pair, metric: Metric, points: Points, pose: Array) -> Points:
+    """Leave out the air around the skin and, for correlation, outliers."""
+    (low, high), values = pair.window, points.rows[:, 3]
+    wanted = values > low + _AIR_SHARE * (high - low)
+    if metric == "correlation":
+        wanted &= abs(values_at(points, pair.moving.levels[FULL], pose, pair.window) - values) < _OUTLIER_SHARE * (
+            high - low
+        )
+    return points.only(wanted)
+
+
+def _refine(pair: Pair, metric: Metric, stage: _Stage, pose: Array, seed: int) -> Climb:
+    """The points stay the same during a climb, which keeps the metric smooth; after a long one they are redrawn."""
+    landmarks = pair.fixed.landmarks
+    reach_mm = pair.coarse_mm / (8 if stage.level == FULL else 2)
+    found = Climb(pose, 0.0, False)
+    for _ in range(stage.rounds):
+        start = found.pose
+        points = pair.sample(stage.level, start, stage.points, seed).points
+        if stage.level == FULL and len(points):
+            points = _telling(pair, metric, points, start)
+        if len(points) < FEWEST_POINTS:
+            break
+        measure = partial(_measure, pair, metric, stage, points)
+        limits = 2 * reach_mm, stage.close * pair.coarse_mm, stage.evaluations
+        found = climb(measure, start, points.centre, step_weights(landmarks), *limits)
+        if found.converged and apart(found.pose, start, landmarks) < reach_mm:
+            return found
+    return replace(found, converged=False)

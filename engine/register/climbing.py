@@ -1,0 +1,80 @@
+"""Improve poses by second-order steps: many roughly, or one to convergence."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...kernels.similarity import Similarity
+from ...kernels.teams import Array
+from .poses import motion
+
+_DAMPING = 1e-4
+_SUFFICIENT = 0.1
+
+
+@dataclass(frozen=True)
+class Climb:
+    pose: Array
+    value: float
+    converged: bool
+
+
+def step_weights(body: Array) -> Array:
+    """The millimetres that the points of a body move for one unit of each of a step's six numbers."""
+    return np.array([np.linalg.norm(body.std(axis=0)) + 1e-3] * 3 + [1.0] * 3)
+
+
+def _damped(curvature: Array, weights: Array) -> Array:
+    """In millimetres of motion, with Levenberg's damping so that a direction with no information stays put."""
+    scaled = curvature / np.outer(weights, weights)
+    return scaled + np.eye(6) * (_DAMPING * np.einsum("...ii", scaled)[..., None, None] + 1e-30)
+
+
+def gauss_newton(found: Similarity, weights: Array, longest_mm: float, boost: float) -> Array:
+    """One step for each pose."""
+    steps = boost * np.linalg.solve(_damped(found.curvature, weights), (found.gradient / weights)[..., None])[..., 0]
+    return steps / np.maximum(np.linalg.norm(steps, axis=1, keepdims=True) / longest_mm, 1) / weights
+
+
+def climb(
+    measure: Callable[[Array], Similarity],
+    pose: Array,
+    centre: Array,
+    weights: Array,
+    longest_mm: float,
+    close_mm: float,
+    evaluations: int,
+) -> Climb:
+    """Go uphill until a step would be shorter than `close_mm`.
+
+    The first step is Gauss-Newton's. Noise makes its curvature too high and its steps short, so BFGS then corrects
+    the curvature from the gradients that it meets.
+    """
+    found = measure(pose)
+    value, gradient = float(found.value[0]), found.gradient[0] / weights
+    inverse, learnt = np.linalg.inv(_damped(found.curvature[0], weights)), False
+    step = inverse @ gradient
+    for _ in range(evaluations - 1):
+        length = float(np.linalg.norm(step))
+        if length < (close_mm if learnt else close_mm / 100):
+            return Climb(pose, value, True)
+        step = step * min(1, longest_mm / length)
+        trial = pose @ motion(step / weights, centre)
+        found = measure(trial)
+        gain, promised = float(found.value[0]) - value, float(gradient @ step)
+        change = gradient - found.gradient[0] / weights
+        bend = float(change @ step)
+        if gain < _SUFFICIENT * promised:
+            step, learnt = step * max(promised / (promised - gain) / 2, 0.2), True
+            continue
+        pose, value, gradient = trial, value + gain, gradient - change
+        if bend < 0.1 * promised:  # no summit in sight
+            inverse = inverse * 4
+        else:
+            scale = bend / (change @ inverse @ change)
+            inverse = inverse * (max(scale, 1) if learnt else scale)
+            across = np.eye(6) - np.outer(step, change) / bend
+            inverse, learnt = across @ inverse @ across.T + np.outer(step, step) / bend, True
+        step = inverse @ gradient
+    return Climb(pose, value, False)

@@ -1,0 +1,83 @@
+"""How well two scans agree under a pose. The arithmetic is the reference's, and shares nothing with the optimiser's."""
+
+import numpy as np
+
+from ...kernels.device import to_host
+from ...kernels.points import Points
+from ...kernels.teams import Array
+from ...storage.volume import Volume
+from .. import reference
+from .poses import move
+from .pyramids import COARSE, FEWEST_POINTS, MIDDLE, Pair, Pyramid
+
+LEAST_DETAIL = 0.4
+"""Real contrast phases reach 0.8. A wrong pose, a mirrored scan and another patient stay under 0.35."""
+_POINTS = 3000
+_FAT_HU, _BONE_HU = -150, 240
+_SEED = 101
+_AROUND = np.vstack([np.eye(3), -np.eye(3)])
+
+
+def detail(pair: Pair, pose: Array) -> float:
+    """The correlation of structure a centimetre or two in size: vessels, ribs, the edges of organs.
+
+    Each value is taken less the mean of six around it. That removes the body's outline and the contrast phase,
+    which any two torsos share, and the root keeps the skin from outweighing the rest.
+    """
+    centres = pair.sample(MIDDLE, pose, _POINTS, _SEED).points.places
+    if len(centres) < FEWEST_POINTS:
+        return 0.0
+    places = np.concatenate([centres[None], centres + pair.coarse_mm * _AROUND[:, None]]).reshape(-1, 3)
+    sides = _look_up(pair.fixed, MIDDLE, places), _look_up(pair.moving, MIDDLE, move(pose, places))
+    usable = (sides[0][1] & sides[1][1]).reshape(7, -1)[1:]
+    rises = [((values.reshape(7, -1)[1:] - values[: len(centres)]) * usable).sum(axis=0) for values, _ in sides]
+    return _correlation(*(np.sign(rise) * np.sqrt(abs(rise)) for rise in rises))
+
+
+def firmness(pair: Pair, pose: Array) -> float:
+    """How much the motion that changes the fixed scan least changes it, against the one that changes it most.
+
+    It is near 0 for a tube or a ball, which fits equally well after a slide or a turn.
+    """
+    places = pair.sample(MIDDLE, pose, _POINTS, _SEED).points.places
+    around = (places + pair.coarse_mm / 2 * _AROUND[:, None]).reshape(-1, 3)
+    values = _look_up(pair.fixed, COARSE, around)[0].reshape(2, 3, -1)
+    slopes, arms = (values[0] - values[1]).T, places - places.mean(axis=0)
+    strengths = np.linalg.svdvals(np.hstack([np.cross(arms, slopes) / np.linalg.norm(arms.std(axis=0)), slopes]))
+    return float(strengths[-1] / max(strengths[0], 1e-9))
+
+
+def outline(pair: Pair, pose: Array) -> float:
+    """The correlation of the coarsest level, within either body."""
+    places = pair.sample(MIDDLE, pose, _POINTS, _SEED, "either").points.places
+    return _correlation(_look_up(pair.fixed, COARSE, places)[0], _look_up(pair.moving, COARSE, move(pose, places))[0])
+
+
+def girth(scan: Pyramid) -> float:
+    """The diameter of a disc that is spread across the patient as the body is."""
+    return float(4 * np.sqrt(scan.tissue[:, :2].std(axis=0).prod()))
+
+
+def bone_share(scan: Pyramid) -> float:
+    values = _look_up(scan, MIDDLE, scan.tissue)[0]
+    return float(np.sum(values > _BONE_HU) / max(np.sum(values > _FAT_HU), 1))
+
+
+def source_correlation(fixed: Volume, moving: Volume, pair: Pair, points: Points, pose: Array) -> float:
+    """The correlation of the scans as they were read, through their own affines."""
+    places = points.places
+    sides = (fixed, places), (moving, move(pose, places))
+    return _correlation(*(reference.linear(s.array, s.grid.index(at))[0].clip(*pair.window) for s, at in sides))
+
+
+def _look_up(scan: Pyramid, level: int, places: Array) -> tuple[Array, Array]:
+    """The values, and which of them lie within the scan."""
+    array, index = to_host(scan.levels[level].array), move(np.linalg.inv(scan.levels[level].affine), places)
+    values, weights = reference.neighbours(array, index)
+    return (values * weights).sum(axis=1), reference.depth_inside(index, array.shape) > 0
+
+
+def _correlation(first: Array, second: Array) -> float:
+    if len(first) < FEWEST_POINTS or not (first.std() and second.std()):
+        return 0.0
+    return float(np.corrcoef(first, second)[0, 1])

@@ -1,0 +1,111 @@
+"""Both scans in memory, and the guard that refuses those which nothing could align."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ...kernels.body import BODY_HU
+from ...kernels.device import Device
+from ...kernels.teams import Array
+from ...storage.cases import Scan
+from ...storage.errors import CaseError
+from ...storage.files import Digests
+from ...storage.pairs import ROLES, in_role
+from ...storage.prepared import StoredScan
+from ...storage.volume import Volume
+from ..masks import gather
+from ..prepare.intensity import Knots
+from ..quality import check_hu
+from .outlines import OUTLINE_WINDOW_HU
+from .pyramids import Pair, value_range
+
+_FEWEST_VOXELS = 8
+_NARROWEST_WINDOW_HU = 100
+_OTHER_SCAN = "Check that this is the scan you meant, and export it again."
+
+
+@dataclass
+class Inputs:
+    subjects: tuple[str, str]
+    fixed: Volume
+    moving: Volume
+    layers: dict[str, Array]
+    """Label maps on the moving scan's grid."""
+    classes: Mapping[int, str]
+    intensity: tuple[str, Knots | None]
+    """The map that the moving scan was stored with, if it is a prepared case. `moving` itself is in HU."""
+    notes: list[str]
+    device: Device
+
+    @staticmethod
+    def load(
+        scans: tuple[Scan, Scan],
+        classes: Mapping[int, str],
+        structures: Mapping[str, int],
+        device: Device,
+        digests: Digests,
+        threads: int,
+    ) -> "Inputs":
+        notes = [f"{role}: {note}" for role, scan in zip(ROLES, scans, strict=True) for note in scan.header()[1]]
+        with ThreadPoolExecutor(min(threads, 2)) as pool:
+            fixed, moving = pool.map(lambda role, scan: _read(role, scan, digests, -(-threads // 2)), ROLES, scans)
+        with _blaming("moving"):
+            masks = (volume for mask in scans[1].masks for volume in mask.read(moving.grid, digests))
+            layers = gather(masks, moving.grid, structures, notes)
+        stored = scans[1].store.attributes if isinstance(scans[1], StoredScan) else {"intensity": "hu", "knots": None}
+        intensity = stored["intensity"], stored["knots"]
+        return Inputs((scans[0].subject, scans[1].subject), fixed, moving, layers, classes, intensity, notes, device)
+
+    @property
+    def subject(self) -> str:
+        return f"{self.subjects[1]} onto {self.subjects[0]}"
+
+    @cached_property
+    def pair(self) -> Pair:
+        pair = Pair.of(self.fixed, self.moving, self.device)
+        if pair.window[1] - pair.window[0] < _NARROWEST_WINDOW_HU:
+            ranges = " and ".join("{:.0f} to {:.0f}".format(*value_range(s.array)) for s in (self.moving, self.fixed))
+            cause = f"their values have too little in common ({ranges} HU)"
+            raise CaseError(self.subject, cause, "Register the original scans, or prepare both with one --intensity.")
+        return self._with_bodies(pair)
+
+    @cached_property
+    def outlines(self) -> Pair:
+        return self._with_bodies(self.pair.narrowed(OUTLINE_WINDOW_HU))
+
+    def _with_bodies(self, pair: Pair) -> Pair:
+        for role, subject, scan in zip(ROLES, self.subjects, (pair.fixed, pair.moving), strict=True):
+            if not scan.ml:
+                raise CaseError(f"{role} {subject}", "it shows no body", _OTHER_SCAN)
+        return pair
+
+
+@contextmanager
+def _blaming(role: str) -> Iterator[None]:
+    try:
+        yield
+    except CaseError as error:
+        raise in_role(role, error) from None
+
+
+def _read(role: str, scan: Scan, digests: Digests, threads: int) -> Volume:
+    with _blaming(role):
+        if min((grid := scan.header()[0]).shape) < _FEWEST_VOXELS:
+            cause = f"it is too thin to fix a rotation ({grid.describe()}; each axis needs {_FEWEST_VOXELS} voxels)"
+            raise CaseError(scan.subject, cause, "Supply the whole volume.")
+        volume = scan.read(digests, threads)
+        if _blankness(*value_range(volume.array)) and (how := _blankness(np.min(volume.array), np.max(volume.array))):
+            raise CaseError(scan.subject, f"it is blank: {how}", _OTHER_SCAN)
+        if not isinstance(scan, StoredScan):  # checked when it was prepared, and perhaps windowed since
+            check_hu(volume.array, scan.subject)
+    return volume
+
+
+def _blankness(low: float, high: float) -> str | None:
+    if low == high:
+        return f"every voxel is {low:g}"
+    return f"no voxel is above {BODY_HU} HU" if high <= BODY_HU else None

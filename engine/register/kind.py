@@ -1,0 +1,56 @@
+"""`register`, as the flow sees it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...storage.cases import Case
+from ...storage.files import Digests
+from ...storage.pairs import PairCase
+from ...storage.store import Store
+from ..flow import Execution, Inspection
+from ..guard import Choice
+from ..hardware import Hardware
+from .execute import execute
+from .inputs import Inputs
+from .options import Options
+from .pairing import chosen_scans, inspect_pair
+from .plan import Plan, peak_bytes, resolve
+from .verify import verify
+
+
+@dataclass(frozen=True)
+class Register:
+    """Its cases are `PairCase`s."""
+
+    options: Options
+    structures: dict[str, int]
+    hardware: Hardware
+
+    @property
+    def identity(self) -> Any:
+        return {**self.options.model_dump(mode="json"), "structures": self.structures}
+
+    def inspect(self, case: Case) -> Inspection:
+        assert isinstance(case, PairCase)
+        return inspect_pair(case, self.options)
+
+    def files(self, case: Case, choice: Choice) -> list[Path]:
+        assert isinstance(case, PairCase)
+        return Case(case.name, chosen_scans(case, choice)).files
+
+    def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
+        assert isinstance(case, PairCase)
+        fixed, moving = scans = chosen_scans(case, choice)
+        hardware = self.hardware
+        hardware.admit(peak_bytes(fixed.header()[0], moving.header()[0], self.options), moving.subject)
+        return Inputs.load(scans, case.classes, self.structures, hardware.device, digests, hardware.threads)
+
+    def resolve(self, inputs: Inputs) -> Plan:
+        return resolve(inputs, self.options, self.structures)
+
+    def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
+        return execute(plan, inputs, store, self.hardware.threads)
+
+    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
+        return verify(plan, inputs, execution, store)

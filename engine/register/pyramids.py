@@ -1,0 +1,157 @@
+"""Two scans at several resolutions, with their bodies, and the points at which they are compared."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Literal
+
+import numpy as np
+
+from ...kernels import sample_image
+from ...kernels.bits import Bits
+from ...kernels.body import BODY_HU, LARGE_SHARE
+from ...kernels.components import Components
+from ...kernels.device import Device, to_host
+from ...kernels.points import BOTH_BODIES, FIXED_BODY, MOVING_BODY, Lattice, Points, scatter
+from ...kernels.pyramid import Level, Window
+from ...kernels.teams import Array
+from ...storage.grid import Grid
+from ...storage.volume import AIR_HU, Volume
+from ..geometry import sampling
+from .poses import move
+
+WINDOW_HU = (AIR_HU, 1000)
+"""Padding counts as air, and metal as bone."""
+FULL, MIDDLE, COARSE = range(3)
+"""The levels. `FULL` is the scan itself, and `MIDDLE` has half the spacing of `COARSE`."""
+FEWEST_POINTS = 200
+_COARSE_VOXELS = 28
+"""Along the side of a cube with the volume of the smaller field of view."""
+_FEWEST_VOXELS = 6
+_RIM_VOXELS = (1.5, 0.75, 0.5)
+"""The rim of each level that is not compared: resampling and smoothing leave it mixed with what is outside."""
+_SKIN = np.array([(z, y, 1) for z in (-1, 0, 1) for y in (-1, 0, 1)])
+_CORNERS = np.array(list(product((0, 1), repeat=3)))
+_TISSUE_POINTS = 2000
+
+Where = Literal["both", "either"]
+
+
+@dataclass(frozen=True)
+class Pyramid:
+    levels: tuple[Level, Level, Level]
+    body: Level
+    """The large pieces of tissue at the `MIDDLE` level, and one voxel around them."""
+    tissue: Array
+    """On the host, the positions of some of the body's voxels, one a row. It is empty if there is no body."""
+    corners: Array
+    """Of the box around the body."""
+    ml: float
+
+    @staticmethod
+    def of(full: Level, coarse_mm: float, window: Window) -> "Pyramid":
+        middle = _shrink(full, coarse_mm / 2, window)
+        threshold = max(BODY_HU, window[0] + 0.1 * (window[1] - window[0]))
+        pieces = Components.of(Bits.above(middle.array, threshold), connectivity=6)
+        sizes = pieces.measure().sizes
+        large = np.flatnonzero(sizes >= max(LARGE_SHARE * sizes.max(), 1))
+        body = pieces.select(large).dilate(_SKIN).unpack()
+        voxels = np.flatnonzero(to_host(body))
+        index = np.column_stack(np.unravel_index(voxels[:: len(voxels) // _TISSUE_POINTS | 1], body.shape))
+        low, high = index.min(axis=0, initial=max(body.shape)) - 0.5, index.max(axis=0, initial=0) + 0.5
+        return Pyramid(
+            (full, middle, _shrink(middle, coarse_mm, window)),
+            Level(body.view(np.uint8), middle.affine),
+            move(middle.affine, index),
+            move(middle.affine, low + _CORNERS * (high - low)),
+            float(len(voxels) * abs(np.linalg.det(middle.affine)) / 1000),
+        )
+
+    @property
+    def landmarks(self) -> Array:
+        """Few enough points of the body to measure the distance between poses by."""
+        return self.tissue[:: len(self.tissue) // 50 | 1]
+
+
+@dataclass(frozen=True)
+class Sample:
+    points: Points
+    fixed_ml: float
+    """The fixed body within both fields of view."""
+    moving_ml: float
+    shared_ml: float
+
+
+@dataclass(frozen=True)
+class Pair:
+    fixed: Pyramid
+    moving: Pyramid
+    window: Window
+    coarse_mm: float
+
+    @staticmethod
+    def of(fixed: Volume, moving: Volume, device: Device) -> "Pair":
+        """Both scans are clipped to the values that they have in common, since one may have been windowed."""
+        lows, highs = zip(WINDOW_HU, value_range(fixed.array), value_range(moving.array), strict=True)
+        return Pair._build(_as_level(fixed, device), _as_level(moving, device), max(lows), min(highs))
+
+    @staticmethod
+    def _build(fixed: Level, moving: Level, low: float, high: float) -> "Pair":
+        side = min(np.cbrt(abs(np.linalg.det(level.affine)) * level.array.size) for level in (fixed, moving))
+        coarse_mm = float(max(side / _COARSE_VOXELS, 2 * fixed.spacing.min(), 2 * moving.spacing.min()))
+        window = low, max(high, low + 1)
+        return Pair(Pyramid.of(fixed, coarse_mm, window), Pyramid.of(moving, coarse_mm, window), window, coarse_mm)
+
+    def narrowed(self, window: Window) -> "Pair":
+        """The same scans, clipped further."""
+        low, high = max(window[0], self.window[0]), min(window[1], self.window[1])
+        return Pair._build(self.fixed.levels[FULL], self.moving.levels[FULL], low, high)
+
+    def reversed(self) -> "Pair":
+        return Pair(self.moving, self.fixed, self.window, self.coarse_mm)
+
+    def sample(self, level: int, pose: Array, count: int, seed: int, where: Where = "both") -> Sample:
+        """Up to about `count` points that lie in both fields of view, and in both bodies or in either."""
+        boxes = np.array([self.fixed.corners, move(np.linalg.inv(pose), self.moving.corners)])
+        lows, highs = boxes.min(axis=1), boxes.max(axis=1)
+        low, high = lows.max(axis=0), highs.min(axis=0)
+        if where == "either":  # along the patient, the shorter body ends where its scan does
+            low[:2], high[:2] = lows.min(axis=0)[:2], highs.max(axis=0)[:2]
+        lattice = Lattice.of(low, high, 3 * count // 2)
+        fixed, moving = ((scan.levels[level], scan.body) for scan in (self.fixed, self.moving))
+        points, bodies = scatter(lattice, fixed, moving, pose, self.window, _RIM_VOXELS[level], seed)
+        counts = np.bincount(to_host(bodies), minlength=BOTH_BODIES + 1) * lattice.cell_ml
+        shared = float(counts[BOTH_BODIES])
+        kept = points.only(bodies == BOTH_BODIES if where == "both" else bodies > 0)
+        return Sample(kept, shared + counts[FIXED_BODY], shared + counts[MOVING_BODY], shared)
+
+    def overlap(self, sample: Sample) -> float:
+        """The share of the smaller body that lies in the other."""
+        return min(sample.shared_ml / min(self.fixed.ml, self.moving.ml), 1.0)
+
+
+def value_range(array: Array) -> Window:
+    """The lowest and highest of some 30,000 voxels."""
+    some = np.ascontiguousarray(
+        array[tuple(slice(None, None, n // cut + 1) for n, cut in zip(array.shape, (16, 16, 128), strict=True))]
+    )
+    return float(some.min()), float(some.max())
+
+
+def _shrink(level: Level, spacing_mm: float, window: Window) -> Level:
+    """Reading is what costs, so of planes and rows that are much closer than the new spacing only some are read."""
+    wanted = np.clip(spacing_mm / level.spacing, 1, np.maximum(np.array(level.array.shape) // _FEWEST_VOXELS, 1))
+    strides = np.maximum(np.floor(wanted / 2 + 0.3), 1).astype(int)
+    strides[2] = 1
+    return level.shrink(np.rint(wanted / strides).astype(int).tolist(), window, strides[:2].tolist())
+
+
+def _as_level(scan: Volume, device: Device) -> Level:
+    """Uneven slices are interpolated to their usual step. Shear needs no correction."""
+    array, grid = device.xp.ascontiguousarray(device.xp.asarray(scan.array)), scan.grid
+    if grid.slices is not None:
+        span, steps = grid.slices[-1] - grid.slices[0], grid.steps
+        count = min(round(span / np.percentile(np.diff(grid.slices), 25)), 4 * grid.shape[0]) + 1
+        steps[:, 0] *= span / (count - 1)
+        grid = Grid.of((count, *grid.shape[1:]), steps, grid.world([0, 0, 0])[0])
+        array = sample_image(array, sampling(scan.grid, grid), outside=AIR_HU)
+    return Level(array, grid.matrix)

@@ -1,0 +1,19 @@
+"""ITK's text format for transforms, which SimpleITK, ANTs and 3D Slicer read."""
+
+from pathlib import Path
+
+from .files import replacing
+from .grid import Array
+
+
+def write_transform(path: Path, pose: Array) -> None:
+    """A 4×4 matrix in LPS millimetres, to the last bit. A file that already holds it is left alone."""
+    numbers = " ".join(map(repr, [*pose[:3, :3].ravel().tolist(), *pose[:3, 3].tolist()]))
+    text = (
+        "#Insight Transform File V1.0\n#Transform 0\nTransform: AffineTransform_double_3_3\n"
+        f"Parameters: {numbers}\nFixedParameters: 0 0 0\n"
+    ).encode()
+    if not (path.is_file() and path.read_bytes() == text):
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as temporary:
+            temporary.write_bytes(text)

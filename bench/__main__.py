@@ -3,9 +3,9 @@ from importlib import import_module
 
 from .measure import heading
 
-SUITES = ("resampling", "cohort", "dicom", "masks")
+SUITES = ("resampling", "cohort", "dicom", "masks", "registration")
 PACKAGES = ("ctprep", "numba", "numpy", "distributed", "SimpleITK", "torch", "nnunetv2", "dcm2niix")
-PACKAGES += ("edt", "connected-components-3d", "scikit-image")
+PACKAGES += ("edt", "connected-components-3d", "scikit-image", "itk-elastix")
 
 parser = argparse.ArgumentParser("python -m bench", description="Time ctprep beside its peers, on the CPU.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")

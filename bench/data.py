@@ -31,16 +31,20 @@ def dicom(name):
     return CACHE / "dicom" / name
 
 
-def series_files(name):
-    series, acquisition, _ = SCANS[name]
-    by_acquisition = defaultdict(list)
+def acquisitions(series, split=True):
+    """The files of each acquisition of a series, from foot to head. Unless `split`, they are all under None."""
+    found = defaultdict(list)
     reader = sitk.ImageFileReader()
     for file in dicom(series).rglob("*.dcm"):
         reader.SetFileName(str(file))
         reader.ReadImageInformation()
-        key = acquisition and reader.GetMetaData("0020|0012").strip()
-        by_acquisition[key].append((reader.GetOrigin()[2], str(file)))
-    return [file for _, file in sorted(by_acquisition[acquisition])]
+        found[reader.GetMetaData("0020|0012").strip() if split else None].append((reader.GetOrigin()[2], str(file)))
+    return {key: [file for _, file in sorted(files)] for key, files in found.items()}
+
+
+def series_files(name):
+    series, acquisition, _ = SCANS[name]
+    return acquisitions(series, split=acquisition is not None)[acquisition]
 
 
 def read(path):

@@ -1,12 +1,15 @@
 """The state machine that takes any kind of job through one case."""
 
+import json
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar, get_type_hints
 
 from pydantic import BaseModel
 
@@ -15,8 +18,9 @@ from ..storage.errors import CaseError, Category
 from ..storage.files import Digests, Fingerprint, digest_json, stamp
 from ..storage.store import Store
 from .guard import AUDIT_FIELDS, Catalog, Choice, guard
+from .hardware import SITE
 from .policies import POLICIES, Policy, View
-from .records import link, unlink, versions
+from .records import link, seal_of, unlink, versions
 from .workspace import Workspace
 
 State = Literal["complete_agent", "complete_fallback", "quarantined", "failed_system", "pending"]
@@ -58,6 +62,8 @@ class Execution:
     notes: tuple[str, ...]
     digests: Digests
     """Of the files written."""
+    signature: dict[str, Any] = field(default_factory=dict)
+    """Results that a replay must reproduce, besides the series, the geometry and the classes."""
 
 
 class Kind(Protocol[Inputs, Plan]):
@@ -76,7 +82,9 @@ class Kind(Protocol[Inputs, Plan]):
         """Read the chosen input and check its quality."""
         ...
 
-    def resolve(self, inputs: Inputs) -> Plan: ...
+    def resolve(self, inputs: Inputs) -> Plan:
+        """Its return annotation says how a frozen plan is read back."""
+        ...
 
     def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution: ...
 
@@ -95,6 +103,8 @@ class Outcome:
     run: dict[str, Any] = field(default_factory=dict)
     """State changes, policy calls and seconds for each stage."""
     resumed: bool = False
+    seal: str = ""
+    """The digest of a complete case's last record."""
 
     @property
     def is_complete(self) -> bool:
@@ -181,9 +191,28 @@ class Flow:
 
     def run(self, workspace: Workspace, case: Case) -> Outcome:
         """Take a case to a final state. Unless it is complete, nothing has been stored."""
-        return self.resume(workspace, case, rehash=True) or self._contain(
-            case, lambda trail, inspection, choice: self._produce(workspace, case, trail, inspection, choice)
-        )
+        return self.resume(workspace, case, rehash=True) or self._settle(case, partial(self._produce, workspace, case))
+
+    def replay(self, original: Workspace, workspace: Workspace, case: Case) -> Outcome:
+        """As `run`, from the choice and plan that `original` froze. No policy is asked, and nothing is recovered."""
+
+        def attempt(trail: Trail, inspection: Inspection) -> Outcome:
+            with trail.stage("guard"):
+                frozen = unlink(original.store(case.name).records)
+                trail.tried, trail.fell_back = frozen["decision"]["tried"], frozen["run"]["state"] != trail.state
+                offered = [*inspection.catalog.excluded, *chain(*inspection.catalog.choices.values())]
+                if any(option not in offered for choice in trail.tried for option in choice.values()):
+                    raise _changed_input()
+                if not Fingerprint(**frozen["execution"]["input"]).matches(self._files(case, trail.tried)):
+                    raise _changed_input()
+                choice = guard(inspection.catalog, frozen["decision"]["choice"])
+            return self._produce(workspace, case, trail, inspection, choice, frozen)
+
+        return self.resume(workspace, case, rehash=True) or self._contain(case, attempt)
+
+    def foresee(self, case: Case) -> Outcome:
+        """Choose as `run` would from the headers alone, and return the choice as the columns."""
+        return self._settle(case, lambda trail, _, choice: Outcome(case.name, trail.state, columns=choice))
 
     def survey(self, measure: Callable[[Any], dict[str, Any]], case: Case) -> Outcome:
         """Choose and load a case as `run` would, store nothing, and return `measure` of it as the columns."""
@@ -191,7 +220,7 @@ class Flow:
         def attempt(trail: Trail, inspection: Inspection, choice: Choice) -> Outcome:
             return Outcome(case.name, trail.state, columns=measure(self.kind.load(case, choice, {})))
 
-        return self._contain(case, attempt)
+        return self._settle(case, attempt)
 
     def resume(self, workspace: Workspace, case: Case, rehash: bool = False) -> Outcome | None:
         """The outcome of a stored case, if it is intact and its settings and input are still the same.
@@ -200,7 +229,7 @@ class Flow:
         """
         store = workspace.store(case.name)
         try:
-            records = unlink(store.records)
+            records = unlink(linked := store.records)
             if case.problem or records["decision"]["key"] != self._key(case, self.kind.inspect(case)):
                 return None
             sources = self._files(case, records["decision"]["tried"])
@@ -208,7 +237,7 @@ class Flow:
                 known = Fingerprint(**records["execution"][name])
                 if not (known.matches(files) if rehash else known.is_untouched(files)):
                     return None
-            return Outcome(**records["run"], resumed=True)
+            return Outcome(**records["run"], resumed=True, seal=seal_of(linked))
         except (OSError, ValueError, LookupError, TypeError, CaseError):
             return None
 
@@ -219,7 +248,13 @@ class Flow:
     def _files(self, case: Case, tried: list[Choice]) -> list[Path]:
         return [file for choice in tried for file in self.kind.files(case, choice) if file.is_file()]
 
-    def _contain(self, case: Case, attempt: Callable[[Trail, Inspection, Choice], Outcome]) -> Outcome:
+    def _settle(self, case: Case, attempt: Callable[[Trail, Inspection, Choice], Outcome]) -> Outcome:
+        def decide(trail: Trail, inspection: Inspection) -> Outcome:
+            return settle(inspection, self.policy, self.recovery, trail, partial(attempt, trail, inspection))
+
+        return self._contain(case, decide)
+
+    def _contain(self, case: Case, attempt: Callable[[Trail, Inspection], Outcome]) -> Outcome:
         """Whatever goes wrong ends as this case's outcome, and stops no other case."""
         trail = Trail()
         try:
@@ -227,68 +262,91 @@ class Flow:
                 raise case.problem
             with trail.stage("inspect"):
                 inspection = self.kind.inspect(case)
-            return settle(inspection, self.policy, self.recovery, trail, lambda c: attempt(trail, inspection, c))
+            return attempt(trail, inspection)
         except CaseError as error:
-            run = {**trail.record("quarantined"), "category": error.category}
-            return Outcome(case.name, "quarantined", error.reason, error.remedy, case.split, run=run)
+            return quarantined(case, error, trail)
         except Exception as error:
             run = {**trail.record("failed_system"), "traceback": traceback.format_tb(error.__traceback__)}
             return failed(case, error, run)
 
     def _produce(
-        self, workspace: Workspace, case: Case, trail: Trail, inspection: Inspection, choice: Choice
+        self,
+        workspace: Workspace,
+        case: Case,
+        trail: Trail,
+        inspection: Inspection,
+        choice: Choice,
+        frozen: dict[str, Any] | None = None,
     ) -> Outcome:
         with trail.stage("load"):
             sources, digests = self._files(case, trail.tried), {}
             stamped = stamp(sources)
             inputs = self.kind.load(case, choice, digests)
-        with trail.stage("resolve"):
-            plan = self.kind.resolve(inputs)
+            read = Fingerprint.of(sources, stamped, digests)
+        if frozen:
+            plan = get_type_hints(self.kind.resolve)["return"].model_validate(frozen["decision"]["plan"])
+        else:
+            with trail.stage("resolve"):
+                plan = self.kind.resolve(inputs)
         with workspace.staging(case.name) as store:
             with trail.stage("execute"):
                 execution = self.kind.execute(plan, inputs, store)
+            columns = {k: v for option in choice.values() for k, v in inspection.columns.get(option, {}).items()}
             with trail.stage("verify"):
                 verification = self.kind.verify(plan, inputs, execution, store)
+                signature, files = _signature(columns, execution, store), store.files
+                written = Fingerprint.of(files, stamp(files), execution.digests)
+                columns |= execution.columns | (_compare(frozen, signature, written) if frozen else {})
             told = [note for option in choice.values() for note in inspection.notes.get(option, ())]
             notes = [*case.notes, *told, *(f"passed over {f}" for f in trail.failures), *execution.notes]
-            columns = {k: v for option in choice.values() for k, v in inspection.columns.get(option, {}).items()}
-            run = trail.record(trail.state)
-            outcome = Outcome(case.name, trail.state, "", "", case.split, notes, columns | execution.columns, run)
+            run = {"case": case.name, "state": trail.state, "split": case.split, "notes": notes, "columns": columns}
+            run["run"] = trail.record(trail.state)
             decision = {"key": self._key(case, inspection), "policy": self.policy.name, "tried": trail.tried}
-            written = store.files
-            fingerprints = {
-                "input": asdict(Fingerprint.of(sources, stamped, digests)),
-                "output": asdict(Fingerprint.of(written, stamp(written), execution.digests)),
-            }
+            decision |= {**trail.audit, "choice": choice, "plan": plan.model_dump(mode="json")}
+            facts = {"input": asdict(read), "output": asdict(written), "predicted_bytes": SITE.get().predicted}
             payloads = {
                 "profile": inspection.profile,
-                "decision": {
-                    **decision,
-                    **trail.audit,
-                    "choice": choice,
-                    "plan": plan.model_dump(mode="json"),
-                },
-                "execution": {**fingerprints, **execution.record},
-                "verification": verification,
-                "run": {key: value for key, value in asdict(outcome).items() if key != "resumed"},
+                "decision": decision,
+                "execution": facts | execution.record,
+                "verification": {**verification, "signature": signature},
+                "run": run,
             }
-            store.write_records(link(payloads))
-        return outcome
+            store.write_records(records := link(payloads))
+        return Outcome(**run, seal=seal_of(records))
+
+
+def _signature(columns: Mapping[str, Any], execution: Execution, store: Store) -> dict[str, Any]:
+    """What a result means, whatever its bits."""
+    grid = store.grid()
+    signature = {**columns, "shape": grid.shape, "affine": grid.affine, "label coverage": execution.signature}
+    return json.loads(json.dumps(signature | {"classes": {layer: store.classes(layer) for layer in store.layers}}))
+
+
+def _compare(frozen: dict[str, Any], signature: dict[str, Any], written: Fingerprint) -> dict[str, str]:
+    expected = frozen["verification"]["signature"]
+    if changed := [name for name in {**expected, **signature} if expected.get(name) != signature.get(name)]:
+        cause = f"the result differs from the original in its {', '.join(changed)}"
+        raise CaseError("replay", cause, "Use the release of ctprep that made the original.", "changed_result")
+    return {"replay": "identical" if written.digest == frozen["execution"]["output"]["digest"] else "same signature"}
+
+
+def _changed_input() -> CaseError:
+    return CaseError("replay", "its input has changed", "Restore the input, or run the job afresh.", "changed_input")
+
+
+def quarantined(case: Case, error: CaseError, trail: Trail | None = None) -> Outcome:
+    run = {**(trail or Trail()).record("quarantined"), "category": error.category}
+    return Outcome(case.name, "quarantined", error.reason, error.remedy, case.split, run=run)
 
 
 def failed(case: Case, error: BaseException, run: dict[str, Any] | None = None) -> Outcome:
     """The outcome of a software or I/O failure. A path in the error is left out: it may name a patient."""
+    reason = f"{type(error).__name__}: {error}"
     remedy = "Run the same command again. If the failure repeats, report it with this case's entry in run.json."
     if isinstance(error, MemoryError):
-        reason, remedy = (
-            "out of memory",
-            "Use fewer --workers or a coarser --spacing, and run the command again.",
-        )
+        reason, remedy = "out of memory", "Set a --memory-limit or use fewer --workers, and run the command again."
     elif isinstance(error, OSError) and error.strerror:
-        reason, remedy = (
-            f"I/O error: {error.strerror}",
-            "Check the disk and its free space, and run the command again.",
-        )
-    else:
-        reason = f"{type(error).__name__}: {error}"
+        reason, remedy = f"I/O error: {error.strerror}", "Check the disk and its free space, and run the command again."
+    elif isinstance(error, TimeoutError):
+        reason, remedy = str(error), "Check that its files can be read, or raise --time-limit; then run it again."
     return Outcome(case.name, "failed_system", reason, remedy, case.split, run=run or {})

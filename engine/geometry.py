@@ -28,9 +28,9 @@ def upright(source: Grid, spacing: ArrayLike) -> Grid:
     return Grid.of(shape, steps, (centres.min(axis=0) + centres.max(axis=0)) / 2 - steps @ (shape - 1) / 2)
 
 
-def covering(target: Grid, source: Grid, box: Box) -> Box:
-    """The voxels of `target` that a box of source voxels can influence."""
-    corners = target.index(source.corners(box, reach=1))
+def covering(target: Grid, source: Grid, box: Box, reach: float = 1) -> Box:
+    """The voxels of `target` nearest to a box of source voxels and `reach` around it: those that it can influence."""
+    corners = target.index(source.corners(box, reach))
     ends = np.clip(np.rint([corners.min(axis=0), corners.max(axis=0)]), 0, np.array(target.shape) - 1).astype(int)
     return tuple(map(slice, ends[0].tolist(), (ends[1] + 1).tolist()))
 

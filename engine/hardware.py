@@ -1,12 +1,20 @@
 """The device, threads and memory that one case may use."""
 
 import importlib
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar
 
 from ..kernels.device import Device, get_device, get_threads
 from ..storage.errors import CaseError
+from ..storage.spill import folder_of, spilling
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 PROCESS_BYTES = 300 * 10**6
 """A worker with its libraries and kernels loaded."""
@@ -20,6 +28,40 @@ def count_gpus() -> int:
         return importlib.import_module("cupy").cuda.runtime.getDeviceCount()
     except (ImportError, RuntimeError):
         return 0
+
+
+class Site:
+    """What the scheduler lends the running task. This one stands for no scheduler at all."""
+
+    memory: int | None = None
+    device_memory: int | None = None
+    predicted: dict[str, int] | None = None
+    """The peaks that the case was last admitted with, for its record."""
+
+    def reserve(self, host_bytes: int, device_bytes: int) -> None:
+        """Wait until the task may hold this much, in place of what it held before."""
+
+    def scratch(self) -> Path | None:
+        """A folder that every worker can reach, and that lasts as long as the task."""
+
+    def spread(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Share out parts of the task. Each may hold as much as the task has reserved."""
+        return list(map(work, items))
+
+
+SITE = ContextVar("site", default=Site())  # noqa: B039
+
+
+def each(array: Any, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Work on parts of a case: here if `array` is in memory, or on any free worker if it is spilled."""
+    if (folder := folder_of(array)) is None:
+        return list(map(work, items))
+    return SITE.get().spread(partial(_spilling, folder, work), items)
+
+
+def _spilling(folder: Path, work: Callable[[Item], Result], item: Item) -> Result:
+    with spilling(folder):
+        return work(item)
 
 
 @dataclass(frozen=True)
@@ -38,7 +80,28 @@ class Hardware:
     def threads(self) -> int:
         return get_threads()
 
+    def device_bytes(self, peak_bytes: int) -> int:
+        """Every array of voxels on the host may have a copy on the GPU."""
+        return peak_bytes - PROCESS_BYTES if self.device_name != "cpu" and count_gpus() else 0
+
+    def holds(self, peak_bytes: int) -> bool:
+        return not self._shortage(peak_bytes)
+
     def admit(self, peak_bytes: int, subject: str) -> None:
-        if self.memory_limit is not None and peak_bytes > self.memory_limit:
-            cause = f"it needs about {peak_bytes // 10**6:,} MB, and the limit is {self.memory_limit // 10**6:,} MB"
-            raise CaseError(subject, cause, "Raise --memory-limit, or choose a coarser --spacing.", "resources")
+        """Wait for the memory that a case is predicted to need, or refuse it if there will never be enough."""
+        if shortage := self._shortage(peak_bytes):
+            raise CaseError(subject, shortage, "Raise --memory-limit, or use a larger machine.", "resources")
+        site, on_device = SITE.get(), self.device_bytes(peak_bytes)
+        site.predicted = {"host": peak_bytes, "device": on_device}
+        site.reserve(peak_bytes - PROCESS_BYTES, on_device)
+
+    def _shortage(self, peak_bytes: int) -> str | None:
+        site = SITE.get()
+        for need, limit, where in (
+            (peak_bytes, self.memory_limit, "memory"),
+            (peak_bytes, site.memory, "memory"),
+            (self.device_bytes(peak_bytes), site.device_memory, "GPU memory"),
+        ):
+            if limit and need > limit:
+                return f"it needs about {need // 10**6:,} MB of {where}, and the limit is {limit // 10**6:,} MB"
+        return None

@@ -1,9 +1,12 @@
 """Whether a volume's values can be Hounsfield units."""
 
+import math
+
 import numpy as np
 
 from ..kernels.teams import Array
 from ..storage.errors import CaseError
+from ..storage.spill import slabs
 from ..storage.volume import AIR_HU
 
 _SAMPLE = 100_000
@@ -13,22 +16,24 @@ _FAT_HU = -20
 
 def check_hu(array: Array, subject: str) -> None:
     """Refuse masks, MR, normalised or windowed images, and stored values that were never rescaled."""
-    flat = array.reshape(-1)
-    sample = flat[:: flat.size // _SAMPLE * 2 + 1]
-    if objection := (_objection(sample) and _objection(flat)) or _raised_within_padding(array, sample):
+    step, plane = math.prod(array.shape) // _SAMPLE * 2 + 1, array.shape[1] * array.shape[2]
+    sample = np.concatenate([array[s].reshape(-1)[-s[0].start * plane % step :: step].copy() for s in slabs(array)])
+    objection = _objection(sample[None, None]) and _objection(array)
+    if objection := objection or _raised_within_padding(array, sample):
         remedy = "Supply the original CT in Hounsfield units. If this is a mask, name or list it as one."
         raise CaseError(subject, f"its values are not HU: {objection}", remedy)
 
 
-def _objection(values: Array) -> str | None:
-    low, high = values.min(), values.max()
+def _objection(array: Array) -> str | None:
+    low, high = min(array[slab].min() for slab in slabs(array)), max(array[slab].max() for slab in slabs(array))
     if low == high:
         return f"every voxel is {low:g}"
     if low > _FAT_HU:
         return f"they run from {low:g} to {high:g}, with no air or fat"
 
     def share(start: float, stop: float) -> float:
-        return np.count_nonzero((values >= start) & (values < stop)) / values.size
+        parts = (array[slab] for slab in slabs(array))
+        return sum(np.count_nonzero((part >= start) & (part < stop)) for part in parts) / math.prod(array.shape)
 
     if share(4000, np.inf) > 0.25 or (share(-np.inf, -4000) > 0.1 and share(-1100, -900) < 0.01):
         return f"they run from {low:g} to {high:g}, far outside the range of tissue"
@@ -41,7 +46,9 @@ def _raised_within_padding(array: Array, sample: Array) -> str | None:
     """Padding that was made air must not pass for the air that the scan itself lacks."""
     if not (sample == AIR_HU).any() or ((sample < -200) & (sample != AIR_HU)).any():
         return None
-    middle = array[(slice(None, None, len(array) // 8 + 1), *(slice(n // 6, n - n // 6) for n in array.shape[1:]))]
+    (depth, *plane) = array.shape
+    inner = [slice(n // 6, n - n // 6) for n in plane]
+    middle = np.concatenate([array[z : z + 1, *inner] for z in range(0, depth, depth // 8 + 1)])
     if middle.min() > -200 and np.count_nonzero(middle > 800) > 0.25 * middle.size:
         return "only its padding is air and most tissue is as dense as bone, so the rescale intercept is wrong"
     return None

@@ -1,5 +1,6 @@
 """Linked records: each names the one before it by digest, so a change to any of them shows."""
 
+import json
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
@@ -18,10 +19,15 @@ def link(payloads: Mapping[str, Any]) -> dict[str, Any]:
     """Chain JSON payloads in the order given."""
     records, previous = {}, None
     for name, payload in payloads.items():
-        record = {"versions": versions(), "previous": previous, "payload": payload}
+        record = {"versions": versions(), "previous": previous, "payload": json.loads(json.dumps(payload))}
         previous = digest_json(record)
         records[name] = {**record, "digest": previous}
     return records
+
+
+def seal_of(records: Mapping[str, Any]) -> str:
+    """The last digest, which stands for the whole chain."""
+    return next((record["digest"] for record in reversed(list(records.values()))), "")
 
 
 def unlink(records: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,15 @@ from ..storage.grid import Array
 _CORNERS = np.array(list(product((0, 1), repeat=3)))
 _SPLINE_REACH = 10
 _RUN_BLOCK = 1 << 20
+
+
+class Wrong(Exception):
+    """What a verifier found."""
+
+
+def require(condition: Any, finding: str) -> None:
+    if not condition:
+        raise Wrong(finding)
 
 
 def depth_inside(index: Array, shape: tuple[int, ...]) -> Array:
@@ -42,7 +52,8 @@ def cubic(array: Array, index: Array) -> tuple[Array, Array]:
     values, spreads = np.empty(len(index)), np.empty(len(index))
     for n, (low, (wz, wy, wx)) in enumerate(zip(np.floor(index).astype(int), weights, strict=True)):
         z, y, x = (mirror[at + offsets + _SPLINE_REACH + 1] for mirror, at in zip(mirrors, low, strict=True))
-        patch = array[z[:, None], y, x.min() : x.max() + 1][..., x - x.min()].astype(float)
+        patch = array[tuple(slice(line.min(), line.max() + 1) for line in (z, y, x))]
+        patch = patch[z - z.min()][:, y - y.min()][..., x - x.min()].astype(float)
         values[n], spreads[n] = patch @ wx @ wy @ wz, np.ptp(patch)
     return values, spreads
 

@@ -15,6 +15,12 @@ _SUFFIX = ".ome.zarr"
 @dataclass(frozen=True)
 class Workspace:
     root: Path
+    lane: str = ""
+    """Tells apart runs that share the folder, so that each sweeps only its own scratch."""
+
+    @property
+    def scratch(self) -> Path:
+        return self.root / ".staging" / self.lane
 
     def store(self, case: str) -> Store:
         return Store(self.root / "cases" / f"{case}{_SUFFIX}")
@@ -25,7 +31,7 @@ class Workspace:
     @contextmanager
     def staging(self, case: str) -> Iterator[Store]:
         """A temporary store that becomes the case's if the block succeeds."""
-        scratch, target = self.root / ".staging" / uuid.uuid4().hex, self.store(case).path
+        scratch, target = self.scratch / uuid.uuid4().hex, self.store(case).path
         try:
             yield Store(scratch / "new")
             target.parent.mkdir(exist_ok=True)
@@ -48,4 +54,4 @@ class Workspace:
 
     def sweep(self) -> None:
         """Remove what an interrupted run left half written."""
-        shutil.rmtree(self.root / ".staging", ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)

@@ -5,13 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..storage.errors import UsageError
+    from .auditing import verify
     from .cohort import Cohort, StoredCase, open_cohort
     from .exporting import export
     from .inspecting import inspect
     from .preparing import prepare
     from .registering import register
+    from .replaying import replay
 
-__all__ = ["Cohort", "StoredCase", "UsageError", "export", "inspect", "open_cohort", "prepare", "register"]
+__all__ = [
+    "Cohort",
+    "StoredCase",
+    "UsageError",
+    "export",
+    "inspect",
+    "open_cohort",
+    "prepare",
+    "register",
+    "replay",
+    "verify",
+]
 
 _HOMES = {
     "Cohort": ".cohort",
@@ -22,6 +35,8 @@ _HOMES = {
     "open_cohort": ".cohort",
     "prepare": ".preparing",
     "register": ".registering",
+    "replay": ".replaying",
+    "verify": ".auditing",
 }
 
 

@@ -4,80 +4,131 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..engine.flow import Flow, Outcome, failed
+from ..engine.flow import Flow, Outcome, failed, quarantined
 from ..engine.workspace import Workspace
 from ..storage.cases import Case, Dataset
 from ..storage.dicom.index import Index
 from ..storage.dicom.privacy import file_tag
 from ..storage.discovery import discover
-from ..storage.errors import UsageError
-from ..storage.files import write_json
+from ..storage.errors import CaseError, UsageError
 from ..storage.ledger import Ledger
 from ..storage.owned import claim
-from ..storage.store import FORMAT_VERSION
 from ..storage.tables import write_table
+from .auditing import check_records
 from .cluster import Runner
-from .cohort import RUN_FILE, Cohort, read_run
+from .cohort import RUN_FILE, SOURCES_FILE, Cohort, read_run, write_run
 from .display import Display
 from .indexing import header_readers
 from .resources import Resources
+from .slurm.state import Chain
 
 _SAVE_SECONDS = 2
 _SAVE_SHARE = 0.02
+
+Work = Callable[[Workspace, Case], Outcome]
+
+ORIGINAL: ContextVar[Cohort | None] = ContextVar("original", default=None)
+"""Set while a job is being replayed from these results."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """How a job's function was called, so that it can be called again."""
+
+    job: str
+    inputs: Mapping[str, str | Path | None] = field(default_factory=dict)
+    """The arguments that are paths. They may name patients, so only sources.csv holds them."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The others that affect the result, as JSON."""
+    surveys: bool = False
+    """Whether the job may go through the cases once before it runs them."""
 
 
 class Batch:
     """One run of one command. Nothing here depends on the kind of job."""
 
-    def __init__(self, job: str, root: Path, runner: Runner, display: Display) -> None:
-        self.workspace, self.runner, self.display = Workspace(root), runner, display
+    def __init__(self, request: Request, root: Path, resources: Resources, display: Display) -> None:
+        self.workspace, self.display, self.request = Workspace(root), display, request
+        self.runner = Runner(resources, display, self.workspace.scratch)
+        self.original = ORIGINAL.get()
         self.outcomes: dict[str, Outcome] = {}
         self.notes: list[str] = []
         self.records: Mapping[str, Any] = {}
-        self._job, self._started = job, time.monotonic()
+        self.started = time.time()
         self._next_save = 0.0
+
+    @property
+    def index(self) -> Index:
+        return Index(Ledger(self.workspace.root / ".cache" / "headers"), header_readers(self.runner, self.display))
 
     def discover(self, source: Path) -> Dataset:
         """Find the cases at `source`, and take over the notes on them."""
-        index = Index(Ledger(self.workspace.root / ".cache" / "headers"), header_readers(self.runner, self.display))
-        dataset = discover(source, index)
+        dataset = self._find(source)
         self.notes += dataset.notes
         return dataset
 
+    def _find(self, source: Path) -> Dataset:
+        return discover(source, self.index)
+
     def enrol(self, cases: Sequence[Case]) -> None:
-        """Make these the cohort's cases, all pending."""
+        """Make these the cohort's cases, all pending. A replay has the original's complete cases instead."""
         self.outcomes = {case.name: Outcome(case.name, "pending", split=case.split) for case in cases}
-        write_table(self.workspace.root / "sources.csv", ["case", "file", "scan", "tag"], _sources(cases))
+        if self.original is not None:
+            gone = CaseError("replay", "its input is gone", "Put the input back, or name its place with --input.")
+            self.outcomes = {
+                case.name: self.outcomes.get(case.name) or quarantined(Case(case.name, (), case.split), gone)  # type: ignore
+                for case in self.original
+            }
+        self.runner.is_lone = len(self.outcomes) == 1
+        inputs = ({"file": os.path.abspath(path), "scan": name} for name, path in self.request.inputs.items() if path)
+        write_table(self.workspace.root / SOURCES_FILE, ["case", "file", "scan", "tag"], chain(inputs, _sources(cases)))
         self.save()
 
     def each(
-        self, title: str, work: Callable[[Case], Outcome], cases: Sequence[Case], peaks: Mapping[str, int]
+        self,
+        title: str,
+        work: Callable[[Case], Outcome],
+        cases: Sequence[Case],
+        peaks: Mapping[str, int],
+        splits: bool = False,
     ) -> Iterator[tuple[Case, Outcome]]:
         """Run `work` on every case, the largest first. `peaks` predicts their memory."""
-        cases = sorted(cases, key=lambda case: -peaks.get(case.name, 0))
-        with self.display.progress(title, len(cases)) as advance:
-            for case, result in self.runner.map(work, cases, peaks.get(cases[0].name, 0) if cases else 0):
-                advance()
-                yield case, failed(case, result) if isinstance(result, Exception) else result
+        return run_cases(self.runner, self.display, title, work, cases, peaks, splits)
 
-    def run(self, title: str, flow: Flow, cases: Sequence[Case], peaks: Mapping[str, int]) -> None:
-        """Bring every pending case to a final state."""
+    def run(
+        self, title: str, flow: Flow, cases: Sequence[Case], peaks: Mapping[str, int], splits: bool = False
+    ) -> None:
+        """Bring every pending case to a final state. With `splits`, some are shared out in slabs."""
         todo = []
         for case in cases:
-            if self.outcomes[case.name].state == "pending":
-                if outcome := flow.resume(self.workspace, case):
+            if case.name in self.outcomes and self.outcomes[case.name].state == "pending":
+                if outcome := self._refusal(case) or flow.resume(self.workspace, case):
                     self.outcomes[case.name] = outcome
                 else:
                     todo.append(case)
         self.save()
-        for _, outcome in self.each(title, partial(flow.run, self.workspace), todo, peaks):
+        work = flow.run if self.original is None else partial(flow.replay, Workspace(self.original.path))
+        for _, outcome in self._produce(title, work, todo, peaks, splits):
             self.report(outcome)
+
+    def _produce(
+        self, title: str, work: Work, cases: Sequence[Case], peaks: Mapping[str, int], splits: bool
+    ) -> Iterator[tuple[Case, Outcome]]:
+        return self.each(title, partial(work, self.workspace), cases, peaks, splits)
+
+    def _refusal(self, case: Case) -> Outcome | None:
+        if self.original is None or not (finding := check_records(self.original[case.name])):
+            return None
+        error = CaseError("replay", finding, "Restore the original folder from a copy.", "changed_plan")
+        return quarantined(case, error)
 
     def report(self, outcome: Outcome) -> None:
         self.outcomes[outcome.case] = outcome
@@ -86,26 +137,38 @@ class Batch:
 
     def finish(self) -> Cohort:
         """Set aside earlier stores that this run does not stand behind."""
-        kept = {name for name, outcome in self.outcomes.items() if outcome.is_complete}
+        kept = {name for name, outcome in self.outcomes.items() if outcome.is_complete or outcome.state == "pending"}
         retired = sum(self.workspace.retire(name) for name in self.workspace.stored_cases() if name not in kept)
         if retired:
             self.notes.append(f"Moved to retired/: {retired} earlier results whose input is gone or now fails.")
-        self.save()
-        return Cohort(self.workspace.root)
+        return Cohort(self.workspace.root, self.save(), list(self.outcomes.values()))
 
-    def save(self) -> None:
+    def save(self) -> dict[str, Any]:
         start, root, outcomes = time.monotonic(), self.workspace.root, self.outcomes.values()
-        run = {"format_version": FORMAT_VERSION, "job": self._job, "seconds": round(start - self._started, 2)}
-        run |= {
-            "notes": self.notes,
-            "records": self.records,
-            "cases": [asdict(outcome) for outcome in outcomes],
-        }
-        write_json(root / RUN_FILE, run)
+        run = {"job": self.request.job, "options": self.request.options, "notes": self.notes, "records": self.records}
+        run["seconds"] = round(time.time() - self.started, 2)
+        write_run(root, run, outcomes)
         extra = dict.fromkeys(column for outcome in outcomes for column in outcome.columns)
         rows = ({**vars(o), **o.columns, "notes": "; ".join(o.notes)} for o in outcomes)
         write_table(root / "cases.csv", ["case", "state", "reason", "remedy", "split", *extra, "notes"], rows)
         self._next_save = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - start) / _SAVE_SHARE)
+        return run
+
+
+def run_cases(
+    runner: Runner,
+    display: Display,
+    title: str,
+    work: Callable[[Case], Outcome],
+    cases: Sequence[Case],
+    peaks: Mapping[str, int],
+    splits: bool,
+) -> Iterator[tuple[Case, Outcome]]:
+    cases = sorted(cases, key=lambda case: -peaks.get(case.name, 0))
+    with display.progress(title, len(cases)) as advance:
+        for case, result in runner.map(work, cases, [peaks.get(case.name, 0) for case in cases], splits):
+            advance()
+            yield case, failed(case, result) if isinstance(result, Exception) else result
 
 
 def _sources(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
@@ -116,18 +179,19 @@ def _sources(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
 
 
 @contextmanager
-def open_batch(job: str, out: str | Path, resources: Resources, progress: bool) -> Iterator[Batch]:
-    root, display = Path(os.path.abspath(out)), Display(progress)
+def holding(batch: Batch) -> Iterator[Batch]:
+    """Be the only writer of a batch's folder, and leave it in order however the run ends."""
+    root = batch.workspace.root
     is_new = not os.path.lexists(root)
-    with claim(root, job):
+    with claim(root, batch.request.job):
         if (root / RUN_FILE).exists():
             read_run(root)  # refuses a newer format
-        batch = Batch(job, root, Runner(resources, display), display)
         batch.workspace.sweep()
         try:
             with batch.runner:
                 yield batch
         except BaseException as error:
+            batch.workspace.sweep()  # on a full disk, this makes room for the tables
             if batch.outcomes:
                 batch.save()
             elif is_new and isinstance(error, UsageError):
@@ -135,3 +199,23 @@ def open_batch(job: str, out: str | Path, resources: Resources, progress: bool) 
             raise
         finally:
             batch.workspace.sweep()
+
+
+@contextmanager
+def _open_here(request: Request, root: Path, resources: Resources, display: Display) -> Iterator[Batch]:
+    Chain(root).refuse_if_alive()
+    with holding(Batch(request, root, resources, display)) as batch:
+        Chain(root).forget()
+        yield batch
+
+
+Opener = Callable[[Request, Path, Resources, Display], AbstractContextManager[Batch]]
+OPENER: ContextVar[Opener] = ContextVar("opener", default=_open_here)
+"""A step on Slurm calls a job's function as a user would, and has it given another kind of batch."""
+
+
+def open_batch(
+    request: Request | str, out: str | Path, resources: Resources, progress: bool
+) -> AbstractContextManager[Batch]:
+    request = Request(request) if isinstance(request, str) else request
+    return OPENER.get()(request, Path(os.path.abspath(out)), resources, Display(progress))

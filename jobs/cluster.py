@@ -1,176 +1,139 @@
 """Run one function over many cases on Dask. Only paths and records travel, never voxels."""
 
 import importlib
-import logging
-import multiprocessing
-import sys
-import tempfile
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from importlib.machinery import ModuleSpec
-from itertools import islice
-from multiprocessing import forkserver
-from typing import Any, TypeVar
+from heapq import nlargest
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
 
-import dask.config
-
-from ..kernels import set_threads
+from ..engine.hardware import PROCESS_BYTES, Item, Result
 from ..storage.errors import UsageError
 from .display import Display
-from .resources import Resources, Team
+from .local import check_alive, local_cluster
+from .resources import DEFAULT_SECONDS, Resources, Team, usable_cores, usable_memory
+from .worker import COMPILING, OVERDUE, Terms, WorkerDied, in_process, on_worker
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_COMPILING = "ctprep-compiling"
 _QUEUED_PER_THREAD = 2
-_LOCAL_SETTINGS = {
-    "distributed.scheduler.allowed-failures": 1,
-    "distributed.scheduler.http.routes": [],
-    "distributed.worker.http.routes": [],
-    "distributed.worker.profile.enabled": False,
-    "distributed.worker.memory.target": False,
-    "distributed.worker.memory.spill": False,
-    "distributed.worker.memory.pause": False,
-    "distributed.nanny.pre-spawn-environ": {},
-}
-
-
-class WorkerDied(Exception):
-    pass
+_LOOK_SECONDS = 2
+_CONNECT_SECONDS = 10
 
 
 class Runner(ExitStack):
-    """A cluster that starts on first use. A lone case needs none, and runs in this process."""
+    """A cluster that starts on first use."""
 
-    def __init__(self, resources: Resources, display: Display) -> None:
+    def __init__(self, resources: Resources, display: Display, scratch: Path | None = None) -> None:
         super().__init__()
+        self.is_lone = False
+        """Set for a run of one case. Nothing else can be hurt by it, so it needs no cluster."""
         self._resources, self._display = resources, display
+        self._memory = None if resources.scheduler else usable_memory()
+        seconds, memory = resources.time_limit or DEFAULT_SECONDS, resources.memory_limit or self._memory
+        self._terms = Terms(1, scratch, seconds, memory, resources.device != "cpu")
         self._client: Any = None
-        self._kernel_threads = 1
         self._team: Team | None = None
+        self._events: SimpleQueue[tuple[str, bool]] = SimpleQueue()
+        """The key of each task that has ended, and whether it ran out of time."""
         self._running = self.enter_context(ExitStack())
 
     def map(
-        self, work: Callable[[Item], Result], items: Sequence[Item], peak_bytes: int = 0
+        self, work: Callable[[Item], Result], items: Sequence[Item], peaks: Sequence[int] = (), splits: bool = False
     ) -> Iterator[tuple[Item, Result | Exception]]:
-        """Yield each item with its result, or with what stopped it, as they finish."""
+        """Start the items in order, and yield each with its result or with what stopped it.
+
+        `peaks` predicts each one's memory. With `splits`, some will share out their work.
+        """
         resources = self._resources
-        if not items:
-            return
-        if len(items) == 1 and not (self._client or resources.scheduler or resources.memory_limit):
-            with _on_compiling(self._display.compiling):
-                yield items[0], work(items[0])
-            return
-        self._ensure(resources.team(len(items), peak_bytes))
-        distributed = importlib.import_module("distributed")
-        waiting, running, finished = iter(items), {}, distributed.as_completed(loop=self._client.loop)
+        if self.is_lone and not (self._client or resources.scheduler or resources.memory_limit or resources.time_limit):
+            yield from ((item, in_process(self._terms, work, item, self._display.compiling)) for item in items)
+        elif items:
+            self._ensure(resources.team(max(len(items), splits * (resources.workers or usable_cores()))))
+            yield from self._without_blame(work, list(zip(items, peaks or [0] * len(items), strict=True)))
 
-        def submit(count: int) -> None:
-            for item in islice(waiting, count):
-                task = partial(_on_worker, self._kernel_threads, work, item)
-                future = self._client.submit(task, key=f"ctprep-{uuid.uuid4().hex}")
-                running[future.key] = item
-                finished.add(future)
+    def _without_blame(
+        self, work: Callable[[Item], Result], tasks: list[tuple[Item, int]]
+    ) -> Iterator[tuple[Item, Result | Exception]]:
+        """A dying worker takes innocent tasks with it. They run again, and only one that dies alone is blamed."""
+        for alone in (False, False, True, True):
+            suspects = []
+            for task, result in self._stream(work, deque(tasks), alone):
+                suspects.append(task) if isinstance(result, WorkerDied) else (yield task[0], result)
+            tasks = suspects
+        yield from ((item, WorkerDied()) for item, _ in tasks)
 
-        slots = 0
-        while True:
-            if len(running) <= slots:  # a user's cluster can grow
-                slots = max(sum(self._client.nthreads().values()), 1)
-                submit(_QUEUED_PER_THREAD * slots - len(running))
-            if not running:
-                return
-            future = next(finished)
-            item = running.pop(future.key)
-            submit(1)
+    def _stream(
+        self, work: Callable[[Item], Result], waiting: deque[tuple[Item, int]], alone: bool
+    ) -> Iterator[tuple[tuple[Item, int], Result | Exception]]:
+        running: dict[str, tuple[Any, tuple[Item, int]]] = {}
+        slots = self._slots() if waiting else 0
+        while waiting or running:
+            while waiting and len(running) < (1 if alone else _QUEUED_PER_THREAD * slots):
+                if running and not self._fit([waiting[0][1], *(peak for _, (_, peak) in running.values())], slots):
+                    break
+                task = waiting.popleft()
+                call, key = partial(on_worker, self._terms, work, task[0]), f"ctprep-{uuid.uuid4().hex}"
+                running[key] = self._client.submit(call, key=key), task
+                running[key][0].add_done_callback(lambda future: self._events.put((future.key, False)))
             try:
-                result = future.result()
-            except distributed.KilledWorker:
-                result = WorkerDied("its worker process died twice, perhaps for lack of memory")
-            except Exception as error:
-                result = error
+                key, is_overdue = self._events.get(timeout=_LOOK_SECONDS)
+            except Empty:
+                key, is_overdue = "", False
+            if not key or len(waiting) % 32 == 1:  # a cluster can grow, or die
+                slots = self._slots()
+            if key in running:
+                future, task = running.pop(key)
+                yield task, self._result(future, is_overdue)
+
+    def _slots(self) -> int:
+        if self._team:
+            check_alive(self._client.cluster)
+            return self._team.processes * self._team.cases_each
+        if self._client.status != "running":
+            raise ConnectionError(f"the Dask scheduler at {self._resources.scheduler} has gone")
+        if not (threads := sum(self._client.nthreads().values())):
+            self._display.once("Waiting for workers to join the Dask cluster.")
+        return max(threads, 1)
+
+    def _fit(self, peaks: list[int], slots: int) -> bool:
+        """Whether this machine holds the largest of these tasks at once. Each worker also guards its own limit."""
+        if self._memory is None or self._team is None:
+            return True
+        voxels = sum(max(peak - PROCESS_BYTES, 0) for peak in nlargest(slots, peaks))
+        return voxels + self._team.processes * PROCESS_BYTES <= self._memory
+
+    def _result(self, future: Any, is_overdue: bool) -> Any:
+        try:
+            if is_overdue:
+                future.cancel()
+                return TimeoutError(f"it was stopped after the time limit of {self._terms.seconds:g} s")
+            return future.result()
+        except importlib.import_module("distributed").KilledWorker:
+            return WorkerDied()
+        except Exception as error:
+            self._slots()
+            return error
+        finally:
             future.release()
-            yield item, result
 
     def _ensure(self, team: Team) -> None:
         """Keep the cluster that is running, unless this step needs a local one of another size."""
         if self._client and (self._resources.scheduler or team == self._team):
             return
         self._running.close()
-        if self._resources.scheduler:
-            target = self._resources.scheduler
-        else:
-            target = self._running.enter_context(_local_cluster(self._resources, team))
-            self._team, self._kernel_threads = team, team.kernel_threads
+        if not (target := self._resources.scheduler):
+            target = self._running.enter_context(local_cluster(self._resources, team))
+            self._team, self._terms = team, replace(self._terms, kernel_threads=team.kernel_threads)
         try:
-            client = importlib.import_module("distributed").Client(target, set_as_default=False)
+            connect = importlib.import_module("distributed").Client
+            client = connect(target, set_as_default=False, timeout=_CONNECT_SECONDS)
         except (OSError, ValueError) as error:
             raise UsageError(f"No Dask scheduler answers at {target} ({error}). Check --scheduler.") from None
         self._running.callback(client.close)
-        client.subscribe_topic(_COMPILING, lambda _: self._display.compiling())
+        client.subscribe_topic(COMPILING, lambda _: self._display.compiling())
+        client.subscribe_topic(OVERDUE, lambda event: self._events.put((event[1], True)))
         self._client = client
-
-
-@contextmanager
-def _local_cluster(resources: Resources, team: Team) -> Iterator[Any]:
-    on_gpu = resources.device == "cuda"
-    if not on_gpu:  # the fork server loads our libraries while this process loads Dask's
-        multiprocessing.set_forkserver_preload([f"{__package__}.preload"])
-        forkserver.ensure_running()
-    distributed = importlib.import_module("distributed")
-    settings = {
-        **_LOCAL_SETTINGS,
-        "distributed.worker.multiprocessing-method": "spawn" if on_gpu else "forkserver",
-    }
-    start = importlib.import_module("dask_cuda").LocalCUDACluster if on_gpu else distributed.LocalCluster
-    with (
-        dask.config.set(settings),
-        _main_left_alone(),
-        tempfile.TemporaryDirectory(prefix="ctprep-") as scratch,
-        start(
-            n_workers=team.processes,
-            threads_per_worker=team.cases_each,
-            memory_limit=resources.memory_limit or 0,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            local_directory=scratch,
-            silence_logs=logging.CRITICAL,
-        ) as cluster,
-    ):
-        yield cluster
-
-
-@contextmanager
-def _main_left_alone() -> Iterator[None]:
-    """Keep workers from running the user's script again, so that it needs no `__main__` guard."""
-    main = sys.modules["__main__"]
-    spec, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
-    try:
-        yield
-    finally:
-        main.__spec__ = spec
-
-
-@contextmanager
-def _on_compiling(notify: Callable[[], object]) -> Iterator[None]:
-    def intercept(_: logging.LogRecord) -> bool:
-        notify()
-        return False
-
-    log = logging.getLogger("ctprep.kernels")
-    log.setLevel(logging.INFO)
-    log.addFilter(intercept)
-    try:
-        yield
-    finally:
-        log.removeFilter(intercept)
-
-
-def _on_worker(kernel_threads: int, work: Callable[[Item], Result], item: Item) -> Result:
-    set_threads(kernel_threads)
-    worker = importlib.import_module("distributed").get_worker()
-    with _on_compiling(lambda: worker.log_event(_COMPILING, {})):
-        return work(item)

@@ -1,9 +1,11 @@
 """Read an output folder."""
 
 import importlib
+import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,20 @@ from ..engine.flow import Outcome
 from ..engine.records import unlink
 from ..engine.workspace import Workspace
 from ..storage.errors import UsageError
-from ..storage.files import read_json
+from ..storage.files import read_json, replacing
 from ..storage.grid import Array
-from ..storage.store import MAIN_LAYER, Store, check_format
+from ..storage.store import FORMAT_VERSION, MAIN_LAYER, Store, check_format, derived_layer
+from .slurm.state import Chain
 
-RUN_FILE = "run.json"
+RUN_FILE, SOURCES_FILE = "run.json", "sources.csv"
+
+
+def write_run(root: Path, run: Mapping[str, Any], outcomes: Iterable[Outcome]) -> None:
+    """A case a line, so that the text is never held whole."""
+    with replacing(root / RUN_FILE) as temporary, temporary.open("w", encoding="utf-8") as file:
+        file.write(json.dumps({"format_version": FORMAT_VERSION, **run}, indent=1)[:-2] + ',\n "cases": [')
+        file.writelines(f"{',' * bool(n)}\n  {json.dumps(vars(outcome))}" for n, outcome in enumerate(outcomes))
+        file.write("\n ]\n}\n")
 
 
 def read_run(root: Path) -> dict[str, Any]:
@@ -39,6 +50,7 @@ class StoredCase:
     name: str
     split: str
     store: Store
+    seal: str
 
     @property
     def path(self) -> Path:
@@ -78,27 +90,52 @@ class StoredCase:
 
     def mask(self, name: str | int) -> Array:
         """One whole class as booleans, by name or value, including voxels that it shares with another."""
-        for layer in reversed(self.store.layers):
-            for value, known in self.store.classes(layer).items():
-                if name in (value, known):
-                    return np.equal(self.store.read(layer).array, value)
+        value = self._value(name)
+        return np.equal(self.store.read(self.store.layer_of(value)).array, value)
+
+    def distance(self, name: str | int) -> Any:
+        """A class's signed distance map in millimetres, negative inside, if `prepare` was asked for it."""
+        return self._derived("distance", name)
+
+    def instances(self, name: str | int) -> Any:
+        """A class's connected pieces, numbered from 1, if `prepare` was asked for them."""
+        return self._derived("instances", name)
+
+    def _derived(self, kind: str, name: str | int) -> Any:
+        if not self.store.array_path(layer := derived_layer(kind, self._value(name))).exists():
+            raise KeyError(f"{self.name} has no {kind} of {name!r}; prepare it with --{kind.rstrip('s')}s {name}")
+        return self.layer(layer)
+
+    def _value(self, name: str | int) -> int:
+        for value, known in self.classes.items():
+            if name in (value, known):
+                return value
         raise KeyError(f"{self.name} has no class {name!r}; it has {', '.join(self.classes.values()) or 'none'}")
 
 
 class Cohort:
     """An output folder. It iterates over its complete cases, and gives one by name or position."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(
+        self, path: str | Path, run: dict[str, Any] | None = None, outcomes: list[Outcome] | None = None
+    ) -> None:
         self.path = Path(path).absolute()
-        run = read_run(self.path)
+        run = run or read_run(self.path)
         self.job: str = run["job"]
+        self.options: dict[str, Any] = run["options"]
         self.seconds: float = run["seconds"]
         self.notes: list[str] = run["notes"]
-        self.records = unlink(run["records"])
-        self.outcomes = [Outcome(**entry) for entry in run["cases"]]
+        try:
+            self.records = unlink(run["records"])
+        except ValueError as error:
+            raise UsageError(f"In {self.path / RUN_FILE}, {error}. Restore it, or run the command again.") from None
+        if outcomes is None:
+            entries = chain(run["cases"], Chain(self.path).outcomes("partitions"))
+            outcomes = list({entry["case"]: Outcome(**entry) for entry in entries}.values())
+        self.outcomes = outcomes
         """Every case, whatever its state."""
         store = Workspace(self.path).store
-        self._cases = [StoredCase(o.case, o.split, store(o.case)) for o in self.outcomes if o.is_complete]
+        self._cases = [StoredCase(o.case, o.split, store(o.case), o.seal) for o in self.outcomes if o.is_complete]
         self._by_name = {case.name: case for case in self._cases}
 
     def __len__(self) -> int:

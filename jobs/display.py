@@ -14,12 +14,15 @@ _LOG_SECONDS = 10
 class Display:
     def __init__(self, enabled: bool) -> None:
         self._console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False, soft_wrap=True)
-        self._said_compiling = False
+        self._said: set[str] = set()
+
+    def once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._console.print(text)
 
     def compiling(self) -> None:
-        if not self._said_compiling:
-            self._said_compiling = True
-            self._console.print("Compiling kernels for this machine. Later runs load them from disk.")
+        self.once("Compiling kernels for this machine. Later runs load them from disk.")
 
     @contextmanager
     def progress(self, title: str, total: int, unit: str = "cases") -> Iterator[Callable[..., None]]:

@@ -10,14 +10,14 @@ from ..engine.prepare.kind import Prepare
 from ..engine.prepare.options import Options
 from ..engine.prepare.plan import keeps_voxels, uncropped
 from ..engine.prepare.recipe import is_calibrated, patch_size, resolve_spacing
-from ..engine.series import candidates, every_series
+from ..engine.series import candidates, chosen, every_series
 from ..storage.cases import Case, ImageFile, Scan
 from ..storage.dicom.index import Index
 from ..storage.discovery import discover
 from .cluster import Runner
 from .display import Display
 from .indexing import header_readers
-from .preparing import Preview
+from .preparing import Preview, decide
 from .resources import Resources
 
 # From the cohort benchmark. They are meant to be right within a factor of two.
@@ -59,34 +59,37 @@ def inspect(input: str | Path, *, paths: bool = False, progress: bool = True, **
         dataset = discover(Path(input), Index(spread=header_readers(runner, display)))
     dataset = every_series(dataset, asked.wish) if asked.all_series else dataset
     kind = Prepare(dataset.structure_values(), resources.hardware, asked.wish)
-    preview = Preview.of(dataset, asked, kind)
-    spacing = resolve_spacing(asked, preview.choice, preview.profile) if preview.grids else None
-    calibrated = is_calibrated(asked, preview.choice)
-    surveyed = calibrated or preview.choice["geometry"] == "planner_isotropic"
+    preview = Preview.of(dataset, kind)
+    choice = decide(asked, preview.profile)[0]
+    spacing = resolve_spacing(asked, choice, preview.profile) if preview.scans else None
+    calibrated = is_calibrated(asked, choice)
+    surveyed = calibrated or choice["geometry"] == "planner_isotropic"
     rows, seconds, disk = [], 0.0, 0.0
     for case in dataset.cases:
         row: dict[str, Any] = {"case": case.name, "split": case.split}
+        outcome = Flow(kind, POLICIES[asked.policy]).foresee(case)
+        taken = chosen(case, outcome.columns) if outcome.is_complete else None
         if any(not isinstance(scan, ImageFile) for scan in case.scans):
-            row["candidates"] = _candidates(kind, case, preview.scans.get(case.name), paths)
-        if spacing and (grid := preview.grids.get(case.name)):
-            target, masks = uncropped(grid, spacing), preview.scans[case.name].masks
+            row["candidates"] = _candidates(kind, case, taken, paths)
+        if spacing and taken:
+            grid, masks = taken.header()[0], taken.masks
+            target = uncropped(grid, spacing)
             row |= {"source": grid.describe(), "target": target.describe()}
             row["masks"] = sum(max(len(mask.structures), 1) for mask in masks)
             reads = 2 if surveyed and case.split == "train" else 1
             seconds += reads * grid.voxels * _SOURCE_VOXEL_SECONDS + target.voxels * _TARGET_VOXEL_SECONDS
-            is_int16 = preview.choice["intensity"] == "hu" and keeps_voxels(grid, spacing)
+            is_int16 = choice["intensity"] == "hu" and keeps_voxels(grid, spacing)
             disk += target.voxels * (2 if is_int16 else 4) * _COMPRESSED_SHARE
         else:
-            outcome = Flow(kind, POLICIES[asked.policy]).survey(lambda _: {}, case)
             row |= {"reason": outcome.reason, "remedy": outcome.remedy}
         rows.append(row)
-    memory = max(preview.peaks(spacing).values(), default=0)
-    team = resources.team(len(rows), memory)
+    memory = max(preview.peaks(kind, spacing)[0].values(), default=0)
+    team = resources.team(len(rows))
     return Forecast(
         cases=rows,
         notes=dataset.notes,
         policy=asked.policy,
-        choice=preview.choice,
+        choice=choice,
         spacing=spacing,
         patch_size=patch_size(spacing) if isinstance(spacing, float) else None,
         calibrated=calibrated,

@@ -1,31 +1,39 @@
 """`prepare`: survey the training cases, freeze one recipe, and run every case."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from ..engine.flow import Flow, Outcome, Recovery, Trail, settle
 from ..engine.geometry import spacing_zyx
 from ..engine.guard import Choice
-from ..engine.policies import POLICIES, Policy
+from ..engine.policies import POLICIES
 from ..engine.prepare.inputs import survey
 from ..engine.prepare.kind import Prepare
 from ..engine.prepare.options import Options
-from ..engine.prepare.plan import peak_bytes, uncropped
-from ..engine.prepare.recipe import Profile, inspect_cohort, is_calibrated, patch_size, resolve_recipe
+from ..engine.prepare.recipe import (
+    Profile,
+    Recipe,
+    class_names,
+    class_values,
+    inspect_cohort,
+    is_calibrated,
+    patch_size,
+    resolve_recipe,
+)
 from ..engine.records import link, versions
-from ..engine.series import chosen, every_series
+from ..engine.series import candidates, every_series
 from ..storage.cases import Case, Dataset, Scan
-from ..storage.errors import CaseError
+from ..storage.errors import CaseError, UsageError
 from ..storage.files import digest_json, stamp
-from ..storage.grid import Grid
 from ..storage.ledger import Ledger
-from .batch import Batch, open_batch
-from .cohort import Cohort
+from .batch import ORIGINAL, Batch, Request, open_batch
+from .cohort import Cohort, read_run
 from .resources import Resources
 
 
@@ -42,9 +50,13 @@ def prepare(
     calibration: bool = True,
     phase: str | int | None = None,
     all_series: bool = False,
+    distances: str | Sequence[str | int] | None = None,
+    instances: str | Sequence[str | int] | None = None,
+    recipe: str | Path | None = None,
     device: str = "auto",
     workers: int | None = None,
     memory_limit: int | str | None = None,
+    time_limit: float | str | None = None,
     scheduler: str | None = None,
     progress: bool = True,
 ) -> Cohort:
@@ -65,87 +77,134 @@ def prepare(
         calibration=calibration,
         phase=phase,
         all_series=all_series,
+        distances=distances,
+        instances=instances,
     )
-    resources = Resources.parse(device, workers, memory_limit, scheduler)
-    with open_batch("prepare", out, resources, progress) as batch:
+    resources = Resources.parse(device, workers, memory_limit, scheduler, time_limit)
+    frozen = ORIGINAL.get() if recipe is None else _frozen(recipe)
+    options = options if frozen is None else options.under(Options.model_validate(frozen.options))
+    request = Request("prepare", {"input": input}, options.model_dump(mode="json"), surveys=frozen is None)
+    with open_batch(request, out, resources, progress) as batch:
         dataset = batch.discover(Path(input))
         dataset = every_series(dataset, options.wish) if options.all_series else dataset
-        batch.enrol(dataset.cases)
-        _run(batch, dataset, options, Prepare(dataset.structure_values(), resources.hardware, options.wish))
+        kind = Prepare(dataset.structure_values(), resources.hardware, options.wish)
+        if frozen is None:
+            class_values([*options.distances, *options.instances], class_names(dataset.classes, kind.structures))
+            _run(batch, dataset, options, kind)
+        else:
+            _run_frozen(batch, dataset, options, kind, frozen)
         return batch.finish()
 
 
 @dataclass(frozen=True)
 class Preview:
-    """What the headers say, before any voxel is read."""
+    """What the headers say, before any voxel is read. No policy is asked."""
 
     scans: dict[str, Scan]
-    """The scan that each usable case would start with."""
-    grids: dict[str, Grid]
+    """The best scan of each usable case."""
     profile: Profile
-    choice: Choice
-    trail: Trail
 
     @staticmethod
-    def of(dataset: Dataset, options: Options, kind: Prepare) -> "Preview":
-        scans, grids, profile, trail = {}, {}, Profile(), Trail()
+    def of(dataset: Dataset, kind: Prepare) -> "Preview":
+        scans, profile = {}, Profile()
         for case in dataset.cases:
-            if scan := _first_choice(kind, POLICIES[options.policy], case):
-                scans[case.name] = scan
-                grids[case.name] = grid = scan.header()[0]
-                if case.split == "train":
-                    profile.add({"spacing": spacing_zyx(grid).tolist()})
-        choice = settle(inspect_cohort(options, profile), POLICIES[options.policy], Recovery(), trail, lambda c: c)
-        return Preview(scans, grids, profile, choice, trail)
+            with suppress(CaseError, OSError):
+                if not case.problem and (ranked := kind.inspect(case).catalog.choices["series"]):
+                    scans[case.name] = scan = candidates(case)[ranked[0]]
+                    if case.split == "train":
+                        profile.add({"spacing": spacing_zyx(scan.header()[0]).tolist()})
+        return Preview(scans, profile)
 
-    def peaks(self, spacing: float | Literal["native"] | None) -> dict[str, int]:
-        """Each case's memory: to prepare it at `spacing` or, with None, to survey it."""
-        return {name: peak_bytes(g, uncropped(g, spacing) if spacing else None) for name, g in self.grids.items()}
+    def peaks(self, kind: Prepare, spacing: float | Literal["native"] | None) -> tuple[dict[str, int], bool]:
+        """Each case's memory, to prepare it at `spacing` or with None to survey it; and whether any is spilled."""
+        peaks, splits = {}, False
+        for name, scan in self.scans.items():
+            with suppress(CaseError, OSError):
+                peaks[name], is_spilled = kind.peak(scan, spacing)
+                splits |= is_spilled
+        return peaks, splits
 
 
-def _first_choice(kind: Prepare, policy: Policy, case: Case) -> Scan | None:
-    try:
-        return None if case.problem else settle(kind.inspect(case), policy, Recovery(), Trail(), partial(chosen, case))
-    except (CaseError, OSError):
-        return None
+def decide(options: Options, profile: Profile) -> tuple[Choice, Trail]:
+    trail = Trail()
+    return settle(inspect_cohort(options, profile), POLICIES[options.policy], Recovery(), trail, lambda c: c), trail
 
 
 def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare) -> None:
-    flow = Flow(kind, POLICIES[options.policy])
-    preview = Preview.of(dataset, options, kind)
-    profile, choice = preview.profile, preview.choice
+    earlier = _earlier_recipe(batch.workspace.root)
+    batch.enrol(dataset.cases)
+    flow, preview = Flow(kind, POLICIES[options.policy]), Preview.of(dataset, kind)
+    profile, (choice, trail) = preview.profile, decide(options, preview.profile)
     if is_calibrated(options, choice) or choice["geometry"] == "planner_isotropic":
-        training = [case for case in dataset.cases if case.split == "train" or case.name not in preview.grids]
-        profile = _survey(batch, flow, options, training, preview.peaks(None))
+        training = [case for case in dataset.cases if case.split == "train" or case.name not in preview.scans]
+        profile = _survey(batch, flow, options, training, *preview.peaks(kind, None))
         if not any(outcome.state == "pending" for outcome in batch.outcomes.values()):
             return
     recipe = resolve_recipe(options, choice, profile, dataset.classes, kind.structures)
     typical = np.median(profile.spacings or [[1.0] * 3], axis=0) if recipe.spacing == "native" else recipe.spacing
-    decision = {"policy": options.policy, "choice": choice, **preview.trail.audit}
-    decision |= {"run": preview.trail.record(preview.trail.state), "patch_size": patch_size(typical)}
+    decision = {"policy": options.policy, "choice": choice, **trail.audit}
+    decision |= {"run": trail.record(trail.state), "patch_size": patch_size(typical)}
     decision["recipe"] = recipe.model_dump(mode="json")
     batch.records = link({"profile": inspect_cohort(options, profile).profile, "decision": decision})
-    flow = replace(flow, kind=replace(kind, recipe=recipe))
-    batch.run("Preparing", flow, dataset.cases, preview.peaks(recipe.spacing))
+    if earlier and earlier[0] == batch.request.options and earlier[1]["knots"] != decision["recipe"]["knots"]:
+        batch.notes.append(
+            "The training cases changed the recipe, so every case was redone. --recipe OUT prevents that."
+        )
+    kind = replace(kind, recipe=recipe)
+    batch.run("Preparing", replace(flow, kind=kind), dataset.cases, *preview.peaks(kind, recipe.spacing))
 
 
-def _survey(batch: Batch, flow: Flow, options: Options, cases: Sequence[Case], peaks: dict[str, int]) -> Profile:
+def _earlier_recipe(root: Path) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """The options and the recipe of the run before."""
+    with suppress(UsageError, LookupError):
+        run = read_run(root)
+        return run["options"], run["records"]["decision"]["payload"]["recipe"]
+    return None
+
+
+def _frozen(folder: str | Path) -> Cohort:
+    cohort = Cohort(folder)
+    if cohort.job != "prepare" or not cohort.recipe:
+        raise UsageError(f"{cohort.path} has no recipe. Name the OUT folder of a prepare run that has finished.")
+    return cohort
+
+
+def _run_frozen(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, frozen: Cohort) -> None:
+    recipe = Recipe.model_validate(frozen.recipe).extended(dataset.classes, kind.structures)
+    decision = frozen.records["decision"] | {"recipe": recipe.model_dump(mode="json")}
+    batch.records = link(frozen.records | {"decision": decision})
+    batch.enrol(dataset.cases)
+    kind = replace(kind, recipe=recipe, structures=recipe.structures)
+    peaks = Preview.of(dataset, kind).peaks(kind, recipe.spacing)
+    batch.run("Preparing", Flow(kind, POLICIES[options.policy]), dataset.cases, *peaks)
+
+
+def _survey_key(flow: Flow, options: Options, case: Case) -> str:
+    masks = [[mask.structures for mask in scan.masks] for scan in case.scans]
+    files = stamp(file for file in case.files if file.exists())
+    return digest_json([versions()["ctprep"], flow.policy.name, asdict(options.wish), files, masks])
+
+
+def _survey_case(flow: Flow, options: Options, case: Case) -> Outcome:
+    """The key is taken first, so that a file which changes meanwhile is read again next time."""
+    key = _survey_key(flow, options, case)
+    return replace(flow.survey(survey, case), seal=key)
+
+
+def _survey(
+    batch: Batch, flow: Flow, options: Options, cases: Sequence[Case], peaks: dict[str, int], splits: bool
+) -> Profile:
     """Read the voxels of each case that has not been read before. One that fails stays out of the profile."""
-    ledger, profile = Ledger(batch.workspace.root / ".cache" / "survey"), Profile()
-    keys, todo = {}, []
+    ledger, profile, todo = Ledger(batch.workspace.root / ".cache" / "survey"), Profile(), []
     for case in cases:
-        masks = [[mask.structures for mask in scan.masks] for scan in case.scans]
-        files = stamp(file for file in case.files if file.exists())
-        keys[case.name] = digest_json([versions()["ctprep"], flow.policy.name, asdict(options.wish), files, masks])
-        if not case.problem and (known := ledger.get(keys[case.name])):
+        if not case.problem and (known := ledger.get(_survey_key(flow, options, case))):
             profile.add(known)
         else:
             todo.append(case)
-    outcome: Outcome
-    for case, outcome in batch.each("Surveying", partial(flow.survey, survey), todo, peaks):
+    for case, outcome in batch.each("Surveying", partial(_survey_case, flow, options), todo, peaks, splits):
         if not outcome.is_complete:
-            batch.report(outcome)
+            batch.report(replace(outcome, seal=""))
         elif case.split == "train":
-            ledger.put(keys[case.name], outcome.columns)
+            ledger.put(outcome.seal, outcome.columns)
             profile.add(outcome.columns)
     return profile

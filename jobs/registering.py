@@ -15,14 +15,11 @@ from ..engine.register.pairing import every_phase, first_choice
 from ..engine.register.plan import peak_bytes
 from ..engine.workspace import Workspace
 from ..storage.cases import Dataset
-from ..storage.dicom.index import Index
 from ..storage.errors import UsageError
-from ..storage.ledger import Ledger
-from ..storage.pairs import PairCase, pair_up, read_pairs
+from ..storage.pairs import ROLES, PairCase, pair_up, read_pairs
 from ..storage.transforms import write_transform
-from .batch import Batch, open_batch
+from .batch import Batch, Request, open_batch
 from .cohort import Cohort
-from .indexing import header_readers
 from .resources import Resources
 
 _NO_OTHER_SERIES = Recovery(replan=False, fallback=False)
@@ -45,6 +42,7 @@ def register(
     device: str = "auto",
     workers: int | None = None,
     memory_limit: int | str | None = None,
+    time_limit: float | str | None = None,
     scheduler: str | None = None,
     progress: bool = True,
 ) -> Cohort:
@@ -65,8 +63,10 @@ def register(
         spacing=spacing,
         interpolation=interpolation,
     )
-    resources = Resources.parse(device, workers, memory_limit, scheduler)
-    with open_batch("register", root, resources, progress) as batch:
+    resources = Resources.parse(device, workers, memory_limit, scheduler, time_limit)
+    inputs = dict(zip(ROLES if pairs is None else ["pairs"], sources, strict=True))
+    request = Request("register", {**inputs, "labels": labels}, options.model_dump(mode="json"))
+    with open_batch(request, root, resources, progress) as batch:
         dataset, has_template = _discover(batch, sources, None if labels is None else _absolute(labels), options)
         if options.patients == "auto":
             options = options.model_copy(update={"patients": "different" if has_template else "same"})
@@ -102,8 +102,7 @@ def _complete(
 
 
 def _discover(batch: Batch, sources: list[Path], labels: Path | None, options: Options) -> tuple[Dataset, bool]:
-    root = batch.workspace.root
-    index = Index(Ledger(root / ".cache" / "headers"), header_readers(batch.runner, batch.display))
+    root, index = batch.workspace.root, batch.index
     if len(sources) == 1:
         dataset, has_template = read_pairs(sources[0], index), False
     else:

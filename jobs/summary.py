@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..storage.errors import UsageError
 from .cohort import Cohort
+from .slurm.state import Chain
 
 if TYPE_CHECKING:
     from .inspecting import Forecast
@@ -40,12 +42,31 @@ def summarise(cohort: Cohort) -> Iterator[str]:
             clip = f"clipped to {recipe['knots'][0][0]:g} to {recipe['knots'][-1][0]:g} HU"
             yield f"  calibration  {clip}; mean {fit['mean']:.4g} and SD {fit['std']:.4g}, from {where}"
         yield f"  resampling   {recipe['interpolation']}, {'cropped to the body' if recipe['crop'] else 'not cropped'}"
+    if replays := Counter(o.columns["replay"] for o in cohort.outcomes if "replay" in o.columns):
+        yield f"Beside the original: {', '.join(f'{n} {likeness}' for likeness, n in replays.items())}."
     yield from cohort.notes
     for state in ("quarantined", "failed_system"):
         listed = [f"{o.case}: {o.reason}. {o.remedy}" for o in cohort.outcomes if o.state == state]
         yield from _section(_STATES[state].capitalize(), listed, "cases.csv")
     yield from _section("Notes", [f"{o.case}: {note}" for o in cohort.outcomes for note in o.notes], "cases.csv")
     yield f"Results: {cohort.path}"
+
+
+def on_slurm(cohort: Cohort) -> Iterator[str]:
+    chain = Chain(cohort.path)
+    if not chain.facts:
+        return
+    try:
+        queue = chain.queue()
+    except UsageError as error:
+        yield str(error)
+        return
+    for step, states in queue.items():
+        yield f"Slurm step {step}: {', '.join(f'{n} {state}' for state, n in Counter(states).items())}"
+    if "profile" in queue:
+        yield f"{_count(sum(1 for _ in chain.outcomes('profile')), 'case')} surveyed so far."
+    if not queue:
+        yield "The submission has not finished, and no Slurm job of it is seen from here. Its logs are in slurm/."
 
 
 def describe(forecast: "Forecast") -> Iterator[str]:

@@ -1,12 +1,11 @@
 """The patient's body in a CT volume."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from .bits import Bits
 from .components import Components
 from .morphology import closed
+from .regions import Regions
 from .teams import Array
 
 BODY_HU = -500
@@ -15,36 +14,37 @@ LARGE_SHARE = 0.1
 COVERED_SHARE = 0.8
 """However the tissue is split up, the box holds at least this much of it."""
 _CLOSING_VOXELS = 2
+CLOSING_REACH = 2 * _CLOSING_VOXELS
+"""How far away a voxel can change the closed mask."""
 
 
-@dataclass(frozen=True)
-class Body:
+def tissue(hu: Array) -> Components:
     """The 6-connected components of the voxels above -500 HU."""
+    return Components.of(Bits.above(hu, BODY_HU), connectivity=6)
 
-    components: Components
-    largest: int
-    box: tuple[slice, ...] | None
-    """Around every large component; None if the volume holds only air."""
 
-    @staticmethod
-    def of(hu: Array) -> "Body":
-        components = Components.of(Bits.above(hu, BODY_HU), connectivity=6)
-        if components.count == 0:
-            return Body(components, 0, None)
-        regions = components.measure()
-        order = np.argsort(-regions.sizes, kind="stable")
-        sizes = regions.sizes[order]
-        needed = np.cumsum(sizes) - sizes < COVERED_SHARE * sizes.sum()
-        return Body(components, int(order[0]), regions.box(order[needed | (sizes >= LARGE_SHARE * sizes[0])]))
+def large_box(regions: Regions) -> tuple[slice, ...] | None:
+    """Around every large component of tissue; None if there is none."""
+    if not regions.sizes.any():
+        return None
+    order = np.argsort(-regions.sizes, kind="stable")
+    sizes = regions.sizes[order]
+    needed = np.cumsum(sizes) - sizes < COVERED_SHARE * sizes.sum()
+    return regions.box(order[needed | (sizes >= LARGE_SHARE * sizes[0])])
 
-    def mask(self) -> Bits:
-        """The largest component, closed with a ball of two voxels."""
-        return closed(self.components.select(np.array([self.largest])), _CLOSING_VOXELS, np.ones(3))
+
+def closed_body(components: Components, numbers: Array) -> Bits:
+    return closed(components.select(numbers), _CLOSING_VOXELS, np.ones(3))
+
+
+def body_bits(hu: Array) -> Bits:
+    components = tissue(hu)
+    return closed_body(components, np.array([components.measure().sizes.argmax()]))
 
 
 def body_mask(hu: Array) -> Array:
     """The largest 6-connected component above -500 HU, closed with a ball of two voxels, as booleans."""
-    return Body.of(hu).mask().unpack()
+    return body_bits(hu).unpack()
 
 
 def body_box(hu: Array) -> tuple[slice, ...] | None:
@@ -52,4 +52,4 @@ def body_box(hu: Array) -> tuple[slice, ...] | None:
 
     >>> cropped = ct[body_box(ct)]
     """
-    return Body.of(hu).box
+    return large_box(tissue(hu).measure())

@@ -58,11 +58,23 @@ def distances(bits: Bits, spacing: Array) -> Array:
         axes = [2, 1, 0] if depth > height else [0, 2, 1]
         turned = distances(Bits.of(bits.unpack().transpose(axes)), spacing[axes])
         return device.xp.ascontiguousarray(turned.transpose(axes))
+    return across_planes(within_planes(bits, spacing), spacing[0])
+
+
+def within_planes(bits: Bits, spacing: Array) -> Array:
+    """The squared distance to the nearest clear bit of the same plane. Any slab can be done alone."""
+    device, (depth, height, width) = device_of(bits.words), bits.shape
     out = device.xp.zeros((depth * height, width), np.float32)
     device.launch(_along_rows, device.teams(len(out)), (~bits).rows, np.float32(spacing[2]), out)
     _sweep(device, out, (depth, height * width), (height, width), spacing[1], finish=False)
-    _sweep(device, out, (height, width), (depth, height * width), spacing[0], finish=True)
     return out.reshape(bits.shape)
+
+
+def across_planes(squares: Array, step: float) -> Array:
+    """Turn the result of `within_planes` into distances, in place. Any band of rows can be done alone."""
+    depth, height, width = squares.shape
+    _sweep(device_of(squares), squares.reshape(-1, width), (height, width), (depth, height * width), step, finish=True)
+    return squares
 
 
 def _sweep(

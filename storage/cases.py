@@ -50,6 +50,8 @@ class Traits:
     phase_from: str | None = None
     filter: str | None = None
     regions: tuple[str, ...] = ()
+    held_bytes: int = 0
+    """For each voxel: what its reader must hold at once, besides the result."""
 
 
 class Mask(Protocol):
@@ -117,7 +119,10 @@ class ImageFile:
     path: Path
     subject: str
     masks: tuple[Mask, ...] = ()
-    traits = Traits()
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(held_bytes=4 if _reader(self.path) is itk else 0)
 
     @property
     def files(self) -> tuple[Path, ...]:

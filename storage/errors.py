@@ -14,6 +14,9 @@ Category = Literal[
     "policy_request",
     "verification",
     "resources",
+    "changed_input",
+    "changed_plan",
+    "changed_result",
 ]
 
 

@@ -17,6 +17,27 @@ ZYX_TO_LPS = np.eye(3)[::-1]
 """The directions of an array whose axes z, y, x point superior, posterior and left."""
 
 
+def whole(shape: tuple[int, ...]) -> Box:
+    return tuple(slice(0, n) for n in shape)
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(side.stop - side.start for side in box)
+
+
+def corner(box: Box) -> Array:
+    return np.array([side.start for side in box])
+
+
+def within(outer: Box, inner: Box) -> Box:
+    """A box that is given from the corner of `outer`, as seen from the array's."""
+    return tuple(slice(o.start + i.start, o.start + i.stop) for o, i in zip(outer, inner, strict=True))
+
+
+def widened(box: Box, margin: int, shape: tuple[int, ...]) -> Box:
+    return tuple(slice(max(s.start - margin, 0), min(s.stop + margin, n)) for s, n in zip(box, shape, strict=True))
+
+
 @dataclass(frozen=True)
 class Grid:
     """An array's shape, and the affine from its index (axis 0, 1, 2, then 1) to LPS millimetres (x, y, z, 1).
@@ -85,13 +106,14 @@ class Grid:
 
     def corners(self, box: Box | None = None, reach: float = 0.5) -> Array:
         """The eight corners of a box of voxels in LPS, `reach` voxels beyond the outer centres."""
-        box = box or tuple(slice(0, n) for n in self.shape)
+        box = box or whole(self.shape)
         return self.world(list(product(*((part.start - reach, part.stop - 1 + reach) for part in box))))
 
     def crop(self, box: Box) -> "Grid":
-        """Part of an evenly spaced grid."""
-        start = [part.start for part in box]
-        return Grid.of([part.stop - part.start for part in box], self.steps, self.world(start)[0])
+        """Part of the grid. Of uneven slices it must hold at least two."""
+        origin = self.world(corner(box))[0]
+        slices = None if self.slices is None else np.subtract(self.slices[box[0]], self.slices[box[0].start])
+        return Grid.of(shape_of(box), self.steps, origin, slices)
 
     def axes_along(self, directions: Array = ZYX_TO_LPS) -> tuple[list[int], list[bool]]:
         """For each column of `directions`: the nearest array axis, and whether it runs the other way."""

@@ -1,6 +1,7 @@
 """A cache on disk that survives being interrupted."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,8 @@ class Ledger:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._offsets: dict[str, int] = {}
-        if path is not None and path.exists():
-            with path.open("rb") as file:
+        if path is not None:
+            with suppress(FileNotFoundError), path.open("rb") as file:
                 offset = 0
                 for line in file:
                     self._offsets[line.partition(b" ")[0].decode("ascii", "replace")] = offset
@@ -26,6 +27,14 @@ class Ledger:
                 file.seek(self._offsets[key] + len(key))
                 return json.loads(file.readline())
         return None
+
+    def values(self) -> Iterator[Any]:
+        """Every whole value, oldest first."""
+        if self._path is not None and self._offsets:
+            with suppress(FileNotFoundError), self._path.open("rb") as file:
+                for line in file:
+                    with suppress(ValueError):
+                        yield json.loads(line.partition(b" ")[2])
 
     def put(self, key: str, value: Any) -> None:
         if self._path is not None:

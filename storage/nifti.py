@@ -50,7 +50,8 @@ def read_header(path: Path, subject: str) -> tuple[Grid, tuple[str, ...]]:
 def read_volume(path: Path, subject: str, content: Content, digests: Digests) -> Volume:
     with _opened(path, subject) as (file, stream, header):
         collector = Collector(header.grid.shape, content, subject)
-        if header.dtype == collector.array.dtype and (header.slope, header.intercept) == (1, 0):
+        is_as_stored = header.dtype == collector.array.dtype and (header.slope, header.intercept) == (1, 0)
+        if is_as_stored and isinstance(collector.array, np.ndarray):
             _fill(stream, collector.array)
         else:
             buffer = np.empty(_BLOCK_VOXELS, header.dtype)
@@ -72,6 +73,8 @@ def _fill(stream: Any, array: Array) -> Array:
 @contextmanager
 def _opened(path: Path, subject: str) -> Iterator[tuple[DigestReader, Any, _Header]]:
     """The file, its uncompressed stream at the first voxel, and its header."""
+    if path.is_fifo():  # opening it would wait for ever
+        raise CaseError(subject, "it is a pipe, not a file", "Save the scan as a file.", "conversion_failure")
     try:
         with DigestReader(path) as file, io.BufferedReader(file) as buffered:
             compressed = buffered.peek(2)[:2] == b"\x1f\x8b"

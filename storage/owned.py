@@ -16,8 +16,8 @@ def is_ours(folder: Path) -> bool:
 
 
 @contextmanager
-def claim(folder: Path, purpose: str) -> Iterator[None]:
-    """Hold a folder that is new, empty, or ours for the same `purpose`."""
+def claim(folder: Path, purpose: str, shared: bool = False) -> Iterator[None]:
+    """Hold a folder that is new, empty, or ours for the same `purpose`. `shared` holders admit each other."""
     try:
         if folder.exists() and not is_ours(folder) and (not folder.is_dir() or any(folder.iterdir())):
             raise UsageError(f"{folder} exists and was not made by ctprep. Choose a new or empty folder.")
@@ -27,7 +27,7 @@ def claim(folder: Path, purpose: str) -> Iterator[None]:
         raise UsageError(f"{folder} cannot be written to ({error.strerror}). Choose another folder.") from None
     with marker:
         try:
-            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(marker, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UsageError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from None
         except OSError as error:

@@ -12,7 +12,8 @@ from .errors import CaseError, UsageError
 from .files import Digests, read_json
 from .grid import Grid
 from .owned import is_ours
-from .shards import read_array
+from .shards import Shards
+from .spill import allocate
 from .store import MAIN_LAYER, Store
 from .volume import Volume
 
@@ -29,7 +30,16 @@ def _intact(subject: str) -> Iterator[None]:
 
 
 def _read(store: Store, layer: str | None, digests: Digests) -> Volume:
-    return Volume(read_array(store.array_path(layer), digests), store.grid(layer))
+    shards = Shards(store.array_path(layer))
+    knots = store.attributes["knots"] if layer is None else None
+    array = allocate(shards.shape, shards.dtype)
+    in_memory = isinstance(array, np.ndarray)
+    for slab in shards.layout.slabs:
+        values = shards.read(slab, digests, array[slab] if in_memory else None)
+        for plane in values if knots else ():
+            plane[...] = np.interp(plane, *np.transpose(knots)[::-1])  # type: ignore
+        array[slab] = values
+    return Volume(array, store.grid(layer))
 
 
 @dataclass(frozen=True)
@@ -70,12 +80,7 @@ class StoredScan:
     def read(self, digests: Digests, threads: int = 1) -> Volume:
         """The intensity map is undone. What it clipped stays clipped."""
         with _intact(self.subject):
-            volume, knots = _read(self.store, None, digests), self.store.attributes["knots"]
-        if knots:
-            hu, values = np.transpose(knots)
-            for plane in volume.array:
-                plane[...] = np.interp(plane, values, hu)
-        return volume
+            return _read(self.store, None, digests)
 
 
 def is_prepared(path: Path) -> bool:

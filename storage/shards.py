@@ -1,13 +1,15 @@
-"""Sharded Zarr v3 arrays, written and read a whole shard at a time.
+"""Sharded Zarr v3 arrays, written a whole shard at a time.
 
 zarr-python opens these arrays like any other. Going to Blosc directly saves its copies and its event loop.
 """
 
 import math
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import product
+from io import FileIO
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,8 @@ import imagecodecs
 import numpy as np
 import xxhash
 
-from .files import Digests, digest, read_json, write_json
-from .grid import Array, Box
+from .files import Digests, read_json, write_json
+from .grid import Array, Box, shape_of, whole
 
 CHUNK = (32, 64, 64)
 """The largest chunk. It stays in cache while it is compressed, and a training patch reads few spare voxels."""
@@ -44,7 +46,8 @@ class Layout:
     @staticmethod
     def fitting(shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Layout":
         """Chunks divide each axis as evenly as they can, to leave little padding."""
-        counts = [-(-n // largest) for n, largest in zip(shape, CHUNK, strict=True)]
+        limits = (min(CHUNK[0], max(1, SHARD_VOXELS // (shape[1] * shape[2]))), *CHUNK[1:])
+        counts = [-(-n // largest) for n, largest in zip(shape, limits, strict=True)]
         chunk = tuple(-(-n // count) for n, count in zip(shape, counts, strict=True))
         layers = min(counts[0], max(1, SHARD_VOXELS // (math.prod(chunk) * counts[1] * counts[2])))
         return Layout(shape, dtype, chunk, (chunk[0] * layers, chunk[1] * counts[1], chunk[2] * counts[2]))
@@ -90,23 +93,43 @@ class Layout:
             "dimension_names": ["z", "y", "x"],
         }
 
-    def shards(self, path: Path) -> Iterator[tuple[Path, list[Box]]]:
-        """Each shard's file, and the boxes of its chunks in index order. Boxes past the array are empty."""
-        for number, top in enumerate(range(0, self.shape[0], self.shard[0])):
-            axes = [
-                [slice(min(at, n), min(at + step, n)) for at in range(first, first + extent, step)]
-                for first, extent, step, n in zip((top, 0, 0), self.shard, self.chunk, self.shape, strict=True)
-            ]
-            yield path / "c" / str(number) / "0" / "0", list(product(*axes))
+    @property
+    def slabs(self) -> list[Box]:
+        """The voxels of each shard."""
+        (depth, *plane), step = self.shape, self.shard[0]
+        return [(slice(top, min(top + step, depth)), *whole(tuple(plane))) for top in range(0, depth, step)]
+
+    def file(self, path: Path, slab: Box) -> Path:
+        return path / "c" / str(slab[0].start // self.shard[0]) / "0" / "0"
+
+    def boxes(self, slab: Box) -> list[Box]:
+        """A shard's chunks in index order, from the slab's corner. Boxes past the array are empty."""
+        axes = [
+            [slice(min(at, n), min(at + step, n)) for at in range(0, extent, step)]
+            for extent, step, n in zip(self.shard, self.chunk, shape_of(slab), strict=True)
+        ]
+        return list(product(*axes))
 
 
 def _checksum(data: bytes) -> bytes:
     return google_crc32c.value(data).to_bytes(4, "little")
 
 
-def write_array(path: Path, array: Array, digests: Digests, threads: int = 1) -> None:
-    layout = Layout.fitting(array.shape, array.dtype)
+def declare_array(path: Path, shape: tuple[int, ...], dtype: Any) -> Layout:
+    layout = Layout.fitting(shape, np.dtype(dtype))
     write_json(path / "zarr.json", layout.metadata())
+    return layout
+
+
+def write_shards(path: Path, layout: Layout, array: Array, threads: int = 1) -> Digests:
+    written = [write_shard(path, layout, slab, array[slab], threads) for slab in layout.slabs]
+    return {file: digest for digests in written for file, digest in digests.items()}
+
+
+def write_shard(path: Path, layout: Layout, slab: Box, array: Array, threads: int = 1) -> Digests:
+    """Write or replace the shard that holds `slab`. Anything but exactly one shard's voxels is refused."""
+    if slab not in layout.slabs or (array.shape, array.dtype) != (shape_of(slab), layout.dtype):
+        raise ValueError(f"{array.dtype} voxels of shape {array.shape} at {slab} are not a shard of {path}")
 
     def encode(box: Box) -> bytes:
         part = array[box]
@@ -118,51 +141,105 @@ def write_array(path: Path, array: Array, digests: Digests, threads: int = 1) ->
             return b""
         return _blosc.blosc_encode(chunk, 1, compressor="lz4", shuffle=1, typesize=array.itemsize, numthreads=1)
 
-    with ThreadPoolExecutor(threads) as pool:
-        for file, boxes in layout.shards(path):
-            file.parent.mkdir(parents=True)
-            index, hashed = np.full((len(boxes), 2), _ABSENT, "<u8"), xxhash.xxh3_128()
-            with file.open("wb") as out:
-                for n, data in enumerate((pool.map if threads > 1 else map)(encode, boxes)):
-                    if data:
-                        index[n] = out.tell(), len(data) + 4
-                        for piece in (data, _checksum(data)):
-                            out.write(piece)
-                            hashed.update(piece)
-                ending = index.tobytes() + _checksum(index.tobytes())
-                out.write(ending)
-                hashed.update(ending)
-            digests[file] = hashed.hexdigest()
+    file, boxes = layout.file(path, slab), layout.boxes(slab)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    index, hashed = np.full((len(boxes), 2), _ABSENT, "<u8"), xxhash.xxh3_128()
+    with ThreadPoolExecutor(threads) as pool, file.open("wb") as out:
+        for n, data in enumerate((pool.map if threads > 1 else map)(encode, boxes)):
+            if data:
+                index[n] = out.tell(), len(data) + 4
+                for piece in (data, _checksum(data)):
+                    out.write(piece)
+                    hashed.update(piece)
+        ending = index.tobytes() + _checksum(index.tobytes())
+        out.write(ending)
+        hashed.update(ending)
+    return {file: hashed.hexdigest()}
 
 
-def read_chunks(path: Path, digests: Digests) -> Iterator[tuple[Box, Array]]:
-    """Check and decode every stored chunk. Each array is valid only until the next one is made."""
-    layout = Layout.read(path)
-    chunk = np.empty(layout.chunk, layout.dtype)
-    for file, boxes in layout.shards(path):
-        shard = np.fromfile(file, np.uint8).data
-        digests[file] = digest(shard)
-        index = np.frombuffer(_checked(shard[-16 * len(boxes) - 4 :], file), "<u8").reshape(-1, 2)
-        for box, (start, size) in zip(boxes, index.tolist(), strict=True):
-            part = chunk[tuple(slice(side.stop - side.start) for side in box)]
-            if start != _ABSENT:
-                data = _checked(shard[start : start + size], file)
-                _blosc.blosc_decode(data, numthreads=1, out=chunk.reshape(-1).view(np.uint8))
-                yield box, part
-            elif part.size and not layout.is_sparse:
-                raise DamagedStore(f"a chunk is missing from {file}")
+class Shards:
+    """A stored array. Indexed by a box, it reads and checks only the chunks that the box touches."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.layout = path, Layout.read(path)
+        self.shape, self.dtype = self.layout.shape, self.layout.dtype
+
+    def chunks(self, slab: Box, digests: Digests) -> Iterator[tuple[Box, Array]]:
+        """Check and decode every stored chunk of a shard, and hash its file.
+
+        Boxes are from the slab's corner. Each array is valid only until the next one is made.
+        """
+        path, boxes = self.layout.file(self.path, slab), self.layout.boxes(slab)
+        hashed, chunk = xxhash.xxh3_128(), np.empty(self.layout.chunk, self.dtype)
+        with path.open("rb", buffering=0) as file:
+            index, done = self._index(file), 0
+            for box, (start, size) in zip(boxes, index.reshape(-1, 2).tolist(), strict=True):
+                if start != _ABSENT:
+                    data = self._decode(file, start, size, chunk)
+                    if start == done:
+                        hashed.update(data)
+                        hashed.update(_checksum(data))
+                        done += size
+                    yield box, chunk[whole(shape_of(box))]
+                elif min(shape_of(box)) and not self.layout.is_sparse:
+                    raise DamagedStore(f"a chunk is missing from {path}")
+            file.seek(done)
+            hashed.update(file.read())
+        digests[path] = hashed.hexdigest()
+
+    def read(self, slab: Box, digests: Digests, out: Array | None = None) -> Array:
+        """One shard's voxels. `out` must hold zeros."""
+        out = np.zeros(shape_of(slab), self.dtype) if out is None else out
+        for box, chunk in self.chunks(slab, digests):
+            out[box] = chunk
+        return out
+
+    def __getitem__(self, box: Box) -> Array:
+        layout = self.layout
+        out, chunk = np.zeros(shape_of(box), self.dtype), np.empty(layout.chunk, self.dtype)
+        layers, planes, rows, columns = layout.shard[0] // layout.chunk[0], *map(_overlaps, box, layout.chunk)
+        for shard, group in groupby(planes, lambda overlap: overlap[0] // layers):
+            with open(f"{self.path}/c/{shard}/0/0", "rb", buffering=0) as file:
+                index = self._index(file)
+                for (k, z, zs), (j, y, ys), (i, x, xs) in product(group, rows, columns):
+                    start, size = index[k % layers, j, i].tolist()
+                    if start != _ABSENT:
+                        self._decode(file, start, size, chunk)
+                        out[z, y, x] = chunk[zs, ys, xs]
+                    elif not layout.is_sparse:
+                        raise DamagedStore(f"a chunk is missing from {file.name}")
+        return out
+
+    def _index(self, file: FileIO) -> Array:
+        counts = [n // step for n, step in zip(self.layout.shard, self.layout.chunk, strict=True)]
+        size = 16 * math.prod(counts) + 4
+        return np.frombuffer(_checked(file, file.seek(0, os.SEEK_END) - size, size), "<u8").reshape(*counts, 2)
+
+    def _decode(self, file: FileIO, start: int, size: int, chunk: Array) -> bytes:
+        data = _checked(file, start, size)
+        _blosc.blosc_decode(data, numthreads=1, out=chunk.reshape(-1).view(np.uint8))
+        return data
 
 
-def _checked(piece: memoryview, file: Path) -> bytes:
-    data = bytes(piece[:-4])
-    if not data or _checksum(data) != piece[-4:]:
-        raise DamagedStore(f"a checksum fails in {file}")
+def _overlaps(side: slice, step: int) -> list[tuple[int, slice, slice]]:
+    """The chunks along one axis that a range touches: each one's number, and the overlap in the range and in it."""
+    found = []
+    for n in range(side.start // step, -(-side.stop // step)):
+        start, stop = max(side.start, n * step), min(side.stop, (n + 1) * step)
+        found.append((n, slice(start - side.start, stop - side.start), slice(start - n * step, stop - n * step)))
+    return found
+
+
+def _checked(file: FileIO, start: int, size: int) -> bytes:
+    data = os.pread(file.fileno(), size - 4, start) if start >= 0 and size > 4 else b""
+    if not data or _checksum(data) != os.pread(file.fileno(), 4, start + size - 4):
+        raise DamagedStore(f"a checksum fails in {file.name}")
     return data
 
 
 def read_array(path: Path, digests: Digests) -> Array:
-    layout = Layout.read(path)
-    array = np.zeros(layout.shape, layout.dtype)
-    for box, chunk in read_chunks(path, digests):
-        array[box] = chunk
+    shards = Shards(path)
+    array = np.zeros(shards.shape, shards.dtype)
+    for slab in shards.layout.slabs:
+        shards.read(slab, digests, array[slab])
     return array

@@ -9,12 +9,17 @@ from typing import Any
 from .errors import UsageError
 from .files import Digests, read_json, write_json
 from .grid import Grid
-from .shards import Layout, read_array, write_array
+from .shards import Layout, declare_array, read_array, write_shards
 from .volume import Volume
 
 FORMAT_VERSION = 1
 MAIN_LAYER = "segmentation"
 """The label map that holds every class."""
+
+
+def derived_layer(kind: str, value: int) -> str:
+    """The "distance" map or the "instances" of a class."""
+    return f"derived/{kind}_{value}"
 
 
 def check_format(version: int, path: Path) -> None:
@@ -27,8 +32,8 @@ class Store:
     path: Path
 
     def array_path(self, layer: str | None = None) -> Path:
-        """The image's array, or a label layer's."""
-        return (self.path if layer is None else self.path / "labels" / layer) / "0"
+        """The image's array, a label layer's, or a `derived_layer`'s."""
+        return (self.path if layer is None else self.path / ("" if "/" in layer else "labels") / layer) / "0"
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -66,25 +71,45 @@ class Store:
         properties = _attributes(self.array_path(layer).parent)["ome"]["image-label"].get("properties", [])
         return {entry["label-value"]: entry["name"] for entry in properties}
 
+    def layer_of(self, value: int) -> str | None:
+        """The layer that holds a class whole."""
+        return next((layer for layer in reversed(self.layers) if value in self.classes(layer)), None)
+
     def read(self, layer: str | None = None) -> Volume:
         return Volume(read_array(self.array_path(layer), {}), self.grid(layer))
 
-    def write_image(self, image: Volume, details: Mapping[str, Any], digests: Digests, threads: int) -> None:
-        ours = {"format_version": FORMAT_VERSION, "space": "LPS", "affine": image.grid.affine, **details}
-        _write_group(self.path, {"ome": _multiscales("image", image.grid), "ctprep": ours})
-        write_array(self.array_path(), image.array, digests, threads)
+    def declare_image(self, grid: Grid, dtype: Any, details: Mapping[str, Any]) -> Layout:
+        """Write an array's metadata. Its shards follow, in any order and from any process."""
+        ours = {"format_version": FORMAT_VERSION, "space": "LPS", "affine": grid.affine, **details}
+        _write_group(self.path, {"ome": _multiscales("image", grid), "ctprep": ours})
+        return declare_array(self.array_path(), grid.shape, dtype)
 
-    def write_layer(
-        self, layer: str, labels: Volume, classes: Mapping[int, str], digests: Digests, threads: int
-    ) -> None:
+    def declare_layer(self, layer: str, grid: Grid, dtype: Any, classes: Mapping[int, str]) -> Layout:
         description: dict[str, Any] = {"source": {"image": "../../"}}
         if classes:
             description["colors"] = [{"label-value": value, "rgba": _colour(value)} for value in classes]
             description["properties"] = [{"label-value": value, "name": name} for value, name in classes.items()]
-        _write_group(self.path / "labels", {"ome": {"version": "0.5", "labels": [*self.layers, layer]}})
-        ome = {**_multiscales(layer, labels.grid), "image-label": description}
-        _write_group(self.array_path(layer).parent, {"ome": ome})
-        write_array(self.array_path(layer), labels.array, digests, threads)
+        _write_group(
+            self.path / "labels", {"ome": {"version": "0.5", "labels": list(dict.fromkeys([*self.layers, layer]))}}
+        )
+        _write_group(self.array_path(layer).parent, {"ome": {**_multiscales(layer, grid), "image-label": description}})
+        return declare_array(self.array_path(layer), grid.shape, dtype)
+
+    def declare_derived(self, layer: str, grid: Grid, dtype: Any) -> Layout:
+        group = self.array_path(layer).parent
+        _write_group(group.parent, {})
+        _write_group(group, {"ome": _multiscales(group.name, grid)})
+        return declare_array(self.array_path(layer), grid.shape, dtype)
+
+    def write_image(self, image: Volume, details: Mapping[str, Any], digests: Digests, threads: int) -> None:
+        layout = self.declare_image(image.grid, image.array.dtype, details)
+        digests |= write_shards(self.array_path(), layout, image.array, threads)
+
+    def write_layer(
+        self, layer: str, labels: Volume, classes: Mapping[int, str], digests: Digests, threads: int
+    ) -> None:
+        layout = self.declare_layer(layer, labels.grid, labels.array.dtype, classes)
+        digests |= write_shards(self.array_path(layer), layout, labels.array, threads)
 
     def write_records(self, records: Mapping[str, Any]) -> None:
         _write_group(self.path / "records", records)

@@ -1,12 +1,13 @@
 """Voxels with their geometry, and collecting them in the narrowest type that holds them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from .errors import CaseError
-from .grid import ZYX_TO_LPS, Array, Grid
+from .grid import ZYX_TO_LPS, Array, Box, Grid, whole
+from .spill import Spill, allocate, discard, split
 
 AIR_HU = -1000
 MAX_VOXELS = 2**33
@@ -20,13 +21,20 @@ Content = Literal["image", "labels"]
 @dataclass(frozen=True)
 class Volume:
     array: Array
+    """Or a `Spill` in its place, if it was read while `spilling`."""
     grid: Grid
 
     def reorient(self, directions: Array = ZYX_TO_LPS) -> "Volume":
         """A view with its axes swapped and reversed to follow `directions` best."""
-        axes, flips = self.grid.axes_along(directions)
-        array = self.array.transpose(axes)[tuple(slice(None, None, -1 if flip else 1) for flip in flips)]
-        return Volume(array, self.grid.reorient(directions))
+        grid = self.grid.reorient(directions)
+        return Volume(self.turned(whole(grid.shape), directions), grid)
+
+    def turned(self, box: Box, directions: Array = ZYX_TO_LPS) -> Array:
+        """A box of the reoriented volume. No other voxel is read."""
+        (axes, flips), own = self.grid.axes_along(directions), list(box)
+        for axis, flip, side in zip(axes, flips, box, strict=True):
+            own[axis] = slice(self.grid.shape[axis] - side.stop, self.grid.shape[axis] - side.start) if flip else side
+        return self.array[tuple(own)].transpose(axes)[tuple(slice(None, None, -1 if flip else 1) for flip in flips)]
 
 
 def check_grid(grid: Grid, subject: str) -> Grid:
@@ -52,7 +60,7 @@ class Collector:
     """
 
     def __init__(self, shape: tuple[int, ...], content: Content, subject: str) -> None:
-        self.array: Array = np.empty(shape, np.int16 if content == "image" else np.uint8)
+        self.array: Any = allocate(shape, np.int16 if content == "image" else np.uint8)
         self._content, self._subject = content, subject
         self._filled = 0
 
@@ -68,15 +76,26 @@ class Collector:
         self._filled += block.size
 
     def _put(self, block: Array) -> bool:
-        target = self.array.reshape(-1)[self._filled : self._filled + block.size]
-        np.copyto(target, block, casting="unsafe")
-        if target.dtype.kind == "f":
-            return bool(np.isfinite(target).all())
-        return np.can_cast(block.dtype, target.dtype) or bool((target == block).all())
+        dtype, on_disk = self.array.dtype, isinstance(self.array, Spill)
+        if on_disk:
+            target = np.ascontiguousarray(block, dtype)
+        else:
+            target = self.array.reshape(-1)[self._filled : self._filled + block.size]
+            np.copyto(target, block, casting="unsafe")
+        if dtype.kind == "f":
+            fits = bool(np.isfinite(target).all())
+        else:
+            fits = np.can_cast(block.dtype, dtype) or bool((target == block).all())
+        if fits and on_disk:
+            self.array.fill(self._filled, target)
+        return fits
 
     def _widen(self, dtype: type) -> None:
-        narrow, self.array = self.array, np.empty(self.array.shape, dtype)
-        self.array.reshape(-1)[: self._filled] = narrow.reshape(-1)[: self._filled]
+        narrow, self.array = self.array, allocate(self.array.shape, dtype)
+        planes = -(-self._filled // (narrow.shape[1] * narrow.shape[2]))
+        for box in split(whole((planes, *narrow.shape[1:]))):
+            self.array[box] = narrow[box]
+        discard(narrow)
 
     def _image_values(self, block: Array) -> Array:
         if not np.isfinite(block.astype(np.float32)).all():
@@ -86,15 +105,15 @@ class Collector:
         return block
 
     def _label_values(self, block: Array) -> Array:
-        whole = np.rint(block)
-        bad = ~(np.abs(whole - block) <= LABEL_TOLERANCE) | (whole < 0) | (whole.astype(float) > 65535)
+        rounded = np.rint(block)
+        bad = ~(np.abs(rounded - block) <= LABEL_TOLERANCE) | (rounded < 0) | (rounded.astype(float) > 65535)
         if bad.any():
             cause = f"it holds the value {block[bad][0]:g}, and labels must be whole numbers from 0 to 65535"
             remedy = "Check that this file is a mask; threshold probabilities, and renumber negative labels."
             raise CaseError(self._subject, cause, remedy)
-        if whole.max() > np.iinfo(self.array.dtype).max:
+        if rounded.max() > np.iinfo(self.array.dtype).max:
             self._widen(np.uint16)
-        return whole
+        return rounded
 
 
 def rescale(block: Array, slope: float, intercept: float) -> Array:

@@ -18,8 +18,12 @@ def pytest_sessionfinish(session):
 def inline(monkeypatch):
     """Run cases in this process, without Dask: quicker, and patches reach them."""
     from ctprep.jobs.cluster import Runner
+    from ctprep.jobs.worker import in_process
 
-    monkeypatch.setattr(Runner, "map", lambda _, work, items, peak_bytes=0: ((item, work(item)) for item in items))
+    def here(runner, work, items, *_):
+        return ((item, in_process(runner._terms, work, item, lambda: None)) for item in items)
+
+    monkeypatch.setattr(Runner, "map", here)
 
 
 @pytest.fixture

@@ -1,12 +1,18 @@
 """Test inputs are written by nibabel and outputs read by zarr-python, so that our own I/O is never its own judge."""
 
 import csv
+import hashlib
+import os
+import re
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import psutil
 import pytest
 import zarr
 from ctprep import jobs
@@ -89,3 +95,74 @@ def table(path):
 def ctprep(*args, **options):
     command = [Path(sys.executable).with_name("ctprep"), *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def start(*args, **options):
+    """The command, in a session of its own so that its processes can be found and signalled."""
+    command = [Path(sys.executable).with_name("ctprep"), *map(str, args)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, start_new_session=True, **pipes | options)
+
+
+def family(process):
+    """The live processes of its session."""
+    found = []
+    for other in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(other.pid) == process.pid and other.status() != psutil.STATUS_ZOMBIE:
+                found.append(other)
+    return found
+
+
+def peak_of(*args):
+    """Run the command to success, and return the most memory that any one of its processes had."""
+    process, peak = start(*args), 0
+    while process.poll() is None:
+        for member in family(process):
+            with suppress(OSError, TypeError):
+                peak = max(
+                    peak, 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{member.pid}/status").read_text())[1])
+                )
+        time.sleep(0.05)
+    assert process.returncode == 0, process.stdout.read()
+    return peak
+
+
+def contents(out):
+    """The bytes of every stored file but the records, which hold times."""
+    files = (file for file in (out / "cases").rglob("*") if file.is_file() and file.parent.name != "records")
+    return {str(file.relative_to(out)): hashlib.sha1(file.read_bytes()).hexdigest() for file in files}
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+_FAULTS = """
+import os, time
+from ctprep.storage.cases import ImageFile
+
+def read(self, *args, real=ImageFile.read):
+    if "crash" in self.path.name:
+        os.kill(os.getpid(), 9)
+    if "hang" in self.path.name:
+        time.sleep(1000)
+    if "spin" in self.path.name:
+        sum(range(10**13))  # never lets go of the GIL
+    time.sleep(float(os.environ.get("READ_SECONDS", 0)))
+    return real(self, *args)
+
+ImageFile.read = read
+"""
+
+
+def faulty(folder, **variables):
+    """An environment in which scans named crash, hang or spin do that when read, and others take READ_SECONDS."""
+    (folder / "faults").mkdir(exist_ok=True)
+    (folder / "faults/sitecustomize.py").write_text(_FAULTS)
+    path = os.pathsep.join(filter(None, [str(folder / "faults"), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in variables.items()}

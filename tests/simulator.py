@@ -6,6 +6,7 @@ It is as strict as CuPy about mixing host and device arrays, and offers only fun
 import os
 import sys
 import types
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -52,7 +53,11 @@ def install():
     assert os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
     cupy = sys.modules["cupy"] = types.ModuleType("cupy")
     cupy.ndarray = DeviceArray
-    cupy.cuda = types.SimpleNamespace(get_current_stream=lambda: types.SimpleNamespace(ptr=0))
+    cupy.cuda = types.SimpleNamespace(
+        get_current_stream=lambda: types.SimpleNamespace(ptr=0),
+        Stream=lambda non_blocking: nullcontext(),
+        runtime=types.SimpleNamespace(memGetInfo=lambda: (2**36, 2**36)),
+    )
     for name in FUNCTIONS.split():
         setattr(cupy, name, _wrap(name))
 

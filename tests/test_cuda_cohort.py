@@ -20,6 +20,7 @@ def test_cuda_equals_cpu(request, monkeypatch, source, tmp_path, options):
         request.getfixturevalue("inline")
         monkeypatch.setattr("ctprep.engine.hardware.count_gpus", lambda: 1)
         monkeypatch.setattr("ctprep.jobs.resources.count_gpus", lambda: 1)
+        monkeypatch.setattr("ctprep.jobs.worker.count_gpus", lambda: 1)
         monkeypatch.setattr("ctprep.jobs.resources.find_spec", lambda name: name)
     image, labels = scan(shape=(12, 10, 6) if DEVICE == "simulator" else (300, 260, 120))
     labels[6, 5, 1] = 9

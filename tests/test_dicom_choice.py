@@ -179,4 +179,4 @@ def test_many_headers_are_read_by_the_workers(source, out):
         write(source / str(n), slices)
     result = ctprep("prepare", source, out, "--spacing", "native", "--intensity", "hu", "--workers", 2)
     assert (result.returncode, "Reading headers 1560/1560" in result.stderr) == (0, True)
-    assert len(table(out / "sources.csv")) == 1560
+    assert len(table(out / "sources.csv")) == 1 + 1560

@@ -183,7 +183,7 @@ def test_a_cohort_with_no_good_case_still_reports(source, out):
     assert prepare(source, out).exit_code == 3
 
 
-def test_a_result_too_large_for_memory_is_refused(source, out):
+def test_a_result_past_the_size_limit_is_refused(source, out):
     add_case(source, "c")
-    (outcome,) = prepare(source, out, spacing=0.03, intensity="hu", memory_limit="1GB").outcomes
+    (outcome,) = prepare(source, out, spacing=0.01, intensity="hu").outcomes
     assert (outcome.state, outcome.run["category"]) == ("quarantined", "resources")

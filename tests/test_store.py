@@ -29,9 +29,12 @@ def test_zarr_python_reads_our_shards(tmp_path, monkeypatch, shape, dtype):
     monkeypatch.setattr(shards, "SHARD_VOXELS", 45_000)
     array = noise(shape, dtype=dtype)[::-1]
     array[:, 30:] = 0
-    shards.write_array(tmp_path, array, {}, threads=2)
+    shards.write_shards(tmp_path, shards.declare_array(tmp_path, shape, dtype), array, threads=2)
     np.testing.assert_array_equal(zarr.open_array(tmp_path)[:], array, strict=True)
     np.testing.assert_array_equal(shards.read_array(tmp_path, {}), array, strict=True)
+    for corners in np.random.default_rng(0).integers(shape, size=(20, 2, 3)):
+        box = tuple(map(slice, corners.min(axis=0).tolist(), (corners.max(axis=0) + 1).tolist()))
+        np.testing.assert_array_equal(shards.Shards(tmp_path)[box], array[box], strict=True)
 
 
 def test_the_store_is_valid_ome_zarr_with_linked_records(source, out):
@@ -97,7 +100,7 @@ def test_an_io_failure_leaves_nothing_and_is_retried(source, out, monkeypatch):
 
     add_case(source, "c")
     with monkeypatch.context() as patch:
-        patch.setattr("ctprep.storage.store.Store.write_layer", full)
+        patch.setattr("ctprep.storage.store.Store.declare_layer", full)
         assert prepare(source, out, **PLAIN).exit_code == 1
     assert table(out / "cases.csv")[0]["state"] == "failed_system"
     assert not list(out.rglob("zarr.json"))

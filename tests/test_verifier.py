@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import zarr
 from ctprep.engine.prepare import execute, kind, plan
-from ctprep.storage import store
 from helpers import add_case, prepare, scan
 
 
@@ -52,8 +51,8 @@ def wrong_map(monkeypatch):
 
 
 def class_dropped_in_writing(monkeypatch):
-    real = store.write_array
-    monkeypatch.setattr(store, "write_array", lambda path, a, *rest: real(path, np.where(a == 2, 0, a), *rest))
+    real = execute.write_shard
+    monkeypatch.setattr(execute, "write_shard", lambda p, o, s, a, *rest: real(p, o, s, np.where(a == 2, 0, a), *rest))
 
 
 def overeager_crop(monkeypatch):

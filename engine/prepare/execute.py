@@ -1,5 +1,7 @@
-"""Carry out a plan, and write the result."""
+"""Carry out a plan, and write the result a shard at a time."""
 
+from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,106 +11,147 @@ from ...kernels.device import to_host
 from ...kernels.teams import Array
 from ...storage.errors import CaseError
 from ...storage.files import Digests
+from ...storage.grid import Box, corner, within
+from ...storage.shards import Layout, Shards, write_shard
+from ...storage.spill import slabs, split
 from ...storage.store import Store
 from ...storage.volume import AIR_HU, Volume
 from ..flow import Execution
-from ..geometry import covering, sampling
+from ..geometry import covering
+from ..hardware import each
+from ..pieces import resampled
+from .derive import derive
 from .inputs import Inputs
 from .plan import Plan
 
 
 def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution:
     recipe, digests, notes = plan.recipe, Digests(), list(inputs.notes)
+    dtype = np.float32 if plan.resampled or recipe.knots else inputs.image.array.dtype
     details = {"intensity": recipe.intensity, "knots": recipe.knots}
-    store.write_image(Volume(_image(plan, inputs), plan.target), details, digests, threads)
-    layers = {}
-    for layer in inputs.layers:
-        labels, layers[layer] = _labels(plan, inputs, layer)
-        classes = {entry["value"]: entry["name"] for entry in layers[layer]}
-        store.write_layer(layer, Volume(labels, plan.target), classes, digests, threads)
-        if rescued := [entry["name"] for entry in layers[layer] if "rescued_at" in entry]:
-            notes.append(f"too small for this spacing, and kept as one voxel each: {', '.join(rescued)}")
+    layouts: dict[str | None, Layout] = {None: store.declare_image(plan.target, dtype, details)}
+    names = {k: {v: recipe.classes.get(v, str(v)) for v in r.present.tolist()} for k, r in inputs.regions.items()}
+    for layer, array in inputs.layers.items():
+        layouts[layer] = store.declare_layer(layer, plan.target, array.dtype, names[layer])
+    sizes = {layer: Counter[int]() for layer in inputs.layers}
+    work = partial(_write_slab, plan, inputs, store, layouts, threads)
+    for written, counted in each(inputs.image.array, work, layouts[None].slabs):
+        digests |= written
+        for layer, counts in counted.items():
+            sizes[layer].update(counts)
+    for layer, classes in names.items() if not plan.whole else ():
+        names[layer] = {
+            v: name for v, name in classes.items() if sizes[layer][v] or _is_in_view(plan, inputs, layer, v)
+        }
+        store.declare_layer(layer, plan.target, layouts[layer].dtype, names[layer])
+    layers = {layer: _account(plan, inputs, store, layer, names[layer], sizes[layer], digests) for layer in sizes}
+    if rescued := [entry["name"] for entries in layers.values() for entry in entries if "rescued_at" in entry]:
+        notes.append(f"too small for this spacing, and kept as one voxel each: {', '.join(rescued)}")
     columns = {
         "shape_zyx": "x".join(map(str, plan.target.shape)),
         "spacing_zyx_mm": "x".join(f"{s:.4g}" for s in plan.target.spacing),
-        "classes": len({entry["value"] for entries in layers.values() for entry in entries}),
+        "classes": len({value for classes in names.values() for value in classes}),
     }
-    record = {"device": "cuda" if inputs.device.is_gpu else "cpu", "labels": layers}
-    return Execution(record, columns, tuple(notes), digests)
+    record = {"device": "cuda" if inputs.device.is_gpu else "cpu", "in_slabs": inputs.is_spilled, "labels": layers}
+    record["derived"] = derive(plan, inputs, store, digests, threads)
+    return Execution(record, columns, tuple(notes), digests, {layer: dict(counts) for layer, counts in sizes.items()})
 
 
-def _own_voxels(plan: Plan, array: Array) -> Array:
-    return Volume(array[plan.box], plan.source.crop(plan.box)).reorient().array
+def _write_slab(
+    plan: Plan, inputs: Inputs, store: Store, layouts: dict[str | None, Layout], threads: int, slab: Box
+) -> tuple[Digests, dict[str, dict[int, int]]]:
+    """Write one shard of every array, and count each layer's classes in it."""
+    digests, sizes = write_shard(store.array_path(), layouts[None], slab, _image(plan, inputs, slab), threads), {}
+    for layer in inputs.layers:
+        labels = _labels(plan, inputs, layer, slab)
+        digests |= write_shard(store.array_path(layer), layouts[layer], slab, labels, threads)
+        counts = measure_labels(inputs.device.xp.asarray(labels)).sizes
+        sizes[layer] = {value: int(counts[value]) for value in np.flatnonzero(counts).tolist()}
+    return digests, sizes
 
 
-def _image(plan: Plan, inputs: Inputs) -> Array:
-    knots = plan.recipe.knots
+def _own_voxels(plan: Plan, array: Array, slab: Box) -> Array:
+    window = plan.source.reorient().window(plan.target, 0.01)
+    assert window is not None
+    return Volume(array, plan.source).turned(within(window, slab))
+
+
+def _image(plan: Plan, inputs: Inputs, slab: Box) -> Array:
+    knots, order = plan.recipe.knots, 1 if plan.recipe.interpolation == "linear" else 3
     if plan.resampled:
-        order = 1 if plan.recipe.interpolation == "linear" else 3
-        return to_host(sample_image(inputs.device_image, sampling(plan.source, plan.target), order, knots, AIR_HU))
+        source, part = Volume(inputs.device_image, plan.source), plan.target.crop(slab)
+        return resampled(source, part, lambda a, s: sample_image(a, s, order, knots, AIR_HU), inputs.device, order)
     if knots is None:
-        return _own_voxels(plan, inputs.image.array)
-    return to_host(map_intensity(_own_voxels(plan, inputs.device_image), knots))
+        return _own_voxels(plan, inputs.image.array, slab)
+    return to_host(map_intensity(inputs.device.xp.asarray(_own_voxels(plan, inputs.device_image, slab)), knots))
 
 
-def _labels(plan: Plan, inputs: Inputs, layer: str) -> tuple[Array, list[dict[str, Any]]]:
-    """A layer on the target grid, and each class's volume before and after."""
-    before = inputs.regions[layer]
-    if plan.resampled:
-        labels = sample_labels(inputs.device_layers[layer], sampling(plan.source, plan.target))
-        labels, sizes = to_host(labels), measure_labels(labels).sizes
-    else:
-        labels, sizes = _own_voxels(plan, inputs.layers[layer]), before.sizes
-    kept = [v for v in before.present.tolist() if plan.whole or sizes[v] or _is_in_view(plan, inputs, layer, v)]
-    entries = {v: {"value": v, "name": plan.recipe.classes.get(v, str(v))} for v in kept}
+def _labels(plan: Plan, inputs: Inputs, layer: str, slab: Box) -> Array:
+    if not plan.resampled:
+        return _own_voxels(plan, inputs.layers[layer], slab)
+    source = Volume(inputs.device_layers[layer], plan.source)
+    return resampled(source, plan.target.crop(slab), sample_labels, inputs.device)
+
+
+def _account(
+    plan: Plan, inputs: Inputs, store: Store, layer: str, names: dict[int, str], sizes: Counter[int], digests: Digests
+) -> list[dict[str, Any]]:
+    """Rescue the classes of a layer that vanished, and give each class's volume before and after."""
+    entries: dict[int, dict[str, Any]] = {value: {"value": value, "name": name} for value, name in names.items()}
     for value, entry in entries.items():
         if not sizes[value]:
-            entry["rescued_at"] = _rescue(plan, inputs, layer, value, labels, sizes)
+            stored = Shards(store.array_path(layer))
+            entry["rescued_at"] = at = _refuge(plan, inputs, layer, value, stored, sizes)
+            slab = stored.layout.slabs[at[0] // stored.layout.shard[0]]
+            labels, own = stored.read(slab, {}), tuple(at - corner(slab))
+            sizes.subtract([int(labels[own])] if labels[own] else [])
+            labels[own], sizes[value] = value, 1
+            digests |= write_shard(stored.path, stored.layout, slab, labels)
     for value, entry in entries.items():
-        entry["voxels"] = int(sizes[value])
+        entry["voxels"] = sizes[value]
         entry["ml_before"] = _source_ml(plan, inputs, layer, value)
-        entry["ml_after"] = int(sizes[value]) * plan.target.voxel_ml
-    return labels, list(entries.values())
+        entry["ml_after"] = sizes[value] * plan.target.voxel_ml
+    return list(entries.values())
 
 
 def _source_ml(plan: Plan, inputs: Inputs, layer: str, value: int) -> float:
-    regions = inputs.regions[layer]
+    regions, labels = inputs.regions[layer], inputs.layers[layer]
     if plan.source.slices is None:
         return int(regions.sizes[value]) * plan.source.voxel_ml
     box = regions.box(value)
-    counts = np.count_nonzero(inputs.layers[layer][box] == value, axis=(1, 2))
+    counts = np.concatenate([np.count_nonzero(labels[part] == value, axis=(1, 2)) for part in slabs(labels, box)])
     return float(counts @ np.gradient(plan.source.slices)[box[0]]) * plan.source.voxel_ml
 
 
 def _middle(plan: Plan, inputs: Inputs, layer: str, value: int) -> Array:
-    """The position of a voxel in the middle of a class."""
-    box = inputs.regions[layer].box(value)
-    voxels = np.argwhere(inputs.layers[layer][box] == value) + [side.start for side in box]
-    return plan.source.world(voxels[len(voxels) // 2])
+    """Where on the target a voxel in the middle of a class lies."""
+    box, labels = inputs.regions[layer].box(value), inputs.layers[layer]
+    voxels = np.concatenate([np.argwhere(labels[part] == value) + corner(part) for part in slabs(labels, box)])
+    return plan.target.index(plan.source.world(voxels[len(voxels) // 2]))[0]
 
 
 def _is_in_view(plan: Plan, inputs: Inputs, layer: str, value: int) -> bool:
-    index = plan.target.index(_middle(plan, inputs, layer, value))
-    return bool((np.abs(index - (np.array(plan.target.shape) - 1) / 2) <= np.array(plan.target.shape) / 2).all())
+    shape = np.array(plan.target.shape)
+    return bool((np.abs(_middle(plan, inputs, layer, value) - (shape - 1) / 2) <= shape / 2).all())
 
 
-def _rescue(plan: Plan, inputs: Inputs, layer: str, value: int, labels: Array, sizes: Array) -> list[int]:
-    """Give a class that would vanish the voxel where its weight is highest, or else the nearest one.
+def _refuge(plan: Plan, inputs: Inputs, layer: str, value: int, stored: Shards, sizes: Counter[int]) -> list[int]:
+    """For a class that would vanish: the voxel where its weight is highest, or else the nearest one.
 
     No other class loses its last voxel.
     """
-    source_box = inputs.regions[layer].box(value)
-    box = covering(plan.target, plan.source, source_box)
-    near = plan.target.crop(box)
-    weights = to_host(sample_image(inputs.device_layers[layer] == value, sampling(plan.source, near)))
-    middle = near.index(_middle(plan, inputs, layer, value))[0]
-    region = labels[box]
-    free = (region == 0) | (sizes > 1)[region]
-    if not free.any():
+    box, middle = inputs.regions[layer].box(value), _middle(plan, inputs, layer, value)
+    source, taken = Volume(inputs.device_layers[layer], plan.source), [v for v, size in sizes.items() if size == 1]
+    offers = []
+    for part in split(covering(plan.target, plan.source, box)):
+        weights = resampled(source, plan.target.crop(part), lambda a, s: sample_image(a == value, s), inputs.device)
+        free = ~np.isin(stored[part], taken)
+        if free.any():
+            top = weights[free].max()
+            best = np.argwhere(free & (weights == top)) + corner(part)
+            apart = np.linalg.norm(best - middle, axis=1)
+            offers.append((-top, apart.min(), best[apart.argmin()].tolist()))
+    if not offers:
         cause = f"at this spacing there is no room for label {value} beside its neighbours"
         raise CaseError(inputs.subject, cause, "Choose a finer --spacing.", "resources")
-    best = np.argwhere(free & (weights == weights[free].max()))
-    at = best[np.linalg.norm(best - middle, axis=1).argmin()]
-    sizes[region[tuple(at)]] -= 1
-    region[tuple(at)], sizes[value] = value, 1
-    return (at + np.array([side.start for side in box])).tolist()
+    return min(offers)[2]

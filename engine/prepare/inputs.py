@@ -1,28 +1,36 @@
-"""A case's voxels in memory, checked, and what the cohort's profile needs from them."""
+"""A case's voxels, checked, and what plans and the cohort's profile need from them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from ...kernels import histogram, measure_labels
-from ...kernels.bits import Bits
-from ...kernels.body import Body
+from ...kernels.body import CLOSING_REACH, closed_body, large_box, tissue
 from ...kernels.device import Device
+from ...kernels.intensity import occupied
 from ...kernels.regions import Regions
+from ...kernels.stitching import Piece, pool, stitch
 from ...kernels.teams import Array
 from ...storage.cases import Scan
 from ...storage.files import Digests
+from ...storage.grid import Box, widened
+from ...storage.spill import Spill, slabs
 from ...storage.store import MAIN_LAYER
 from ...storage.volume import Volume
 from ..geometry import spacing_zyx
+from ..hardware import each
 from ..masks import gather
 from ..quality import check_hu
-from .intensity import encode_histogram
+from .intensity import Foreground, encode_histogram
 
 
 @dataclass
 class Inputs:
+    """The arrays are all in memory, or all spilled."""
+
     subject: str
     image: Volume
     layers: dict[str, Array]
@@ -38,26 +46,70 @@ class Inputs:
         masks = (volume for mask in scan.masks for volume in mask.read(image.grid, digests))
         return Inputs(scan.subject, image, gather(masks, image.grid, structures, notes), notes, device)
 
+    @property
+    def is_spilled(self) -> bool:
+        return isinstance(self.image.array, Spill)
+
     @cached_property
     def device_image(self) -> Array:
-        return self.device.xp.asarray(self.image.array)
+        """A spilled array stays where it is, and goes to the device a part at a time."""
+        return self.image.array if self.is_spilled else self.device.xp.asarray(self.image.array)
 
     @cached_property
     def device_layers(self) -> dict[str, Array]:
-        return {name: self.device.xp.asarray(layer) for name, layer in self.layers.items()}
+        return {name: a if self.is_spilled else self.device.xp.asarray(a) for name, a in self.layers.items()}
 
     @cached_property
     def regions(self) -> dict[str, Regions]:
-        return {name: measure_labels(layer) for name, layer in self.device_layers.items()}
+        return {
+            name: pool(each(layer, partial(_measure, layer, self.device), slabs(layer)))
+            for name, layer in self.device_layers.items()
+        }
+
+    def body_box(self) -> Box | None:
+        return large_box(self._tissue(1)[1])
+
+    def body_histogram(self) -> list[tuple[int, Array]]:
+        (numbers, regions), image = self._tissue(CLOSING_REACH), self.device_image
+        chosen = [np.flatnonzero(own == regions.sizes.argmax()) for own in numbers]
+        return each(image, partial(_count_body, image, self.device), list(zip(slabs(image), chosen, strict=True)))
+
+    def _tissue(self, margin: int) -> tuple[list[Array], Regions]:
+        image = self.device_image
+        return stitch(each(image, partial(_find_tissue, image, self.device, margin), slabs(image)))
+
+
+def _measure(layer: Array, device: Device, slab: Box) -> tuple[int, Regions]:
+    regions = measure_labels(device.xp.asarray(layer[slab]))
+    used = int(regions.present.max(initial=0)) + 1
+    return slab[0].start, Regions(regions.sizes[:used], regions.starts[:used], regions.stops[:used])
+
+
+def _find_tissue(image: Array, device: Device, margin: int, slab: Box) -> Piece:
+    box = widened(slab, margin, image.shape)
+    return Piece.of(tissue(device.xp.asarray(image[box])), slab[0], margin, image.shape[0])
+
+
+def _count_body(image: Array, device: Device, task: tuple[Box, Array]) -> tuple[int, Array]:
+    slab, numbers = task
+    box = widened(slab, CLOSING_REACH, image.shape)
+    hu, own = device.xp.asarray(image[box]), slice(slab[0].start - box[0].start, slab[0].stop - box[0].start)
+    body = closed_body(tissue(hu), numbers)
+    return occupied(histogram(hu[own], body.crop((own, *slab[1:]))))
+
+
+def _count_labelled(image: Array, labels: Array, device: Device, slab: Box) -> tuple[int, Array]:
+    return occupied(histogram(device.xp.asarray(image[slab]), device.xp.asarray(labels[slab])))
 
 
 def survey(inputs: Inputs) -> dict[str, Any]:
     """The case's spacing, and the histogram of its labelled voxels or, if it has none, of its body."""
-    counts = None
+    image, parts = inputs.device_image, []
     if inputs.layers:
-        counts = histogram(inputs.device_image, Bits.of(inputs.device_layers[MAIN_LAYER]))
-    labelled = counts is not None and bool(counts.any())
-    if counts is None or not labelled:
-        counts = histogram(inputs.device_image, Body.of(inputs.device_image).mask())
+        count = partial(_count_labelled, image, inputs.device_layers[MAIN_LAYER], inputs.device)
+        parts = each(image, count, slabs(image))
+    labelled, total = any(counts.size for _, counts in parts), Foreground("")
+    for start, counts in parts if labelled else inputs.body_histogram():
+        total.include(start, counts)
     spacing = spacing_zyx(inputs.image.grid).tolist()
-    return {"spacing": spacing, "labelled": labelled, "histogram": encode_histogram(counts)}
+    return {"spacing": spacing, "labelled": labelled, "histogram": encode_histogram(total.counts)}

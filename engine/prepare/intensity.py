@@ -51,7 +51,9 @@ class Foreground:
     counts: Array = field(default_factory=lambda: np.zeros(HISTOGRAM_BINS, np.int64))
 
     def add(self, start: int, encoded: str) -> None:
-        counts = np.frombuffer(zlib.decompress(base64.b64decode(encoded)), "<i8")
+        self.include(start, np.frombuffer(zlib.decompress(base64.b64decode(encoded)), "<i8"))
+
+    def include(self, start: int, counts: Array) -> None:
         self.counts[start - HISTOGRAM_START :][: counts.size] += counts
         self.cases += counts.size > 0
 

@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from ...storage.cases import Case
+from ...storage.cases import Case, Scan
 from ...storage.files import Digests
+from ...storage.spill import spilling
 from ...storage.store import Store
 from ..flow import Execution, Inspection
 from ..guard import Choice
-from ..hardware import Hardware
+from ..hardware import SITE, Hardware
 from ..series import Wish, chosen, chosen_files, inspect_series
 from .execute import execute
 from .inputs import Inputs
-from .plan import Plan, peak_bytes, resolve
+from .plan import Plan, peak_bytes, resolve, uncropped
 from .recipe import Recipe
 from .verify import verify
 
@@ -29,24 +30,38 @@ class Prepare:
 
     @property
     def identity(self) -> Any:
-        return self.recipe and self.recipe.model_dump(mode="json")
+        """Structures that only other cases have do not count. A case's own are in its profile."""
+        if self.recipe is None:
+            return None
+        numbered = sorted(item for item in self.recipe.classes.items() if item[0] not in self.structures.values())
+        is_wide = max(self.structures.values(), default=0) > 255
+        return [self.recipe.model_dump(mode="json", exclude={"classes", "structures"}), numbered, is_wide]
 
     def inspect(self, case: Case) -> Inspection:
-        return inspect_series(case, self.wish)
+        inspection = inspect_series(case, self.wish)
+        names = sorted({name for scan in case.scans for mask in scan.masks for name in mask.structures})
+        inspection.profile["structures"] = {name: self.structures.get(name) for name in names}
+        return inspection
 
     def files(self, case: Case, choice: Choice) -> list[Path]:
         return chosen_files(case, choice)
 
+    def peak(self, scan: Scan, spacing: float | Literal["native"] | None) -> tuple[int, bool]:
+        """The memory to prepare a scan at `spacing`, or with None to survey it; and whether it is spilled."""
+        derives = bool(self.recipe and (self.recipe.distances or self.recipe.instances))
+        held, spilled = peak_bytes(scan, uncropped(scan.header()[0], spacing) if spacing else None, derives)
+        return (held, False) if self.hardware.holds(held) or held <= spilled else (spilled, True)
+
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
-        scan = chosen(case, choice)
-        self.hardware.admit(peak_bytes(scan.header()[0], None), scan.subject)
-        return Inputs.load(scan, self.structures, self.hardware.device, digests, self.hardware.threads)
+        scan, hardware = chosen(case, choice), self.hardware
+        peak, is_spilled = self.peak(scan, self.recipe.spacing if self.recipe else None)
+        hardware.admit(peak, scan.subject)
+        with spilling(SITE.get().scratch() if is_spilled else None):
+            return Inputs.load(scan, self.structures, hardware.device, digests, hardware.threads)
 
     def resolve(self, inputs: Inputs) -> Plan:
         assert self.recipe is not None
-        plan = resolve(self.recipe, inputs)
-        self.hardware.admit(peak_bytes(plan.source, plan.target), inputs.subject)
-        return plan
+        return resolve(self.recipe, inputs)
 
     def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
         return execute(plan, inputs, store, self.hardware.threads)

@@ -11,6 +11,14 @@ Task = Literal["abdomen", "lung", "bone", "mediastinum"]
 Intensity = Literal["abdomen_soft_tissue", "abdomen_organ", "lung", "bone", "mediastinum", "global_zscore", "hu"]
 
 
+def _listed(given: Any) -> tuple[str, ...]:
+    words = given.split(",") if isinstance(given, str) else [given] if isinstance(given, int) else given or ()
+    return tuple(word for word in (str(word).strip().casefold() for word in words) if word)
+
+
+Classes = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+
+
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -23,10 +31,22 @@ class Options(BaseModel):
     calibration: bool = True
     phase: Annotated[str, BeforeValidator(str)] | None = None
     all_series: bool = False
+    distances: Classes = ()
+    instances: Classes = ()
 
     @property
     def wish(self) -> Wish:
         return Wish(self.task, self.phase)
+
+    def under(self, frozen: "Options") -> "Options":
+        """The options of a frozen recipe. Of these ones, only those that pick the series may differ from them."""
+        given = self.model_dump(exclude_defaults=True)
+        for name, value in given.items():
+            if name not in ("phase", "all_series") and value != getattr(frozen, name):
+                raise UsageError(
+                    f"The recipe was made with {name} {getattr(frozen, name)}. Drop that option or --recipe."
+                )
+        return frozen.model_copy(update=given)
 
     @staticmethod
     def parse(**given: Any) -> "Options":

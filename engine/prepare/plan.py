@@ -5,12 +5,15 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from ...kernels import body_box
+from ...storage.cases import Scan
 from ...storage.errors import CaseError
-from ...storage.grid import Box, Grid
+from ...storage.grid import Grid
+from ...storage.shards import SHARD_VOXELS
+from ...storage.spill import SLAB_VOXELS
 from ...storage.volume import MAX_VOXELS
 from ..geometry import covering, spacing_zyx, union, upright
 from ..hardware import PROCESS_BYTES
+from ..pieces import PIECE_BYTES
 from .inputs import Inputs
 from .recipe import Recipe
 
@@ -21,16 +24,10 @@ class Plan(BaseModel):
     recipe: Recipe
     source: Grid
     target: Grid
-    kept: tuple[tuple[int, int], ...]
-    """The start and stop, on each source axis, of what the target must cover."""
     resampled: bool
     """If not, the target's voxels are the source's own."""
     whole: bool = True
     """If not, the target is another scan's grid, and the body and labels may reach beyond it."""
-
-    @property
-    def box(self) -> Box:
-        return tuple(slice(*ends) for ends in self.kept)
 
 
 def keeps_voxels(source: Grid, spacing: float | Literal["native"]) -> bool:
@@ -43,22 +40,29 @@ def uncropped(source: Grid, spacing: float | Literal["native"]) -> Grid:
     return upright(source, spacing_zyx(source) if spacing == "native" else spacing)
 
 
-def peak_bytes(source: Grid, target: Grid | None) -> int:
-    """A worker's memory: a float32 source with its labels and masks, and a float32 result with its labels."""
-    return PROCESS_BYTES + 6 * source.voxels + 5 * (target.voxels if target else 0)
+def peak_bytes(scan: Scan, target: Grid | None, derives: bool = False) -> tuple[int, int]:
+    """A worker's memory with the source in memory, and with it spilled. The result is always made in slabs.
+
+    In memory, the worst source is float32 with 16-bit labels, while a mask is being turned.
+    """
+    source = scan.header()[0]
+    result = target.voxels if target else 0
+    slab = min(result, max(SHARD_VOXELS, result // target.shape[0] if target else 0))
+    sampling = min(PIECE_BYTES, 8 * source.voxels) + (14 if derives else 8) * slab
+    scanning = 10 * max(SLAB_VOXELS, 10 * source.voxels // source.shape[0])
+    base = PROCESS_BYTES + scan.traits.held_bytes * source.voxels
+    return base + 8 * source.voxels + sampling + 8 * result * derives, base + max(sampling, scanning)
 
 
 def resolve(recipe: Recipe, inputs: Inputs) -> Plan:
     source = inputs.image.grid
-    box = tuple(slice(0, n) for n in source.shape)
     target = uncropped(source, recipe.spacing)
     resampled = not keeps_voxels(source, recipe.spacing)
-    if recipe.crop and (body := body_box(inputs.device_image)):
+    if recipe.crop and (body := inputs.body_box()):
         labelled = [regions.box(regions.present) for regions in inputs.regions.values() if len(regions.present)]
         box = union([body, *labelled])
         target = target.crop(covering(target, source, box)) if resampled else source.crop(box).reorient()
     if math.prod(target.shape) > MAX_VOXELS:
         cause = f"the result would be {target.describe()}, and the limit is {MAX_VOXELS:,} voxels"
         raise CaseError(inputs.subject, cause, "Choose a coarser --spacing.", "resources")
-    kept = tuple((side.start, side.stop) for side in box)
-    return Plan(recipe=recipe, source=source, target=target, kept=kept, resampled=resampled)
+    return Plan(recipe=recipe, source=source, target=target, resampled=resampled)

@@ -1,6 +1,6 @@
 """The cohort's decision: one spacing and one intensity map, frozen for every case."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -35,6 +35,19 @@ class Recipe(BaseModel):
     """The names of label values."""
     structures: dict[str, int]
     """The label value of each structure that comes as a binary mask."""
+    distances: tuple[int, ...] = ()
+    """The classes that get a signed distance map."""
+    instances: tuple[int, ...] = ()
+
+    def extended(self, classes: Mapping[int, str], structures: Iterable[str]) -> "Recipe":
+        """For more cases. Every known class keeps its value, and new structures follow them."""
+        for value, name in classes.items():
+            if self.classes.get(value, name) != name:
+                cause = f"Label {value} is '{name}' here, and '{self.classes[value]}' in the recipe."
+                raise UsageError(f"{cause} Renumber the labels, or drop --recipe.")
+        names, new = {**self.classes, **classes}, sorted(set(structures) - set(self.structures))
+        values = self.structures | {name: value for value, name in enumerate(new, max(names, default=0) + 1)}
+        return self.model_copy(update={"classes": class_names(names, values), "structures": values})
 
 
 @dataclass
@@ -127,6 +140,7 @@ def resolve_recipe(
                 "Add one, or give --no-calibration."
             )
         knots, calibration = profile.foreground.calibrate(choice["intensity"])
+    names = class_names(classes, structures)
     return Recipe(
         spacing=spacing,
         intensity=choice["intensity"],
@@ -134,6 +148,22 @@ def resolve_recipe(
         calibration=calibration,
         interpolation=options.interpolation,
         crop=options.crop,
-        classes={**classes, **{value: name for name, value in structures.items()}},
+        classes=names,
         structures=dict(structures),
+        distances=class_values(options.distances, names),
+        instances=class_values(options.instances, names),
     )
+
+
+def class_names(classes: Mapping[int, str], structures: Mapping[str, int]) -> dict[int, str]:
+    return {**classes, **{value: name for name, value in structures.items()}}
+
+
+def class_values(asked: Sequence[str], names: Mapping[int, str]) -> tuple[int, ...]:
+    """Classes given by name, in any letter case, or by number."""
+    known = {name.casefold(): value for value, name in names.items()}
+    for word in asked:
+        if word not in known and not (word.isdecimal() and 0 < int(word[:9]) < 2**16):
+            listed = f"one of {', '.join(list(names.values())[:20])}, or " if names else ""
+            raise UsageError(f"{word!r} is not a class of this cohort. Give {listed}a label's number.")
+    return tuple(sorted({known.get(word) or int(word) for word in asked}))

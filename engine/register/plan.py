@@ -84,7 +84,6 @@ def resolve(inputs: Inputs, options: Options, structures: dict[str, int]) -> Pla
         recipe=recipe,
         source=Grid.of(grid.shape, placed[:3, :3], placed[:3, 3], grid.slices),
         target=resampling.uncropped(inputs.fixed.grid, options.spacing),
-        kept=tuple((0, n) for n in grid.shape),
         resampled=True,
         whole=False,
     )

@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 from typer import Option
 
 from ...storage.errors import UsageError
-from . import prepare, register, results
+from . import prepare, register, results, slurm
 
 app = typer.Typer(
     help="Turn CT scans into a verified, training-ready Zarr cohort.",
@@ -26,9 +27,13 @@ for command in (
     prepare.prepare,
     register.register,
     results.status,
+    results.verify,
+    results.replay,
     results.export,
 ):
     app.command()(command)
+app.command(context_settings=slurm.PASS_THROUGH)(slurm.submit)
+app.command(context_settings=slurm.PASS_THROUGH, hidden=True)(slurm.step)
 
 
 def _show_version(asked: bool) -> None:
@@ -50,6 +55,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would spin beside ours
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as on pre-emption: stop as Ctrl-C would
     try:
         app()
     except UsageError as error:

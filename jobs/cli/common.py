@@ -24,6 +24,7 @@ Phase = Annotated[
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto uses GPUs where it can; cuda insists.")]
 Workers = Annotated[int | None, Option(metavar="N", help="By default one a core, or one a GPU.")]
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="For each worker, such as 4GB.")]
+TimeLimit = Annotated[str | None, Option(metavar="TIME", help="For each case, such as 20m. By default 1h.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Use this Dask cluster, not a local one.")]
 
 

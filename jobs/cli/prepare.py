@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from ... import jobs
 from ...storage.errors import UsageError
-from .common import Device, Input, MemoryLimit, NewOut, Phase, Scheduler, Workers, conclude, show
+from .common import Device, Input, MemoryLimit, NewOut, Phase, Scheduler, TimeLimit, Workers, conclude, show
 
 Task = Annotated[str | None, Option(metavar="NAME", help="abdomen, lung, bone or mediastinum.")]
 Policy = Annotated[str, Option(metavar="NAME", help="auto, fixed, expert or statistical.")]
@@ -84,9 +84,16 @@ def prepare(
     calibration: Calibration = True,
     phase: Phase = None,
     all_series: AllSeries = False,
+    distances: Annotated[str | None, Option(metavar="CLASS,...", help="Also store signed distance maps.")] = None,
+    instances: Annotated[str | None, Option(metavar="CLASS,...", help="Also store numbered connected pieces.")] = None,
+    recipe: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Keep the spacing and calibration of an earlier OUT, which may be this one."),
+    ] = None,
     device: Device = "auto",
     workers: Workers = None,
     memory_limit: MemoryLimit = None,
+    time_limit: TimeLimit = None,
     scheduler: Scheduler = None,
 ) -> None:
     """Reorient, crop, resample, normalise, store and verify every scan. Run it again to resume."""

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from ... import jobs
-from .common import Device, MemoryLimit, Scheduler, Workers, conclude
+from .common import Device, MemoryLimit, Scheduler, TimeLimit, Workers, conclude
 from .prepare import Interpolation
 
 Paths = Annotated[
@@ -55,6 +55,7 @@ def register(
     device: Device = "auto",
     workers: Workers = None,
     memory_limit: MemoryLimit = None,
+    time_limit: TimeLimit = None,
     scheduler: Scheduler = None,
 ) -> None:
     """Align scans rigidly: contrast phases, follow-ups, or a cohort to a template. Run it again to resume."""

@@ -1,4 +1,4 @@
-"""`status` and `export`."""
+"""`status`, `verify`, `replay` and `export`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,14 +7,41 @@ import typer
 from typer import Argument, Option
 
 from ... import jobs
-from .common import Out, show
+from .common import Device, MemoryLimit, Out, Scheduler, TimeLimit, Workers, conclude, show
 
 
 def status(out: Out) -> None:
     """Show how far a run has got, what it chose and what it set aside."""
-    from ..summary import summarise
+    from ..summary import on_slurm, summarise
 
-    show(summarise(jobs.open_cohort(out)))
+    cohort = jobs.open_cohort(out)
+    show([*on_slurm(cohort), *summarise(cohort)])
+
+
+def verify(out: Out) -> None:
+    """Check every stored byte against the records. Writes nothing."""
+    findings, count = jobs.verify(out), len(jobs.open_cohort(out))
+    if not findings:
+        show([f"All {count:,} complete cases are as they were verified."])
+        return
+    remedy = "Delete these from the folder cases/, and run the command that made them again."
+    show([*(f"{case}: {finding}" for case, finding in findings.items()), remedy])
+    raise typer.Exit(1)
+
+
+def replay(
+    context: typer.Context,
+    out: Out,
+    new_out: Annotated[Path, Argument(metavar="NEW_OUT", help="A new or empty folder, or a replay to resume.")],
+    input: Annotated[Path | None, Option(metavar="PATH", help="Where the input is now, if it has moved.")] = None,
+    device: Device = "auto",
+    workers: Workers = None,
+    memory_limit: MemoryLimit = None,
+    time_limit: TimeLimit = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Carry out a run's frozen decisions again, asking no policy, and compare the results."""
+    conclude(jobs.replay(**context.params))
 
 
 def export(

@@ -14,6 +14,7 @@ from ..cases import MaskVolume
 from ..errors import CaseError
 from ..files import Digests
 from ..grid import Array, Grid
+from ..spill import allocate
 from ..volume import Volume
 from .pixels import check_decoder, open_frames
 from .privacy import name_file
@@ -96,7 +97,7 @@ def _segments(tags: "Tags", data: bytes, extent: tuple[int, int] | None, image: 
 
 def _stack(frames: list["Tags"], plane: Callable[[int], Array], image: Grid) -> tuple[Volume, int]:
     """One segment's frames as a volume."""
-    out = np.zeros(image.shape, np.uint8)
+    out = allocate(image.shape, np.uint8)
     if not frames:
         return Volume(out, image), 0
     first, origins = frames[0], np.array([frame.numbers("ImagePositionPatient") for frame in frames])
@@ -118,7 +119,7 @@ def _stack(frames: list["Tags"], plane: Callable[[int], Array], image: Grid) -> 
     filled = [n for n in range(len(frames)) if not beyond[n] or plane(n).any()]
     chosen, outside = _on_slices(starts[filled, 0], step / 2 / abs(float(image.steps[:, 0] @ upward)), image)
     for k, n in chosen.items():
-        out[k] = _resized(plane(filled[n]), steps[1:], starts[filled[n], 1:], image.shape[1:])
+        out[k : k + 1] = _resized(plane(filled[n]), steps[1:], starts[filled[n], 1:], image.shape[1:])[None]
     return Volume(out, image), outside
 
 
@@ -144,10 +145,10 @@ def _regions(tags: "Tags", image: Grid) -> Iterator[tuple[Volume, int]]:
             if np.ptp(points[:, 0]) > 0.5:
                 raise _Astray("its contours do not lie in the planes of the slices")
             planes[round(points[:, 0].mean(), 1)].append((points[:, 1:], "XOR" in contour.text("ContourGeometricType")))
-        levels, out = np.array(list(planes)), np.zeros(image.shape, np.uint8)
+        levels, out = np.array(list(planes)), allocate(image.shape, np.uint8)
         chosen, outside = _on_slices(levels, max(0.5, _usual_step(levels) / 2), image)
         for k, n in chosen.items():
-            _draw(planes[levels[n]], out[k].view(bool))
+            out[k : k + 1] = _draw(planes[levels[n]], image.shape[1:])[None]
         yield Volume(out, image), outside
 
 
@@ -164,14 +165,15 @@ def _usual_step(levels: Array) -> float:
     return float(gaps.min()) if len(gaps) >= 3 and np.median(gaps) < 1.2 * gaps.min() else 1.0
 
 
-def _draw(contours: list[tuple[Array, bool]], plane: Array) -> None:
+def _draw(contours: list[tuple[Array, bool]], shape: tuple[int, ...]) -> Array:
     """Fill the contours of one plane, the largest first. One that lies inside another is a hole in it."""
-    filled = [(*_fill(points, plane.shape), toggles) for points, toggles in contours]
-    drawn = set()
+    filled = [(*_fill(points, shape), toggles) for points, toggles in contours]
+    plane, drawn = np.zeros(shape, bool), set()
     for box, inside, toggles in sorted(filled, key=lambda polygon: -np.count_nonzero(polygon[1])):
         if (key := (repr(box), inside.tobytes())) not in drawn:
             plane[box] = plane[box] ^ inside if toggles or plane[box][inside].all() else plane[box] | inside
             drawn.add(key)
+    return plane
 
 
 def _fill(points: Array, shape: tuple[int, ...]) -> tuple[tuple[slice, ...], Array]:

@@ -68,6 +68,14 @@ def open_frames(data: bytes, offset: int, encoding: Encoding) -> Callable[[int],
     return lambda frame: _decode(frames[frame], encoding)
 
 
+def read_frame(path: str, offset: int, encoding: Encoding, frame: int) -> Array:
+    """One frame of whole bytes that lies in its file as it is. The rest of the file is not read."""
+    single = encoding._replace(frames=1)
+    with open(path, "rb") as file:
+        file.seek(offset + frame * native_bytes(single))
+        return open_frames(file.read(native_bytes(single)), 0, single)(0)
+
+
 def _type(encoding: Encoding, order: str = "<") -> np.dtype[Any]:
     return np.dtype(f"{order}{'i' if encoding.signed else 'u'}{max(encoding.bits // 8, 1)}")
 

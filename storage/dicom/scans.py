@@ -14,7 +14,7 @@ from ..volume import check_grid
 from . import stacks
 from .index import Listing
 from .phases import with_phases
-from .pixels import check_decoder
+from .pixels import IN_PLACE, check_decoder
 from .privacy import name_file
 from .series import Series, blaming
 
@@ -126,6 +126,7 @@ def _series(listing: Listing, stack: Array, copies: Array, subject: str, notes: 
         thickness=part.thickness or None,
         filter=part.filter,
         regions=part.regions,
+        held_bytes=2 * any(e.frames > 1 and e.syntax not in IN_PLACE for e in encodings.values()),
     )
     paths = {file: listing.path(file) for file in used["file"].tolist()}
     notes = [f"{subject}: {note}" for note in (*notes, *remarks)]

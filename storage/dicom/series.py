@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..files import Digests, digest
 from ..grid import Array, Grid
 from ..volume import Collector, Volume
 from .parts import Encoding
-from .pixels import NoDecoder, open_frames, to_hu
+from .pixels import IN_PLACE, NoDecoder, open_frames, read_frame, to_hu
 from .privacy import name_file
 
 AGAIN = "Copy or export the file again."
@@ -84,8 +85,10 @@ class Series:
         held: dict[int, Callable[[int], Array]] = {}
 
         def open_file(frame: Array) -> Callable[[int], Array]:
-            data = read_file(self.paths[int(frame["file"])], digests)
-            return open_frames(data, int(frame["offset"]), self.encodings[int(frame["part"])])
+            path, encoding = self.paths[int(frame["file"])], self.encodings[int(frame["part"])]
+            if encoding.frames > 1 and encoding.syntax in IN_PLACE:
+                return partial(read_frame, path, int(frame["offset"]), encoding)
+            return open_frames(read_file(path, digests), int(frame["offset"]), encoding)
 
         def one(frame: Array) -> Array:
             file = int(frame["file"])

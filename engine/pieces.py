@@ -1,0 +1,66 @@
+"""Resample a volume piece by piece, so that only a bounded part of the source is needed at a time.
+
+The pieces follow from the grids alone, so a volume in memory and a spilled one give the same bits.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ..kernels import Sampling
+from ..kernels.device import Device, to_host
+from ..kernels.sampling import PREFILTER_TAPS
+from ..kernels.teams import Array
+from ..storage.grid import Box, Grid, shape_of, whole, widened
+from ..storage.volume import Volume
+from .geometry import covering, sampling
+
+PIECE_BYTES = 2**26
+_CUBIC_HALO = PREFILTER_TAPS // 2 + 2
+_WORTH_A_COPY = 3
+"""Whole planes need no copy. They are taken unless they hold this many times what is needed."""
+
+
+def resampled(
+    source: Volume, target: Grid, sample: Callable[[Array, Sampling], Array], device: Device, order: int = 1
+) -> Array:
+    """`sample` of a source on the target grid, on the host. The source may be on either side, or spilled."""
+    is_filtered = order == 3 and sampling(source.grid, target).separate(source.grid.shape) is None
+    limit = PIECE_BYTES // (max(source.array.dtype.itemsize, 2) + 4 * is_filtered)
+    out = None
+    for piece, box in _pieces(source.grid, target, whole(target.shape), _CUBIC_HALO if order == 3 else 1, limit):
+        where = sampling(source.grid.crop(box), target.crop(piece))
+        values = to_host(sample(device.xp.asarray(source.array[box]), where))
+        if values.shape == target.shape:
+            return values
+        out = np.empty(target.shape, values.dtype) if out is None else out
+        out[piece] = values
+    assert out is not None
+    return out
+
+
+def _pieces(source: Grid, target: Grid, piece: Box, halo: int, limit: int) -> Iterator[tuple[Box, Box]]:
+    """Boxes of the target, each with the box of the source that it reads."""
+
+    def needed(part: Box) -> Box:
+        box = widened(covering(source, target, part, reach=0), halo, source.shape)
+        planes = (box[0], *whole(source.shape[1:]))
+        return planes if _size(planes) <= _WORTH_A_COPY * _size(box) else box
+
+    if _size(box := needed(piece)) <= limit or _size(piece) == 1:
+        yield piece, box
+        return
+    ways = [_halves(piece, axis) for axis, n in enumerate(shape_of(piece)) if n > 1]
+    for half in min(ways, key=lambda halves: sum(_size(needed(half)) for half in halves)):
+        yield from _pieces(source, target, half, halo, limit)
+
+
+def _halves(box: Box, axis: int) -> list[Box]:
+    start, stop = box[axis].start, box[axis].stop
+    middle = (start + stop) // 2
+    return [(*box[:axis], side, *box[axis + 1 :]) for side in (slice(start, middle), slice(middle, stop))]
+
+
+def _size(box: Box) -> int:
+    return math.prod(shape_of(box))

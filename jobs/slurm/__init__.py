@@ -1,0 +1,1 @@
+"""Any batch job as a chain of Slurm jobs."""

@@ -11,6 +11,8 @@ from .device import as_volume, device_of, to_host
 from .regions import Regions, enclose
 from .teams import Array, Crew, bits_above, items, kernel, lanes, leading_zeros, lowest_bit, share
 
+_SHORT_ROW = 32
+
 
 @dataclass(frozen=True)
 class Bits:
@@ -86,6 +88,16 @@ class Bits:
             following = words[:, :, 1 : count + 1]
             out[:, :, : following.shape[2]] |= following << np.uint64(64 - shift)
         return Bits(device_of(out).xp.ascontiguousarray(out), width)._trimmed()
+
+    def wider_axes(self) -> list[int] | None:
+        """If rows are so short as to be mostly padding, the axis order with the longest last. It is its own inverse."""
+        depth, height, width = self.shape
+        if width >= min(_SHORT_ROW, max(depth, height)):
+            return None
+        return [2, 1, 0] if depth > height else [0, 2, 1]
+
+    def transposed(self, axes: list[int]) -> "Bits":
+        return Bits.of(self.unpack().transpose(axes))
 
     def voxels(self) -> Array:
         """On the host, the indices of the set bits in C order, one a row."""

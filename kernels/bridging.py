@@ -24,6 +24,7 @@ from .tubes import MAX_ADDED_SHARE, Canvas, Refused
 _SEARCHED_MM = MAX_GAP_MM + 2
 _MARGIN_MM = 6.0
 """Room around the vessel for a tube that is wider than the ends it joins."""
+_ENDS_AT_ONCE = 4096
 _TRIES = 2
 """How many different tubes are tried between two pieces."""
 
@@ -81,7 +82,7 @@ def audit_gaps(
     components = Components.of(bits)
     if components.count == 1:
         return mended, []
-    pairings = Pairings.of(meetings(components, steps, ends(skeleton(bits)).voxels(), _SEARCHED_MM), steps)
+    pairings = _pairings(components, steps, ends(skeleton(bits)).voxels())
     inside, avoid = (None if mask is None else xp.asarray(mask)[box] for mask in (inside, avoid))
     budget = MAX_ADDED_SHARE * int(components.measure().sizes.sum()) * steps.prod()
     linker = _Linker(Canvas(components.labels(), steps, inside, avoid, budget), corner, components.count)
@@ -94,6 +95,15 @@ def audit_gaps(
     if linker.added:
         mended[tuple(xp.asarray(line) for line in np.concatenate(linker.added).T)] = True
     return mended, sorted(links.values(), key=lambda link: not link.accepted)
+
+
+def _pairings(components: Components, spacing: Array, seeds: Array) -> Pairings:
+    """An end is seen in dozens of ways, so only a block of ends is held before the best are picked."""
+    blocks = []
+    for block in np.array_split(seeds, len(seeds) // _ENDS_AT_ONCE + 1):
+        found = Pairings.of(meetings(components, spacing, block, _SEARCHED_MM), spacing)
+        blocks.append(found[_shortlist(found, components.count)])
+    return Pairings(*(np.concatenate([vars(block)[name] for block in blocks]) for name in vars(blocks[0])))
 
 
 def _shortlist(pairings: Pairings, count: int) -> list[int]:

@@ -53,11 +53,9 @@ def signed_distance(mask: Array, spacing: ArrayLike = 1.0) -> Array:
 
 def distances(bits: Bits, spacing: Array) -> Array:
     """The distance to the nearest clear bit; infinity if there is none."""
-    device, (depth, height, width) = device_of(bits.words), bits.shape
-    if width < CPU_PACK and width < max(depth, height):  # rows this short would be mostly padding
-        axes = [2, 1, 0] if depth > height else [0, 2, 1]
-        turned = distances(Bits.of(bits.unpack().transpose(axes)), spacing[axes])
-        return device.xp.ascontiguousarray(turned.transpose(axes))
+    if axes := bits.wider_axes():
+        turned = distances(bits.transposed(axes), spacing[axes])
+        return device_of(turned).xp.ascontiguousarray(turned.transpose(axes))
     return across_planes(within_planes(bits, spacing), spacing[0])
 
 

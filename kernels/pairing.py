@@ -63,13 +63,15 @@ class Pairings(Table):
         gap, is_too_wide = measure_gaps(met.far - met.near, spacing)
         bend, sideways, slack = _angle(a.axis, -b.axis), norm(stop - a.on_axis(stop)), spacing.min() / 2
         overhang = b.length / 2 - np.abs(dot(a.on_axis(stop) - b.middle, b.axis))
+        # A piece too short to go past both sides is no parent, but the stump's own tip.
+        is_corner = b.is_tube & (overhang < a.radius + _OVERHANG_MM) & (b.length / 2 > a.radius + _OVERHANG_MM)
         faults = np.column_stack(
             [
                 is_too_wide,
                 (angles > MAX_ANGLE + tolerances).any(axis=1),
-                np.where(to_end, bend > MAX_BEND, b.is_tube & (overhang < a.radius + _OVERHANG_MM)),
+                np.where(to_end, bend > MAX_BEND, is_corner),
                 sideways > a.radius + np.where(to_end, b.radius, _across(a, spacing) / 4),
-                b.is_tube & ~to_end & (np.minimum(bend, 180 - bend) < MIN_BRANCHING_ANGLE),
+                b.is_tube & ~to_end & (np.minimum(bend, 180 - bend) < MIN_BRANCHING_ANGLE + tolerances[:, 0] / 2),
                 (b.radius + slack < MIN_RADIUS_RATIO * a.radius)
                 | (to_end & (a.radius + slack < MIN_RADIUS_RATIO * b.radius)),
             ]

@@ -51,6 +51,8 @@ def skeletonize(mask: Array) -> Array:
 
 
 def skeleton(bits: Bits) -> Bits:
+    if axes := bits.wider_axes():
+        return skeleton(bits.transposed(axes)).transposed(axes)
     device, padded = device_of(bits.words), _padded(bits)
     xp, words, strides = device.xp, padded.reshape(-1), _strides(padded)
     untested, exposed = words.copy(), xp.zeros(words.shape, np.uint64)

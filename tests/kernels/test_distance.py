@@ -1,7 +1,17 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import references
-from ctprep.kernels import ball_closing, ball_dilation, ball_erosion, distance_transform, signed_distance
+from ctprep.kernels import (
+    ball_closing,
+    ball_dilation,
+    ball_erosion,
+    connected_components,
+    distance_transform,
+    signed_distance,
+    skeletonize,
+)
 from scipy import ndimage
 
 SPACINGS = [(1, 1, 1), (2.5, 0.8, 0.7), (0.1, 30, 1.3), (40, 0.2, 0.05)]
@@ -64,3 +74,17 @@ def test_morphology_keeps_what_is_within_a_radius(run, radius, spacing):
 def test_a_negative_radius_is_refused(run):
     with pytest.raises(ValueError, match="radius"):
         run(ball_dilation, np.ones((2, 2, 2), bool), -1)
+
+
+@pytest.mark.parametrize("function", [distance_transform, connected_components, skeletonize])
+@pytest.mark.parametrize("shape", [(200_000, 1, 1), (1, 200_000, 1), (1, 1, 200_000), (450, 450, 1), (3000, 8, 8)])
+def test_memory_follows_the_volume_whatever_its_shape(run, function, shape):
+    if run.xp is not np:
+        pytest.skip("only host memory can be traced")
+    mask = np.random.default_rng(0).random(shape) < 0.5
+    function(mask)
+    tracemalloc.start()
+    function(mask)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 48 * mask.size

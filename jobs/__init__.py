@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .cohort import Cohort, StoredCase, open_cohort
     from .exporting import export
     from .inspecting import inspect
+    from .measuring import liver
     from .preparing import prepare
     from .registering import register
     from .replaying import replay
@@ -19,6 +20,7 @@ __all__ = [
     "UsageError",
     "export",
     "inspect",
+    "liver",
     "open_cohort",
     "prepare",
     "register",
@@ -32,6 +34,7 @@ _HOMES = {
     "UsageError": "..storage.errors",
     "export": ".exporting",
     "inspect": ".inspecting",
+    "liver": ".measuring",
     "open_cohort": ".cohort",
     "prepare": ".preparing",
     "register": ".registering",

@@ -90,6 +90,9 @@ class StoredCase:
 
     def mask(self, name: str | int) -> Array:
         """One whole class as booleans, by name or value, including voxels that it shares with another."""
+        own = self.classes.get(name) if isinstance(name, int) else name
+        if own in self.store.layers and not self.store.classes(own):  # a layer to itself
+            return np.not_equal(self.store.read(own).array, 0)
         value = self._value(name)
         return np.equal(self.store.read(self.store.layer_of(value)).array, value)
 

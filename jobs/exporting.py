@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ..engine.liver.structures import LAYERS
 from ..kernels.device import get_threads
 from ..storage import nifti
 from ..storage.errors import UsageError
@@ -15,6 +16,8 @@ from ..storage.store import MAIN_LAYER
 from ..storage.volume import Volume
 from .cohort import Cohort, StoredCase
 from .display import Display
+
+_FOLDERS = {"images", *LAYERS}
 
 
 def export(out: str | Path, dest: str | Path, format: str = "nifti", *, progress: bool = True) -> dict[str, str]:
@@ -36,7 +39,7 @@ def export(out: str | Path, dest: str | Path, format: str = "nifti", *, progress
         results = list(pool.map(lambda case: _export_case(case, root, threads, advance), cohort))
         current = {file for files, _ in results for file in files}
         for stale in set(root.glob("*/*.nii.gz")) - current:
-            if stale.parent.name == "images" or stale.parent.name.startswith(("labels", "overlap_")):
+            if stale.parent.name in _FOLDERS or stale.parent.name.startswith(("labels", "overlap_")):
                 (root / ".retired" / stale.parent.name).mkdir(parents=True, exist_ok=True)
                 stale.replace(root / ".retired" / stale.parent.name / stale.name)
         classes = {value: name for case in cohort for value, name in case.classes.items()}
@@ -55,8 +58,9 @@ def _export_case(case: StoredCase, root: Path, threads: int, advance: Callable[[
         for layer in [None, *store.layers]:
             folder = "images" if layer is None else "labels" if layer == MAIN_LAYER else layer
             volume = Volume(read_array(store.array_path(layer), digests), store.grid(layer))
-            files.append(root / folder / f"{case.name}.nii.gz")
-            nifti.write_volume(files[-1], volume, threads)
+            if layer or store.has_image:
+                files.append(root / folder / f"{case.name}.nii.gz")
+                nifti.write_volume(files[-1], volume, threads)
         if Fingerprint.of(store.files, "", digests).digest != case.records["execution"]["output"]["digest"]:
             raise DamagedStore(f"{store.path} has changed since it was verified")
     except (DamagedStore, FileNotFoundError, ValueError) as error:

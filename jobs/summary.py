@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..engine.flow import Outcome
 from ..storage.errors import UsageError
 from .cohort import Cohort
 from .slurm.state import Chain
@@ -44,6 +45,8 @@ def summarise(cohort: Cohort) -> Iterator[str]:
         yield f"  resampling   {recipe['interpolation']}, {'cropped to the body' if recipe['crop'] else 'not cropped'}"
     if replays := Counter(o.columns["replay"] for o in cohort.outcomes if "replay" in o.columns):
         yield f"Beside the original: {', '.join(f'{n} {likeness}' for likeness, n in replays.items())}."
+    if cohort.job == "liver":
+        yield from _measured([o for o in cohort.outcomes if o.is_complete])
     yield from cohort.notes
     for state in ("quarantined", "failed_system"):
         listed = [f"{o.case}: {o.reason}. {o.remedy}" for o in cohort.outcomes if o.state == state]
@@ -67,6 +70,15 @@ def on_slurm(cohort: Cohort) -> Iterator[str]:
         yield f"{_count(sum(1 for _ in chain.outcomes('profile')), 'case')} surveyed so far."
     if not queue:
         yield "The submission has not finished, and no Slurm job of it is seen from here. Its logs are in slurm/."
+
+
+def _measured(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    if counts := [o.columns["lesions"] for o in outcomes if "lesions" in o.columns]:
+        yield f"  lesions      {sum(counts):,} in {_count(len(counts), 'case')} with a tumour mask: see lesions.csv"
+    if links := [count for o in outcomes for name, count in o.columns.items() if name.endswith("_links")]:
+        yield f"  links        {sum(links):,} made in {_count(len(links), 'vessel mask')}: see bridges.csv"
+    marked = [f"{o.case}: {o.columns['review']}" for o in outcomes if o.columns["review"]]
+    yield from _section("For review", marked, "cases.csv")
 
 
 def describe(forecast: "Forecast") -> Iterator[str]:

@@ -49,7 +49,7 @@ def _from_folder(root: Path, index: Index) -> Dataset:
     dataset = arrange(root, list(map(Path, volumes)))
     studies = find_studies(*index.read([others]))
     studies = [replace(case, split=split_of(root, next(iter(case.scans[0].files)).parent)) for case in studies]
-    cases = list(_with_loose_masks(studies, list(dataset.cases)))
+    cases = list(with_loose_masks(studies, list(dataset.cases)))
     for error in closed:
         cause = f"this folder cannot be listed ({error.strerror})"
         problem = CaseError(f"folder {file_tag(error.filename)} in sources.csv", cause, "Check its permissions.")
@@ -59,7 +59,7 @@ def _from_folder(root: Path, index: Index) -> Dataset:
     return replace(dataset, cases=with_unique_names(cases, [case.name for case in cases]), notes=dataset.notes + notes)
 
 
-def _with_loose_masks(studies: list[Case], others: list[Case]) -> Iterator[Case]:
+def with_loose_masks(studies: list[Case], others: list[Case]) -> Iterator[Case]:
     """A mask file without an image labels the nearest DICOM series that has its grid, if there is only one."""
     loose = [case for case in others if case.loose_mask] if studies else []
     under: dict[Path, list[Series]] = defaultdict(list)

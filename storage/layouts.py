@@ -14,9 +14,9 @@ from .files import read_json
 from .manifest import CASE_HEADINGS, SPLIT_HEADINGS
 from .tables import read_table
 
-_IMAGE_WORDS = {"ct", "image", "images", "imaging", "img", "scan", "scans", "volume", "volumes", "vol"}
-_MASK_WORDS = {"label", "labels", "mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt"}
-_ROLE_FOLDER = re.compile(rf"({'|'.join(_IMAGE_WORDS | _MASK_WORDS)})[ _-]?({'|'.join(SPLITS)})?")
+IMAGE_WORDS = {"ct", "image", "images", "imaging", "img", "scan", "scans", "volume", "volumes", "vol"}
+MASK_WORDS = {"label", "labels", "mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt"}
+_ROLE_FOLDER = re.compile(rf"({'|'.join(IMAGE_WORDS | MASK_WORDS)})[ _-]?({'|'.join(SPLITS)})?")
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 _USE_MANIFEST = "Rename the files so that they pair up, or list them in a CSV manifest."
 
@@ -29,7 +29,7 @@ def arrange(root: Path, files: Sequence[Path]) -> Dataset:
 def split_of(root: Path, folder: Path) -> Split:
     """The split that the nearest folder under `root` is named after."""
     for part in reversed(folder.relative_to(root).parts):
-        if split := SPLITS.get(part.casefold()) or _role(part)[1]:
+        if split := SPLITS.get(part.casefold()) or role_of(part)[1]:
             return split
     return "train"
 
@@ -38,24 +38,24 @@ def _stem(path: Path) -> str:
     return volume_stem(path.name) or path.name
 
 
-def _words(text: str) -> list[str]:
+def words_of(text: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|\d+", text.casefold())
 
 
 def _key(stem: str) -> tuple[str, ...]:
     """What an image's name and its mask's have in common."""
-    return tuple(word for word in _words(stem) if word not in _IMAGE_WORDS and word not in _MASK_WORDS)
+    return tuple(word for word in words_of(stem) if word not in IMAGE_WORDS and word not in MASK_WORDS)
 
 
 def _named_as_mask(path: Path) -> bool:
-    return not _MASK_WORDS.isdisjoint(_words(_stem(path)))
+    return not MASK_WORDS.isdisjoint(words_of(_stem(path)))
 
 
 @cache
-def _role(folder: str) -> tuple[str, Split | None]:
+def role_of(folder: str) -> tuple[str, Split | None]:
     """Whether a folder's name says that it holds images or masks, and of which split."""
     if match := _ROLE_FOLDER.fullmatch(folder.casefold()):
-        return "mask" if match[1] in _MASK_WORDS else "image", SPLITS.get(match[2])
+        return "mask" if match[1] in MASK_WORDS else "image", SPLITS.get(match[2])
     return "", None
 
 
@@ -66,7 +66,7 @@ class _Arrangement:
         # A home is a folder together with its image and mask folders of one split.
         self.homes: dict[tuple[Path, Split | None], list[Path]] = defaultdict(list)
         for file in sorted(files):
-            role, split = _role(file.parent.name) if file.parent != root else ("", None)
+            role, split = role_of(file.parent.name) if file.parent != root else ("", None)
             self.homes[file.parent.parent if role else file.parent, split].append(file)
 
     def dataset(self) -> Dataset:
@@ -81,16 +81,16 @@ class _Arrangement:
 
     def _cases(self, home: Path, files: list[Path]) -> Iterator[tuple[Case, Path]]:
         def is_mask(file: Path) -> bool:
-            role = _role(file.parent.name)[0] if file.parent != home else ""
+            role = role_of(file.parent.name)[0] if file.parent != home else ""
             return role == "mask" or (role == "" and _named_as_mask(file))
 
         masks, images = (
             [file for file in files if is_mask(file)],
             [file for file in files if not is_mask(file)],
         )
-        plain = [file for file in images if _stem(file).casefold() in _IMAGE_WORDS]
+        plain = [file for file in images if _stem(file).casefold() in IMAGE_WORDS]
         numbered = any(
-            re.search(r"\d{3}|^\d", _stem(f)) or _IMAGE_WORDS & {*_words(_stem(f))} for f in {*images} - {*plain}
+            re.search(r"\d{3}|^\d", _stem(f)) or IMAGE_WORDS & {*words_of(_stem(f))} for f in {*images} - {*plain}
         )
         if len(plain) == 1 and not numbered:
             yield self._case(home.name, plain[0], [file for file in files if file != plain[0]]), plain[0]
@@ -147,7 +147,7 @@ class _Arrangement:
         wanted = next((int(n) for n, name in channels.items() if str(name).casefold() == "ct"), 0)
         matches = {image: _CHANNEL.fullmatch(_stem(image)) for image in images}
         numbers = [int(match[2]) for match in matches.values() if match]
-        in_folder = any(_role(image.parent.name)[1] for image in images)
+        in_folder = any(role_of(image.parent.name)[1] for image in images)
         if not (channels or (numbers and (in_folder or len(numbers) > 1) and not any(numbers))):
             return {image: _stem(image) for image in images}, {}
         complete = {match[1] for match in matches.values() if match and int(match[2]) == wanted}

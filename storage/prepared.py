@@ -54,9 +54,10 @@ class StoredLabels:
         return tuple(file for file in self.store.files if file.is_relative_to(self.store.path / "labels"))
 
     def read(self, image: Grid, digests: Digests) -> Iterator[MaskVolume]:
+        """First the main map, and then those with whole copies of the structures that it covers."""
         with _intact(self.store.path.name):
-            volume = _read(self.store, MAIN_LAYER, digests)
-        yield MaskVolume(self.store.path.name, None, volume)
+            for layer in (layer for layer in self.store.layers if layer == MAIN_LAYER or self.store.classes(layer)):
+                yield MaskVolume(self.store.path.name, None, _read(self.store, layer, digests))
 
 
 @dataclass(frozen=True)

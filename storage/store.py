@@ -15,6 +15,8 @@ from .volume import Volume
 FORMAT_VERSION = 1
 MAIN_LAYER = "segmentation"
 """The label map that holds every class."""
+NO_IMAGE = "none"
+"""The intensity of a case that came without a scan. Its image is blank, and only carries the grid."""
 
 
 def derived_layer(kind: str, value: int) -> str:
@@ -40,6 +42,10 @@ class Store:
         ours = _attributes(self.path)["ctprep"]
         check_format(ours["format_version"], self.path)
         return ours
+
+    @property
+    def has_image(self) -> bool:
+        return self.attributes.get("intensity") != NO_IMAGE
 
     @property
     def layers(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 
+import livers
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -70,3 +71,15 @@ def test_registration_on_cuda_equals_that_on_the_cpu(monkeypatch, source, tmp_pa
     for case, mm in (("own", 0.05), ("other", 2)):
         both = (sitk.ReadTransform(tmp_path / device / "transforms" / f"{case}.tfm") for device in ("cpu", "cuda"))
         assert error_mm(*both, image) < mm
+
+
+def test_liver_on_cuda_equals_cpu(source, tmp_path):
+    masks = {name: np.zeros((27, 6, 4), bool) for name in ("liver", "tumor", "portal")}
+    masks["liver"][:] = masks["portal"][:, :2, :2] = masks["tumor"][11:16, 4:, 1:] = True
+    masks["portal"][12:15] = False
+    for name in "ab":
+        livers.write(source / name, masks)
+    on_cpu, on_cuda = (livers.liver(source, tmp_path / d, device=d)[0].records["execution"] for d in ("cpu", "cuda"))
+    assert (on_cuda["device"], on_cuda["measurements"]["portal_links"]) == ("cuda", 1)
+    assert on_cuda["lesions"] == on_cpu["lesions"]
+    assert on_cuda["output"]["digest"] == on_cpu["output"]["digest"]

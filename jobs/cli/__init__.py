@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from ...storage.errors import UsageError
-from . import prepare, register, results, slurm
+from . import liver, prepare, register, results, slurm
 
 app = typer.Typer(
     help="Turn CT scans into a verified, training-ready Zarr cohort.",
@@ -25,6 +25,7 @@ for command in (
     prepare.demo,
     prepare.inspect,
     prepare.prepare,
+    liver.liver,
     register.register,
     results.status,
     results.verify,

@@ -1,0 +1,177 @@
+"""A case's masks in memory: named, checked, on one grid, and cropped to the box that they share."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...kernels import measure_labels
+from ...kernels.teams import Array
+from ...storage.cases import Mask, MaskVolume, Scan
+from ...storage.errors import CaseError
+from ...storage.files import Digests
+from ...storage.grid import Box, Grid, corner, shape_of, whole, widened, within
+from ...storage.mask_sets import MaskSet
+from ...storage.prepared import StoredScan
+from ..geometry import union
+from ..masks import align
+from ..quality import check_hu
+from .options import Options
+from .structures import IGNORED, VALUES, resembled
+
+_MARGIN_VOXELS = 8
+_THINNEST_SLICE_MM = 0.5
+_LISTED = 5
+_KNOWN = f"The structures are {', '.join(VALUES)}"
+
+Part = tuple[Box, Array]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    subject: str
+    grid: Grid
+    """Evenly spaced, in the source's axis order."""
+    image: Array | None
+    box: Box
+    masks: dict[str, Array]
+    """Booleans for the box. A structure that was not supplied is absent; one that was may be empty."""
+    notes: list[str]
+
+
+def used_masks(scan: Scan, options: Options) -> list[Mask]:
+    """Files of other structures are never opened."""
+    return [m for m in scan.masks if not m.structures or {*map(options.structure_of, m.structures)} & VALUES.keys()]
+
+
+def load(scan: Scan, options: Options, classes: Mapping[int, str], digests: Digests, threads: int) -> Inputs:
+    """`classes` are the data set's own names for the values of its label maps."""
+    grid, told = scan.header()
+    reader = _Reader(scan, grid, options, classes, list(dict.fromkeys(told)))
+    reader.check_names()
+    for mask in used_masks(scan, options):
+        for volume in mask.read(grid, digests):
+            reader.add(volume)
+    parts, notes, image = reader.finish(), reader.notes, None
+    if not isinstance(scan, MaskSet):
+        image = scan.read(digests, threads).array
+        if not isinstance(scan, StoredScan):
+            check_hu(image, scan.subject)
+    if grid.slices is not None:
+        grid, picks = _evened(grid)
+        parts = {name: [_picked(part, picks) for part in found] for name, found in parts.items()}
+        image = None if image is None else image[picks]
+        notes.append(f"its slices are uneven: measured on {grid.describe()}, each slice a copy of the nearest")
+    boxes = [box for found in parts.values() for box, _ in found]
+    box = widened(union(boxes or [whole((1, 1, 1))]), _MARGIN_VOXELS, grid.shape)
+    masks = {name: _merged(parts[name], box) for name in VALUES if name in parts}
+    return Inputs(scan.subject, grid, image, box, masks, notes)
+
+
+class _Reader:
+    """Sorts the voxels of masks and label maps by structure."""
+
+    def __init__(self, scan: Scan, grid: Grid, options: Options, classes: Mapping[int, str], notes: list[str]) -> None:
+        self.notes = notes
+        self._scan, self._grid, self._options, self._classes = scan, grid, options, classes
+        self._numbers = options.numbers or {n: s for n, name in classes.items() if (s := options.structure_of(name))}
+        self._parts: dict[str, list[Part]] = defaultdict(list)
+        self._unknown: list[str] = []
+        self._has_map = self._liver_is_covered = False
+
+    def check_names(self) -> None:
+        """A misspelt tumour must not pass for a liver without one."""
+        if not self._scan.masks:
+            remedy = "Add its masks: NIfTI files named liver, tumor, portal or hepatic, a label map, or a DICOM SEG."
+            raise CaseError(self._scan.subject, "it has no masks, and ctprep does not segment", remedy)
+        for name in (name for mask in self._scan.masks for name in mask.structures):
+            if self._options.structure_of(name):
+                continue
+            if meant := resembled(name):
+                remedy = f"Rename it, or add '{meant}={name}' or '{IGNORED}={name}' to --labels."
+                raise CaseError(self._scan.subject, f"'{name}' is no known structure, but looks like {meant}", remedy)
+            self._unknown.append(f"'{name}'")
+
+    def add(self, mask: MaskVolume) -> None:
+        structure = mask.structure and self._options.structure_of(mask.structure)
+        if mask.structure and structure not in VALUES:
+            return
+        box, array = self._aligned(mask)
+        regions = measure_labels(array)
+        present = regions.present.tolist()
+
+        def part(value: int) -> Part:
+            return within(box, regions.box(value)), array[regions.box(value)] == value
+
+        self.notes += mask.notes
+        if structure and len(present) <= 1:
+            self._parts[structure] += map(part, present)
+        elif structure and not (self._options.numbers and sum(len(m.structures) for m in self._scan.masks) == 1):
+            cause = f"it is named as one structure but holds several values ({_list(present)})"
+            remedy = "Make it binary or, if it is a map of several classes, name it labels.nii.gz and give --labels."
+            raise CaseError(mask.subject, cause, remedy)
+        elif not self._numbers and not self._parts:
+            names = [self._classes.get(value, value) for value in present]
+            remedy = "Give --labels, such as liver=1,tumor=2, or name a binary mask after its structure."
+            raise CaseError(mask.subject, f"nothing says which structures its values are ({_list(names)})", remedy)
+        else:
+            self._add_map({value: part(value) for value in present if self._numbers.get(value) in VALUES})
+            self._unknown += (self._classes.get(v, f"label {v}") for v in present if v not in self._numbers)
+
+    def _add_map(self, parts: dict[int, Part]) -> None:
+        """Maps after the first hold whole copies of structures that others cover in it."""
+        for value, structure in self._numbers.items():
+            if structure in VALUES:
+                self._parts[structure] += [parts[value]] if value in parts else []
+            if structure == "liver" and value in parts:
+                self._liver_is_covered = not self._has_map
+        self._has_map = True
+
+    def _aligned(self, mask: MaskVolume) -> Part:
+        try:
+            return align(mask, self._grid, self.notes)
+        except CaseError as error:
+            if not isinstance(self._scan, MaskSet):
+                raise
+            cause = f"it is off the grid of {self._scan.subject}, which stands for the image: {error.cause}"
+            raise replace(error, cause=cause, remedy="Save all masks of a case on one grid.") from None
+
+    def finish(self) -> dict[str, list[Part]]:
+        unknown = list(dict.fromkeys(self._unknown))
+        if not self._parts or (unknown and not any(self._parts.values())):
+            cause = f"it has no structure that liver measures, only {_list(unknown) or 'ignored ones'}"
+            raise CaseError(self._scan.subject, cause, f"{_KNOWN}. Rename the masks, or name them with --labels.")
+        if unknown:
+            self.notes.append(f"left out, as no known structure: {_list(unknown)}")
+        if self._liver_is_covered:
+            self._parts["liver"] = [part for found in self._parts.values() for part in found]
+        return self._parts
+
+
+def _list(items: list[object] | list[str]) -> str:
+    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
+    return ", ".join(map(str, items[:_LISTED])) + more
+
+
+def _evened(grid: Grid) -> tuple[Grid, Array]:
+    """An even grid as fine as the closest slices, and the source slice nearest to each of its own."""
+    levels = np.array(grid.slices)
+    finest = max(np.diff(levels).min(), _THINNEST_SLICE_MM / grid.spacing[0])
+    even, step = np.linspace(levels[0], levels[-1], max(round(np.ptp(levels) / finest), 1) + 1, retstep=True)
+    picks = np.searchsorted((levels[1:] + levels[:-1]) / 2, even)
+    return Grid.of((len(even), *grid.shape[1:]), grid.steps * [step, 1, 1], grid.world([0, 0, 0])[0]), picks
+
+
+def _picked(part: Part, picks: Array) -> Part:
+    (slices, *plane), voxels = part
+    start, stop = np.searchsorted(picks, [slices.start, slices.stop]).tolist()
+    return (slice(start, stop), *plane), voxels[picks[start:stop] - slices.start]
+
+
+def _merged(parts: list[Part], box: Box) -> Array:
+    out = np.zeros(shape_of(box), bool)
+    for where, voxels in parts:
+        start = corner(where) - corner(box)
+        out[tuple(map(slice, start, start + voxels.shape))] |= voxels
+    return out

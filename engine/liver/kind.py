@@ -1,0 +1,53 @@
+"""`liver`, as the flow sees it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...storage.cases import Case
+from ...storage.files import Digests
+from ...storage.store import Store
+from ..flow import Execution, Inspection
+from ..guard import Choice
+from ..hardware import Hardware
+from ..series import chosen, inspect_series
+from .execute import execute
+from .inputs import Inputs, load, used_masks
+from .options import Options
+from .plan import Plan, peak_bytes, resolve
+from .verify import verify
+
+
+@dataclass(frozen=True)
+class Liver:
+    options: Options
+    classes: Mapping[int, str]
+    """The data set's own names for the values of its label maps."""
+    hardware: Hardware
+
+    @property
+    def identity(self) -> Any:
+        return {**self.options.model_dump(mode="json"), "classes": sorted(self.classes.items())}
+
+    def inspect(self, case: Case) -> Inspection:
+        return inspect_series(case)
+
+    def files(self, case: Case, choice: Choice) -> list[Path]:
+        scan = chosen(case, choice)
+        return [file for part in (scan, *used_masks(scan, self.options)) for file in part.files]
+
+    def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
+        scan = chosen(case, choice)
+        self.hardware.admit(peak_bytes(scan.header()[0]), scan.subject)
+        return load(scan, self.options, self.classes, digests, self.hardware.threads)
+
+    def resolve(self, inputs: Inputs) -> Plan:
+        self.hardware.admit(peak_bytes(inputs.grid, inputs.box), inputs.subject)
+        return resolve(self.options, inputs)
+
+    def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
+        return execute(plan, inputs, store, self.hardware.device, self.hardware.threads)
+
+    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
+        return verify(plan, inputs, execution, store)

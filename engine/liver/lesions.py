@@ -1,0 +1,137 @@
+"""Lesions: their sizes, diameters and distances to vessels, all between voxel centres in world space."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from scipy.spatial import ConvexHull, KDTree
+from scipy.spatial.distance import cdist
+
+from ...kernels.bits import Bits
+from ...kernels.components import Components
+from ...kernels.device import device_of, to_host
+from ...kernels.distance import distances
+from ...kernels.teams import Array
+from ...storage.grid import Box, Grid, corner
+from ..geometry import union
+
+_PERPENDICULAR = 1e-5
+"""Axes whose cosine is below this make a distance transform exact to a micron in 100 mm."""
+_PASSES = 4
+_FEW_POINTS = 500
+_ROWS_AT_ONCE = 512
+_NEIGHBOURS = np.array([(z, y, 1) for z, y in product((-1, 0, 1), repeat=2)])
+
+
+@dataclass(frozen=True)
+class Lesions:
+    """The 6-connected pieces of a tumour mask that are large enough, numbered from 1, largest first."""
+
+    grid: Grid
+    box: Box
+    """Around the tumour mask."""
+    runs: Components
+    """Within the box. Pieces that are too small have the number 0."""
+    sizes: Array
+    fragments: int
+    """How many pieces are too small."""
+
+    @staticmethod
+    def of(tumour: Bits, grid: Grid, least_voxels: int) -> "Lesions":
+        box = tumour.box() or (slice(0, 1),) * 3
+        pieces = Components.of(tumour.crop(box), connectivity=6)
+        sizes = pieces.measure().sizes
+        kept = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes >= least_voxels)]
+        return Lesions(grid, box, pieces.renumbered(kept), sizes[kept], pieces.count - len(kept))
+
+    def shapes(self) -> list[tuple[Array, Array]]:
+        """In LPS, each lesion's centroid, and its two voxels that are farthest apart."""
+        if not len(self.sizes):
+            return []
+        first, lengths, owners = self.runs.listed()
+        order = np.argsort(owners, kind="stable")
+        first, lengths, owners = first[order] + corner(self.box), lengths[order], owners[order]
+        last = first + (lengths - 1)[:, None] * [0, 0, 1]
+        sums = np.column_stack([np.bincount(owners, lengths * axis)[1:] for axis in (first + last).T / 2])
+        sides = [_by_owner(*_bulging(ends, owners, way), len(self.sizes)) for ends, way in ((first, -1), (last, 1))]
+        chords = [_farthest(np.concatenate(own), self.grid.steps) for own in zip(*sides, strict=True)]
+        centres = self.grid.world(sums / self.sizes[:, None])
+        return list(zip(centres, self.grid.world(np.concatenate(chords)).reshape(-1, 2, 3), strict=True))
+
+    def distances(self, vessel: Bits) -> Array | None:
+        """Each lesion's least distance to a mask; None if that is empty."""
+        if not (box := vessel.box()):
+            return None
+        if not len(self.sizes):
+            return np.zeros(0)
+        directions = self.grid.steps / self.grid.spacing
+        if np.abs(directions.T @ directions - np.eye(3)).max() > _PERPENDICULAR:
+            return self._sheared_distances(vessel)
+        box = union([box, self.box])
+        field = distances(~vessel.crop(box), self.grid.spacing)
+        return self.runs.least(field, corner(self.box) - corner(box))
+
+    def _sheared_distances(self, vessel: Bits) -> Array:
+        labels = to_host(self.runs.labels())
+        voxels, tree = np.argwhere(labels), KDTree(self.grid.world(vessel.voxels()))
+        field = np.zeros(labels.shape, np.float32)
+        field[labels > 0] = tree.query(self.grid.world(voxels + corner(self.box)))[0]
+        return self.runs.least(device_of(self.runs.edges).xp.asarray(field), np.zeros(3, int))
+
+    def touch(self, vessel: Bits) -> Array:
+        """Whether each lesion has a voxel in a mask, or at least a corner against it."""
+        apart = ~vessel.dilate(_NEIGHBOURS).crop(self.box)
+        return self.runs.least(apart.unpack().view(np.uint8), np.zeros(3, int)) == 0
+
+
+def _bulging(ends: Array, owners: Array, way: int) -> tuple[Array, Array]:
+    """Of the ends of runs on one side, in order, drop those within the line between their neighbours in a slice.
+
+    They are no corners of the convex hull, and a diameter ends at corners.
+    """
+    for _ in range(_PASSES):
+        dz, dy, dx = np.diff(ends, axis=0).T
+        follows = (dz == 0) & (dy > 0) & (np.diff(owners) == 0)
+        is_kept = np.ones(len(ends), bool)
+        is_kept[1:-1] = ~(follows[:-1] & follows[1:]) | (way * (dx[:-1] * dy[1:] - dx[1:] * dy[:-1]) > 0)
+        ends, owners = ends[is_kept], owners[is_kept]
+    return ends, owners
+
+
+def _by_owner(ends: Array, owners: Array, count: int) -> list[Array]:
+    return np.split(ends, np.searchsorted(owners, np.arange(count) + 1))[1:]
+
+
+def _farthest(voxels: Array, steps: Array) -> Array:
+    """The two of some voxels that are farthest apart, exactly."""
+    if len(voxels) > _FEW_POINTS:
+        voxels = voxels[_may_be_farthest(voxels @ steps.T)]
+    if len(voxels) > _FEW_POINTS:
+        voxels = voxels[_hull(voxels)]
+    points, best, pair = voxels @ steps.T, -1.0, [0, 0]
+    for start in range(0, len(points), _ROWS_AT_ONCE):
+        squares = cdist(points[start : start + _ROWS_AT_ONCE], points[start:], "sqeuclidean")
+        row, column = divmod(int(squares.argmax()), squares.shape[1])
+        if squares[row, column] > best:
+            best, pair = squares[row, column], [start + row, start + column]
+    return voxels[pair]
+
+
+def _may_be_farthest(points: Array) -> Array:
+    """Given one long chord, a point near its middle cannot end a longer one."""
+
+    def reach(point: Array) -> Array:
+        return cdist(point[None], points)[0]
+
+    a = points[reach(points[0]).argmax()]
+    b = points[reach(a).argmax()]
+    radii = reach((a + b) / 2)
+    return radii + radii.max() >= np.linalg.norm(a - b) - 1e-6
+
+
+def _hull(voxels: Array) -> Array:
+    """The corners of the convex hull, found in as many dimensions as the voxels span."""
+    offsets = (voxels - voxels[0]).astype(float)
+    spreads, axes = np.linalg.eigh(offsets.T @ offsets)
+    flat = offsets @ axes[:, spreads > 1e-12 * spreads[-1]]
+    return ConvexHull(flat).vertices if flat.shape[1] > 1 else np.array([flat.argmin(), flat.argmax()])

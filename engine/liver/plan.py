@@ -1,0 +1,56 @@
+"""One case's plan: with the source, all that execution needs."""
+
+import math
+
+from pydantic import BaseModel, ConfigDict
+
+from ...storage.grid import Box, Grid, shape_of
+from ..hardware import PROCESS_BYTES
+from .inputs import Inputs
+from .options import Options
+from .structures import VESSELS
+
+_BOX_SHARE = 0.4
+"""Of a scan, the most that its masks are expected to span before they have been read."""
+
+
+class Plan(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    source: Grid
+    target: Grid
+    """The source's own voxels, with the axes z, y, x in LPS."""
+    kept: tuple[tuple[int, int], ...]
+    """The start and stop, on each target axis, of the box that holds every mask."""
+    structures: tuple[str, ...]
+    bridged: tuple[str, ...]
+    """In order: a later vessel avoids the links of an earlier one."""
+    min_lesion_voxels: int
+    has_image: bool
+
+    @property
+    def box(self) -> Box:
+        return tuple(slice(*ends) for ends in self.kept)
+
+
+def peak_bytes(source: Grid, box: Box | None = None) -> int:
+    """A worker's memory: a float32 scan and two layers; and in the box every mask, its copies and two int32 maps."""
+    spanned = math.prod(shape_of(box)) if box else _BOX_SHARE * source.voxels
+    return PROCESS_BYTES + 6 * source.voxels + int(28 * spanned)
+
+
+def resolve(options: Options, inputs: Inputs) -> Plan:
+    source = inputs.grid
+    kept = []
+    for axis, is_flipped in zip(*source.axes_along(), strict=True):
+        side, size = inputs.box[axis], source.shape[axis]
+        kept.append((size - side.stop, size - side.start) if is_flipped else (side.start, side.stop))
+    return Plan(
+        source=source,
+        target=source.reorient(),
+        kept=tuple(kept),
+        structures=tuple(inputs.masks),
+        bridged=tuple(name for name in VESSELS if name in inputs.masks and options.bridging),
+        min_lesion_voxels=options.min_lesion_voxels,
+        has_image=inputs.image is not None,
+    )

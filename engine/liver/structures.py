@@ -1,0 +1,58 @@
+"""The structures that `liver` knows, and the names that people give them."""
+
+import re
+from difflib import get_close_matches
+from itertools import product
+
+VALUES = {"liver": 1, "tumor": 2, "portal": 3, "hepatic": 4, "vessel": 5}
+"""In the map of every class, where a higher value covers a lower one."""
+VESSELS = ("portal", "hepatic", "vessel")
+"""The last is unclassed."""
+IGNORED = "ignore"
+LESION_LAYER = "lesions"
+
+_TUMOURS = "tumor tumour lesion mass cancer hcc metastasis metastase met neoplasm neoplasmprimary neoplasmsecondary"
+_SPELLINGS = {
+    "liver": ["liver", "liverparenchyma", "wholeliver"],
+    "tumor": map("".join, product(("", "liver", "hepatic"), _TUMOURS.split())),
+    "portal": ["portal", "portalvein", "portalvessel", "hepaticportalvein", "portalveinandsplenicvein"],
+    "hepatic": ["hepatic", "hepaticvein", "hepaticvessel", "livervein", "venoussystem"],
+    "vessel": ["vessel", "livervessel", "bloodvessel", "vein"],
+}
+_KNOWN = {word + ending: name for name, words in _SPELLINGS.items() for word in words for ending in ("", "s")}
+_FILLERS = {"mask", "label", "seg", "segmentation", "gt", "pred", "prediction"}
+_SIDES = {"left", "right", "middle", "main"}
+_ALIKE = 0.8
+
+
+def name_key(name: str) -> str:
+    """A name without its letter case, its separators, and words such as "mask"."""
+    return "".join(word for word in _words(name) if word not in _FILLERS)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def _whole(name: str) -> str:
+    """The key of what a numbered or sided name is a part of."""
+    return "".join(word for word in _words(name) if word not in _FILLERS | _SIDES and not word.isdigit())
+
+
+def structure_of(name: str) -> str | None:
+    """Tumours and vessels may come in parts, as "Tumor 2" or "left hepatic vein". There is only one liver."""
+    found = _KNOWN.get(name_key(name)) or _KNOWN.get(_whole(name))
+    return None if found == "liver" and name_key(name) not in _KNOWN else found
+
+
+def resembled(name: str) -> str | None:
+    """The structure that an unknown name was probably meant for."""
+    return next((_KNOWN[match] for match in get_close_matches(_whole(name), _KNOWN, 1, _ALIKE)), None)
+
+
+def mended(vessel: str) -> str:
+    return f"{vessel}_mended"
+
+
+LAYERS = (*VALUES, *map(mended, VESSELS), LESION_LAYER)
+"""Every layer that a case can have beside the map of every class."""

@@ -1,0 +1,137 @@
+"""Reopen a stored case and check it against the source, with SciPy in place of the kernels."""
+
+from typing import Any
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from ...storage.errors import CaseError
+from ...storage.files import Digests, digest
+from ...storage.grid import Array, Grid, corner
+from ...storage.shards import DamagedStore, read_array
+from ...storage.store import MAIN_LAYER, Store
+from ..flow import Execution
+from ..reference import Wrong, require
+from .analysis import Row
+from .inputs import Inputs
+from .plan import Plan
+from .structures import LESION_LAYER, VALUES, VESSELS, mended
+from .verify_links import label, verify_links, voxels_of
+
+SAMPLES = 4096
+TOLERANCE_MM = 0.002
+_TOLERANCE_ML = 1e-5
+_DIRECTIONS = 32
+_WIDTH_POINTS = 20_000
+
+
+def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
+    rng, digests = np.random.default_rng(int(digest(plan.model_dump_json()), 16)), Digests()
+    record, grid = execution.record, plan.target.crop(plan.box)
+    try:
+        names = [*plan.structures, *map(mended, plan.bridged)]
+        layers = [MAIN_LAYER, *names, *[LESION_LAYER] * ("tumor" in names)]
+        require(store.layers == layers, "a label layer is missing")
+        _image(plan, inputs, store, digests, rng)
+        stored = {layer: _layer(plan, store, layer, digests) for layer in layers}
+        require(all(stored[name].max() <= 1 for name in names), "a mask is not binary")
+        masks = {name: stored[name].view(bool) for name in names}
+        for name, mask in masks.items():
+            error = abs(np.count_nonzero(mask) * grid.voxel_ml - record["measurements"][f"{name}_ml"])
+            require(error <= _TOLERANCE_ML, f"the volume of {name} differs from the record")
+        for name in plan.structures:
+            _original(name, inputs, masks[name], grid, rng)
+        _combined(stored[MAIN_LAYER], {name: masks[name] for name in plan.structures}, rng)
+        links = sum(verify_links(name, masks, grid, record["links"]) for name in plan.bridged)
+        if "tumor" in masks:
+            _lesions(plan, stored[LESION_LAYER], masks, record["lesions"], rng)
+        require(digests == execution.digests, "the stored bytes are not the ones that were written")
+    except (Wrong, DamagedStore, FileNotFoundError) as finding:
+        remedy = "Nothing was stored. Run the command again; if this repeats, report it as a fault in ctprep."
+        raise CaseError(inputs.subject, f"verification failed: {finding}", remedy, "verification") from None
+    return {"masks": len(masks), "links": links, "lesions": len(record["lesions"])}
+
+
+def _at(array: Array, grid: Grid, world: Array) -> Array:
+    index = grid.index(world)
+    nearest = np.rint(index).astype(int)
+    is_on_grid = (np.abs(index - nearest) < 1e-3) & (nearest >= 0) & (nearest < array.shape)
+    require(is_on_grid.all(), "a point lies off the stored voxels")
+    return array[tuple(nearest.T)]
+
+
+def _image(plan: Plan, inputs: Inputs, store: Store, digests: Digests, rng: np.random.Generator) -> None:
+    require(store.grid() == plan.target, "the stored shape or affine is not the planned one")
+    require(plan.target.axes_along() == ([0, 1, 2], [False] * 3), "the axes are not z, y, x in LPS")
+    index = rng.integers(inputs.grid.shape, size=(SAMPLES, 3))
+    found = _at(read_array(store.array_path(), digests), plan.target, inputs.grid.world(index))
+    expected = 0 if inputs.image is None else inputs.image[tuple(index.T)]
+    require((found == expected).all(), "sampled voxels of the image differ from the source")
+
+
+def _layer(plan: Plan, store: Store, layer: str, digests: Digests) -> Array:
+    require(store.grid(layer) == plan.target, f"{layer} is not on the planned grid")
+    array = read_array(store.array_path(layer), digests)
+    part = array[plan.box].copy()
+    array[plan.box] = 0
+    require(not array.max(), f"{layer} has voxels far from every mask")
+    return part
+
+
+def _sample(mask: Array, rng: np.random.Generator) -> Array:
+    found = np.flatnonzero(mask)
+    return found if len(found) <= SAMPLES else found[rng.integers(len(found), size=SAMPLES)]
+
+
+def _original(name: str, inputs: Inputs, stored: Array, grid: Grid, rng: np.random.Generator) -> None:
+    source = inputs.masks[name]
+    index = np.transpose(np.unravel_index(_sample(source, rng), source.shape)) + corner(inputs.box)
+    is_same = np.count_nonzero(source) == np.count_nonzero(stored) and _at(stored, grid, inputs.grid.world(index)).all()
+    require(is_same, f"the stored {name} is not the original")
+
+
+def _combined(stored: Array, masks: dict[str, Array], rng: np.random.Generator) -> None:
+    at = np.concatenate([_sample(mask, rng) for mask in (stored != 0, *masks.values())])
+    expected = np.max([mask.ravel()[at] * VALUES[name] for name, mask in masks.items()], axis=0)
+    require((stored.ravel()[at] == expected).all(), "the map of every class differs from the masks")
+
+
+def _lesions(plan: Plan, stored: Array, masks: dict[str, Array], rows: list[Row], rng: np.random.Generator) -> None:
+    grid, voxels = plan.target.crop(plan.box), voxels_of(masks["tumor"])
+    sizes = [row["voxels"] for row in rows]
+    require(np.count_nonzero(stored) == sum(sizes), "the lesion map differs from the record")
+    if not len(voxels):
+        require(not rows, "there are lesions, but no tumour")
+        return
+    box = tuple(map(slice, voxels.min(axis=0), voxels.max(axis=0) + 1))
+    tumour = masks["tumor"][box]
+    pieces, numbers = label(tumour, 1)[0][tumour], stored[box][tumour]
+    counts = np.bincount(pieces)
+    require(sorted(counts[counts >= plan.min_lesion_voxels], reverse=True) == sizes, "the lesions' sizes differ")
+    order, bounds = np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers, minlength=len(rows) + 1))
+    trees = {}
+    for name in (name for vessel in VESSELS for name in (vessel, mended(vessel)) if name in masks and rows):
+        trees[name] = KDTree(grid.world(voxels_of(masks[name])), balanced_tree=False, compact_nodes=False)
+    for number, row in enumerate(rows, 1):
+        own, subject = order[bounds[number - 1] : bounds[number]], f"lesion {number}"
+        require(len(own) == row["voxels"] == counts[pieces[own[0]]] and np.ptp(pieces[own]) == 0, f"{subject} is mixed")
+        require(abs(len(own) * grid.voxel_ml - row["volume_ml"]) <= _TOLERANCE_ML, f"the volume of {subject} differs")
+        points, ends = grid.world(voxels[own]), np.array(row["diameter_ends"])
+        require((_at(stored, grid, ends) == number).all(), f"the diameter of {subject} ends outside it")
+        _diameter(subject, points, ends, row["diameter_mm"], rng)
+        for name, tree in trees.items():
+            claim = row[f"{name}_distance_mm"]
+            require((claim is None) == (tree.n == 0), f"{subject} has a distance only to what is not there")
+            if claim is not None:
+                least = np.min(tree.query(points, distance_upper_bound=claim + 2 * TOLERANCE_MM)[0])
+                require(abs(least - claim) <= TOLERANCE_MM, f"{subject} is not {claim:g} mm from {name}")
+
+
+def _diameter(subject: str, points: Array, ends: Array, claim: float, rng: np.random.Generator) -> None:
+    """The claimed chord exists, no voxel is farther from either end, and the lesion is no wider in any way tried."""
+    directions = rng.normal(size=(_DIRECTIONS, 3))
+    along = directions / np.linalg.norm(directions, axis=1)[:, None] @ points[:: len(points) // _WIDTH_POINTS + 1].T
+    reach = max(np.einsum("ij,ij->i", offsets, offsets).max() ** 0.5 for offsets in (points - end for end in ends))
+    is_real = abs(np.linalg.norm(ends[0] - ends[1]) - claim) <= TOLERANCE_MM
+    is_longest = max(reach, np.ptp(along, axis=1).max()) <= claim + TOLERANCE_MM
+    require(is_real and is_longest, f"the diameter of {subject} is not {claim:g} mm")

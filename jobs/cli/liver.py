@@ -1,0 +1,41 @@
+"""`liver`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ... import jobs
+from .common import Device, MemoryLimit, NewOut, Scheduler, TimeLimit, Workers, conclude
+
+Masks = Annotated[
+    Path,
+    Argument(
+        metavar="INPUT", help="A folder of masks for each case, label maps, DICOM with SEG, or a prepared cohort."
+    ),
+]
+Labels = Annotated[
+    str | None,
+    Option(
+        metavar="liver=1,tumor=2,...",
+        help="The label values, or your own mask names, of liver, tumor, portal, hepatic and an unclassed vessel.",
+    ),
+]
+
+
+def liver(
+    context: typer.Context,
+    input: Masks,
+    out: NewOut,
+    labels: Labels = None,
+    min_lesion_voxels: Annotated[int, Option(metavar="N", help="Smaller pieces of tumour are not lesions.")] = 10,
+    bridging: Annotated[bool, Option(help="Also store each vessel with its short gaps mended.")] = True,
+    device: Device = "auto",
+    workers: Workers = None,
+    memory_limit: MemoryLimit = None,
+    time_limit: TimeLimit = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Mend vessel masks, and measure the liver, its lesions and their distances to vessels."""
+    conclude(jobs.liver(**context.params))

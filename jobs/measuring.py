@@ -1,0 +1,112 @@
+"""`liver`: find the masks, run every case, and gather the lesions and links of all into tables."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..engine.flow import Flow, Recovery
+from ..engine.liver.kind import Liver
+from ..engine.liver.options import Labels, Options, label_table
+from ..engine.liver.plan import peak_bytes
+from ..engine.liver.structures import VESSELS, mended
+from ..engine.policies import POLICIES
+from ..storage.cases import Case, Dataset
+from ..storage.errors import CaseError, UsageError
+from ..storage.mask_sets import with_mask_sets
+from ..storage.prepared import find_prepared, is_prepared
+from ..storage.tables import write_table
+from .batch import Batch, Request, open_batch
+from .cohort import Cohort
+from .resources import Resources
+
+_NO_OTHER_SERIES = Recovery(replan=False, fallback=False)
+"""The masks of another series are other lesions."""
+
+_LESION_COLUMNS = [
+    *("lesion", "volume_ml", "diameter_mm"),
+    *(f"{name}_distance_mm" for name in VESSELS),
+    *(f"{name}_contact" for name in VESSELS),
+    *(f"{mended(name)}_distance_mm" for name in VESSELS),
+    *("voxels", "centre_l_mm", "centre_p_mm", "centre_s_mm", "spacing_zyx_mm", "review"),
+]
+_SIDE_COLUMNS = ("piece", "radius_mm", "angle", "tolerance", "l_mm", "p_mm", "s_mm")
+_LINK_COLUMNS = [
+    *("vessel", "accepted", "reason", "kind", "gap_mm", "tube_radius_mm", "added_mm3"),
+    *(f"{side}_{column}" for side in ("start", "stop") for column in _SIDE_COLUMNS),
+]
+_TABLES = {"lesions.csv": ("lesions", _LESION_COLUMNS), "bridges.csv": ("links", _LINK_COLUMNS)}
+
+
+def liver(
+    input: str | Path,
+    out: str | Path,
+    *,
+    labels: Labels = None,
+    min_lesion_voxels: int = 10,
+    bridging: bool = True,
+    device: str = "auto",
+    workers: int | None = None,
+    memory_limit: int | str | None = None,
+    time_limit: float | str | None = None,
+    scheduler: str | None = None,
+    progress: bool = True,
+) -> Cohort:
+    """Mend the vessels and measure the lesions of the masks at `input`, into the folder `out`, or resume doing so.
+
+    The arguments are the options of `ctprep liver`. A bad case is quarantined in the result; only a request
+    that cannot be carried out at all raises, with `UsageError`.
+
+    >>> cohort = liver("Task03_Liver", "measured", labels={"liver": 1, "tumor": 2})
+    >>> cohort["liver_31"].records["execution"]["lesions"]
+    """
+    options = Options.parse(labels, min_lesion_voxels, bridging)
+    resources = Resources.parse(device, workers, memory_limit, scheduler, time_limit)
+    asked = {"labels": label_table(labels), "min_lesion_voxels": min_lesion_voxels, "bridging": bridging}
+    with open_batch(Request("liver", {"input": input}, asked), out, resources, progress) as batch:
+        dataset = _discover(batch, Path(os.path.abspath(input)), options)
+        flow = Flow(Liver(options, dataset.classes, resources.hardware), POLICIES["auto"], _NO_OTHER_SERIES)
+        for name in _TABLES:  # an interrupted run must not leave an earlier one's rows
+            (batch.workspace.root / name).unlink(missing_ok=True)
+        batch.enrol(dataset.cases)
+        batch.run("Measuring", flow, dataset.cases, {case.name: _peak(case) for case in dataset.cases})
+        cohort = batch.finish()
+        write_tables(cohort)
+        return cohort
+
+
+def write_tables(cohort: Cohort) -> None:
+    """Write lesions.csv and bridges.csv from the records of the complete cases."""
+    spacings = {outcome.case: outcome.columns.get("spacing_zyx_mm") for outcome in cohort.outcomes}
+
+    def rows(key: str) -> Iterator[Mapping[str, Any]]:
+        for case in cohort:
+            shared = {"case": case.name, "spacing_zyx_mm": spacings[case.name]}
+            yield from (shared | row for row in case.records["execution"][key])
+
+    for name, (key, columns) in _TABLES.items():
+        write_table(cohort.path / name, ["case", *columns], rows(key))
+
+
+def _discover(batch: Batch, source: Path, options: Options) -> Dataset:
+    root = batch.workspace.root.resolve()
+    if source.resolve().is_relative_to(root):
+        raise UsageError(f"{source} is part of {root}, which the results would replace. Choose another OUT.")
+    if is_prepared(source):
+        dataset = find_prepared(source)
+    else:
+        found = batch.discover(source)
+        dataset = with_mask_sets(source, found, options.structure_of)
+        batch.notes += dataset.notes[len(found.notes) :]
+    if not dataset.cases:
+        raise UsageError(f"{source} holds no case with masks. Check the path.")
+    return dataset
+
+
+def _peak(case: Case) -> int:
+    peaks = [0]
+    for scan in (scan for scan in case.scans if scan.masks):
+        with suppress(CaseError, OSError):
+            peaks.append(peak_bytes(scan.header()[0]))
+    return max(peaks)

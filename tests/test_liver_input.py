@@ -1,0 +1,271 @@
+"""The same masks give the same result however they arrive, and faults are named."""
+
+import json
+
+import highdicom
+import livers
+import nibabel as nib
+import numpy as np
+import pytest
+from ctprep.jobs import UsageError, export, replay, verify
+from dicoms import series, uid
+from dicoms import write as write_dicom
+from helpers import ctprep, prepare, save, table
+from livers import AFFINE, as_map, liver, measured, phantom, write
+from pydicom.sr.coding import Code
+
+pytestmark = [pytest.mark.usefixtures("inline"), pytest.mark.filterwarnings("ignore::UserWarning")]
+
+LABELS = "liver=1,tumor=2,portal=3,hepatic=4"
+VOXEL_ML = 0.9 * 1.1 * 1.4 / 1000
+
+
+def assert_is_the_phantom(record):
+    summary, (large, small) = record["measurements"], record["lesions"]
+    for name, mask in phantom().items():
+        assert summary[f"{name}_ml"] == pytest.approx(mask.sum() * VOXEL_ML, abs=1e-4)
+    assert (summary["portal_links"], summary["hepatic_links"], summary["fragments"]) == (1, 0, 1)
+    assert (large["voxels"], large["hepatic_contact"], small["voxels"]) == (189, "touching", 24)
+    assert small["portal_distance_mm"] == pytest.approx(5.5, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "liver tumor portal hepatic",
+        "Liver TUMOUR Portal-Vein HepaticVeins",
+        "liver hepatic%tumor portal%vein%and%splenic%vein hepatic%vessel",
+        "liver_mask liver_lesions seg.portal_vein left_hepatic_vein",
+        "segmentations/liver segmentations/liver_tumor segmentations/portal segmentations/hepatic",
+        "p7_liver P7-tumor_1 p7_portal p7_hepatic",
+        "liver_p7 tumor_p7 portal_p7 hepatic_p7",
+    ],
+)
+def test_spellings(source, out, names):
+    write(source / "p7", dict(zip((n.replace("%", " ") for n in names.split()), phantom().values(), strict=True)))
+    case, record = measured(source, out)
+    assert case.name == "p7"
+    assert_is_the_phantom(record)
+
+
+def test_cases_in_one_folder(source, out):
+    for name in ("c1", "c11"):
+        write(source, {f"{name}_{structure}": mask for structure, mask in phantom().items()})
+    save(source / "c1.nii.gz", livers.scan(phantom()), AFFINE)
+    cohort = liver(source, out)
+    assert [(case.name, case.store.has_image) for case in cohort] == [("c1", True), ("c11", False)]
+    assert_is_the_phantom(cohort["c11"].records["execution"])
+
+
+def test_names_of_ones_own(source, out):
+    masks = phantom()
+    write(source / "a", {"GTV 1" if n == "tumor" else n: m for n, m in masks.items()} | {"liver2": masks["portal"]})
+    assert_is_the_phantom(measured(source, out, labels="tumor=gtv_1, ignore=liver2")[1])
+
+
+@pytest.mark.parametrize("path", ["a.nii.gz", "a/labels.nii.gz", "a/liver.nii.gz", "labelsTr/a.nii.gz"])
+def test_a_label_map(source, out, path):
+    save(source / path, as_map(phantom()).astype(np.float64), AFFINE)
+    case, record = measured(source, out, labels={"Liver": 1, "tumour": [2, 9], "portal vein": 3, "hepatic": "4"})
+    assert case.name == "a"
+    assert_is_the_phantom(record)
+
+
+def decathlon(source):
+    for folder in ("imagesTr", "imagesTs"):
+        save(source / folder / f"{folder[-1]}.nii.gz", livers.scan(phantom()), AFFINE)
+    save(source / "labelsTr" / "r.nii.gz", as_map(phantom()), AFFINE)
+    names = ["background", "liver", "cancer", "portal vein", "hepatic vein"]
+    (source / "dataset.json").write_text(json.dumps({"labels": dict(enumerate(names))}))
+
+
+def test_a_decathlon_folder_names_its_own_labels(source, out):
+    decathlon(source)
+    assert_is_the_phantom(measured(source, out)[1])
+    assert liver(source, out).notes == ["Test scans without masks were left out (1)."]
+
+
+def test_a_prepared_cohort_keeps_overlapping_structures_whole(source, tmp_path, out):
+    masks = phantom()
+    masks["vessel"] = np.zeros_like(masks["liver"])
+    masks["vessel"][31, 22, :] = True
+    write(source / "a", masks)
+    save(source / "a" / "ct.nii.gz", livers.scan(masks), AFFINE)
+    prepare(source, tmp_path / "prepared", spacing="native")
+    record = measured(tmp_path / "prepared", out)[1]
+    assert_is_the_phantom(record)
+    assert record["lesions"][0]["vessel_contact"] == "contact"
+
+
+def test_masks_in_any_axis_order_or_cropped(source, out):
+    masks = phantom()
+    write(source / "a", masks)
+    turned = nib.Nifti1Image(masks["portal"].astype(np.uint8), AFFINE).as_reoriented([[2, -1], [0, 1], [1, -1]])
+    nib.save(turned, source / "a" / "portal.nii.gz")
+    nib.save(
+        nib.Nifti1Image(masks["tumor"].astype(np.uint8), AFFINE).slicer[9:55, 4:, 3:], source / "a" / "tumor.nii.gz"
+    )
+    assert_is_the_phantom(measured(source, out)[1])
+
+
+def dicom_masks(depth=12):
+    masks = np.zeros((depth, 20, 26, 3), np.uint8)
+    masks[1:9, 3:15, 2:20, 0] = masks[4:7, 5:9, 15:19, 1] = masks[2:8, 6, 4, 2] = 1
+    return masks
+
+
+@pytest.mark.parametrize("gaps", [(2.5,) * 11, (2.5, 2.5, 2.5, 2.5, 5, 2.5, 2.5, 2.5, 2.5, 2.5, 2.5)])
+def test_dicom_with_seg(source, out, gaps):
+    slices, code = series(gaps), Code("85756007", "SCT", "Tissue")
+    names = enumerate(("Liver", "Mass", "Portal vein"), 1)
+    described = [highdicom.seg.SegmentDescription(n, name, code, code, "MANUAL") for n, name in names]
+    for d in slices:
+        d.ReferringPhysicianName = ""
+    seg = highdicom.seg.Segmentation(slices, dicom_masks(), "BINARY", described, uid(), 300, uid(), 1, *"abcd")
+    write_dicom(source, [*slices, seg])
+    case, record = measured(source, out)
+    (lesion,) = record["lesions"]
+    assert lesion["volume_ml"] == pytest.approx(16 * 1.25 * 0.75 * sum(gaps[3:6]) / 1000)
+    assert lesion["portal_distance_mm"] == pytest.approx(11 * 0.75)
+    assert case.store.has_image
+
+
+def test_masks_beside_dicom_join_it_and_its_folder_stays_private(source, out):
+    write_dicom(source / "Roe_Jane" / "ct", series())
+    ras = [[-0.75, 0, 0, 9], [0, -1.25, 0, 12], [0, 0, 2.5, -14], [0, 0, 0, 1]]
+    write(source / "Roe_Jane", dict(zip(("liver_mask", "tumor", "portal"), dicom_masks().T, strict=True)), ras)
+    case, record = measured(source, out)
+    assert case.store.has_image
+    assert record["lesions"][0]["portal_distance_mm"] == pytest.approx(11 * 0.75)
+    for file in (file for file in out.rglob("*") if file.is_file() and file.name != "sources.csv"):
+        assert b"Roe" not in file.read_bytes() or ".cache" in file.parts
+        assert "Roe" not in file.name
+
+
+def test_other_organs_are_left_out_unread(source, out):
+    write(source / "a", phantom())
+    (source / "a" / "kidney_tumor.nii.gz").write_text("not a volume")
+    case, record = measured(source, out)
+    assert_is_the_phantom(record)
+    assert case.records["run"]["notes"] == ["left out, as no known structure: 'kidney_tumor'"]
+
+
+def test_each_fault_is_named_and_stops_no_other_case(source, out):
+    masks, moved = phantom(), AFFINE + np.eye(4, k=3) * 7.3
+    for name in ("good", "moved", "moved_from_ct", "classes", "soft", "typo", "cut", "two_scans"):
+        write(source / name, masks)
+    for name in ("moved", "moved_from_ct"):
+        write(source / name, {"tumor": masks["tumor"]}, moved)
+    for path in ("moved_from_ct/ct", "two_scans/ct", "two_scans/image", "bare/ct", "foreign/ct"):
+        save(source / f"{path}.nii.gz", livers.scan(masks), AFFINE)
+    write(source / "classes", {"portal": as_map(masks)})
+    save(source / "soft" / "tumor.nii.gz", masks["tumor"] * np.float32(0.6), AFFINE)
+    (source / "typo" / "tumor.nii.gz").rename(source / "typo" / "tumuor.nii.gz")
+    (source / "cut" / "portal.nii.gz").write_bytes((source / "cut" / "portal.nii.gz").read_bytes()[:150])
+    write(source / "foreign", {"spleen": masks["liver"]})
+    write(source / "unnamed", {"labels": as_map(masks)})
+    before = {file: file.read_bytes() for file in source.rglob("*.gz")}
+    cohort = liver(source, out)
+    expected = {
+        "bare": "bare/ct.nii.gz: it has no masks",
+        "classes": "classes/portal.nii.gz: it is named as one structure but holds several values (1, 2, 3, 4)",
+        "cut": "cut/portal.nii.gz: ",
+        "foreign": "no structure that liver measures, only 'spleen'",
+        "moved": "moved/tumor.nii.gz: it is off the grid of moved/liver.nii.gz",
+        "moved_from_ct": "moved_from_ct/tumor.nii.gz: the mask does not lie on its image",
+        "soft": "soft/tumor.nii.gz: it holds the value 0.6",
+        "two_scans": "one of several scans",
+        "typo": "'tumuor' is no known structure, but looks like tumor",
+        "unnamed": "unnamed/labels.nii.gz: nothing says which structures its values are (1, 2, 3, 4)",
+    }
+    assert ([case.name for case in cohort], cohort.exit_code) == (["good"], 3)
+    assert [o.case for o in cohort.quarantined] == list(expected)
+    for outcome in cohort.quarantined:
+        assert expected[outcome.case] in outcome.reason
+        assert outcome.remedy
+    assert {row["case"] for row in table(out / "lesions.csv")} == {"good"}
+    assert before == {file: file.read_bytes() for file in source.rglob("*.gz")}
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ("spleen=1", "'spleen' is not a structure"),
+        ("liver", "not a name and a value"),
+        ("liver=0", "not a label value"),
+        ("liver=1.5", "not a label value"),
+        ("liver=", "not a label value"),
+        ("liver=1,tumor=1", "to both liver and tumor"),
+    ],
+)
+def test_bad_labels(source, out, labels, message):
+    with pytest.raises(UsageError, match=message):
+        liver(source, out, labels=labels)
+    assert not out.exists()
+
+
+def test_results_are_not_their_own_input(source, out):
+    write(source / "a", phantom())
+    liver(source, out)
+    with pytest.raises(UsageError, match="would replace"):
+        liver(out, out)
+
+
+def test_a_rerun_keeps_finished_cases_in_the_tables(source, out):
+    write(source / "a", phantom())
+    write(source / "gone", phantom())
+    liver(source, out)
+    write(source / "=b", phantom())
+    for file in (source / "gone").iterdir():
+        file.unlink()
+    assert [o.resumed for o in liver(source, out).outcomes] == [False, True]
+    assert [row["case"] for row in table(out / "lesions.csv")] == ["'=b", "'=b", "a", "a"]
+    audit = [
+        (row["vessel"], row["accepted"], row["reason"]) for row in table(out / "bridges.csv") if row["case"] == "a"
+    ]
+    assert audit == [("portal", "True", ""), ("hepatic", "False", "it would cross a structure to avoid")]
+    assert not any(o.resumed for o in liver(source, out, min_lesion_voxels=1, bridging=False).outcomes)
+    assert (len(table(out / "lesions.csv")), table(out / "bridges.csv")) == (6, [])
+
+
+def test_stored_and_exported_masks_lie_on_the_source(source, out, tmp_path):
+    masks = phantom()
+    write(source / "a", masks)
+    write(source / "b", masks)
+    save(source / "b" / "CT.nii", livers.scan(masks), AFFINE)
+    case = liver(source, out)["a"]
+    assert (case.mask("liver").sum(), case.mask(1).sum()) == (masks["liver"].sum(),) * 2
+    assert case.classes == {1: "liver", 2: "tumor", 3: "portal", 4: "hepatic"}
+    assert export(out, tmp_path / "nifti", progress=False) == {}
+
+    def exported(folder):
+        image = nib.load(tmp_path / "nifti" / folder / "b.nii.gz")
+        turn = nib.orientations.ornt_transform(*map(nib.io_orientation, (image.affine, AFFINE)))
+        np.testing.assert_allclose(image.as_reoriented(turn).affine, AFFINE, atol=1e-4)
+        return np.asanyarray(image.as_reoriented(turn).dataobj)
+
+    mended = masks["portal"].copy()
+    mended[20:23] = mended[19]
+    expected = {**masks, "portal_mended": mended, "labels": as_map(masks), "images": livers.scan(masks)}
+    for folder, array in expected.items():
+        np.testing.assert_array_equal(exported(folder), array, folder)
+    assert np.bincount(exported("lesions").ravel())[1:].tolist() == [189, 24]
+    assert not (tmp_path / "nifti" / "images" / "a.nii.gz").exists()
+
+
+def test_the_command_on_workers(source, out):
+    for name in "ab":
+        save(source / f"{name}.nii.gz", as_map(phantom()), AFFINE)
+    result = ctprep("liver", source, out, "--labels", LABELS, "--workers", 2, "--device", "cpu")
+    assert result.returncode == 0, result.stderr
+    assert "4 in 2 cases" in result.stdout
+    assert len(table(out / "lesions.csv")) == 4
+
+
+def test_results_can_be_verified_and_replayed(source, out, tmp_path):
+    save(source / "a.nii.gz", as_map(phantom()), AFFINE)
+    liver(source, out, labels=LABELS, min_lesion_voxels=1)
+    assert not verify(out, progress=False)
+    assert replay(out, tmp_path / "again", progress=False).exit_code == 0
+    for name in ("lesions.csv", "bridges.csv"):
+        assert table(tmp_path / "again" / name) == table(out / name) != []

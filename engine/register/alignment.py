@@ -60,10 +60,10 @@ def align(pair: Pair, metric: Metric = "mi", seed: int = 0, thorough: bool = Fal
 
     Mutual information, which no outlier drags, chooses a start and brings it close. `metric` takes it from there.
     """
-    best = _best(pair, [shift(nudge(pair, seed)) if thorough else guess(pair, seed)], seed)
+    best = _best(pair, [guess(pair, seed)], seed)
     if thorough or best.nats < _SURE_NATS or best.overlap < _SURE_OVERLAP:
         best = _best(pair, [*search(pair, SMALL_TURNS, seed), shift(nudge(pair, seed))], seed, best)
-    if thorough or best.nats < _DOUBTFUL_NATS:
+    if best.nats < _DOUBTFUL_NATS:
         best = _best(pair, search(pair, LARGE_TURNS, seed), seed, best)
     if best.nats < _HOPELESS_NATS:
         return Climb(best.pose, best.nats, False)

@@ -6,7 +6,11 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import cupy as cp
+import numpy as np
 from ctprep import kernels
+from ctprep.kernels.points import Lattice, scatter
+from ctprep.kernels.pyramid import Level
+from ctprep.kernels.similarity import mutual_information
 from cupyx.scipy import ndimage
 
 from .measure import Result, heading, row
@@ -88,6 +92,16 @@ def without_peers():
         ("Gap bridging", partial(kernels.bridge_gaps, spacing=1)),
     ):
         row(work, timed(partial(function, tubes)), {"ctprep on the CPU": timed(partial(function, on_host))})
+    hu = volume()[0]
+    row("Mutual information", timed(similarity(hu)), {"ctprep on the CPU": timed(similarity(hu.get()))})
+
+
+def similarity(hu):
+    """One evaluation with its derivatives, at a million points."""
+    level, pose, window = Level(hu, np.eye(4)), np.eye(4), (-1000, 1000)
+    scan = level, Level((hu > -500).view(np.uint8), np.eye(4))
+    points, _ = scatter(Lattice.of(np.zeros(3), np.array(SHAPE) - 1.0, 10**6), scan, scan, pose, window, 0, seed=0)
+    return partial(mutual_information, points, level, pose, window, 48)
 
 
 def main():

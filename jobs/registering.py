@@ -127,7 +127,7 @@ def _run(batch: Batch, dataset: Dataset, kind: Register) -> None:
             continue
         outdated.add(case.name)
         if scans := first_choice(case, kind.options):
-            peaks[case.name] = peak_bytes(scans[0].header()[0], scans[1].header()[0], kind.options)
+            peaks[case.name] = peak_bytes(scans, kind.options)
     for name in outdated:
         _transform(workspace, name).unlink(missing_ok=True)
     batch.enrol(dataset.cases)

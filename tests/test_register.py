@@ -205,6 +205,19 @@ def test_transforms_follow_their_cases_through_reruns(scans, out, tmp_path):
     assert transforms(out) == ["copy", "mine"]
 
 
+def test_a_replay_has_the_same_transforms_and_refuses_a_changed_fixed_scan(scans, source, out, tmp_path):
+    register(*scans, out, labels=write(source / "organs.nii", moved(LABELS, TRUTH)))
+    (case,) = jobs.replay(out, tmp_path / "again", progress=False)
+    assert case.records["run"]["columns"]["replay"] == "identical" and case.labels is not None
+    assert found(tmp_path / "again", "later").GetParameters() == found(out, "later").GetParameters()
+    write(scans[0], IMAGE + 1)
+    assert "its input has changed" in refusal(jobs.replay(out, tmp_path / "changed", progress=False))
+
+
+def test_a_pair_that_exceeds_the_memory_limit_is_refused_before_it_is_read(scans, out):
+    assert "of memory, and the limit is" in refusal(register(*scans, out, spacing=0.3, memory_limit="1GB"))
+
+
 def test_the_plan_is_data_and_the_kind_travels(scans, out, monkeypatch):
     run = jobs.batch.Batch.run
     monkeypatch.setattr(jobs.batch.Batch, "run", lambda batch, *given: run(batch, *pickle.loads(pickle.dumps(given))))

@@ -41,9 +41,8 @@ class Register:
 
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
         assert isinstance(case, PairCase)
-        fixed, moving = scans = chosen_scans(case, choice)
-        hardware = self.hardware
-        hardware.admit(peak_bytes(fixed.header()[0], moving.header()[0], self.options), moving.subject)
+        scans, hardware = chosen_scans(case, choice), self.hardware
+        hardware.admit(peak_bytes(scans, self.options), scans[1].subject)
         return Inputs.load(scans, case.classes, self.structures, hardware.device, digests, hardware.threads)
 
     def resolve(self, inputs: Inputs) -> Plan:

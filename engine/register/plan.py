@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from ...kernels.points import Points
 from ...kernels.similarity import coefficient, correlation, mutual_information
 from ...kernels.teams import Array
+from ...storage.cases import Scan
 from ...storage.errors import CaseError
 from ...storage.grid import Grid
 from ..hardware import PROCESS_BYTES
@@ -54,9 +55,11 @@ class Plan(BaseModel):
         return np.array(self.pose)
 
 
-def peak_bytes(fixed: Grid, moving: Grid, options: Options) -> int:
+def peak_bytes(scans: tuple[Scan, Scan], options: Options) -> int:
     """A worker's memory: the moving scan and its result as in `prepare`, the fixed scan, and working copies."""
+    fixed, moving = (scan.header()[0] for scan in scans)
     copies = sum(16 * grid.voxels for grid in (fixed, moving) if grid.slices is not None)
+    copies += scans[0].traits.held_bytes * fixed.voxels + scans[1].traits.held_bytes * moving.voxels
     copies += 4 * moving.voxels * (options.interpolation == "cubic")
     target = resampling.uncropped(fixed, options.spacing)
     return PROCESS_BYTES + 5 * fixed.voxels + 6 * moving.voxels + 5 * target.voxels + copies

@@ -20,6 +20,7 @@ from ..storage.store import Store
 from .guard import AUDIT_FIELDS, Catalog, Choice, guard
 from .hardware import SITE
 from .policies import POLICIES, Policy, View
+from .preview import preview
 from .records import link, seal_of, unlink, versions
 from .workspace import Workspace
 
@@ -29,7 +30,13 @@ Inputs = TypeVar("Inputs")
 Plan = TypeVar("Plan", bound=BaseModel)
 
 REPLANNED: set[Category] = {"conversion_failure", "quality_control", "modality_mismatch", "out_of_candidate"}
-LEFT_TO_EXPERT: set[Category] = {*REPLANNED, "missing_metadata", "excluded_candidate", "malformed_choice"}
+LEFT_TO_EXPERT: set[Category] = {
+    *REPLANNED,
+    "missing_metadata",
+    "excluded_candidate",
+    "malformed_choice",
+    "policy_failure",
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,8 @@ class Execution:
     """Of the files written."""
     signature: dict[str, Any] = field(default_factory=dict)
     """Results that a replay must reproduce, besides the series, the geometry and the classes."""
+    focus: tuple[int, ...] | None = None
+    """The voxel that the case's picture should go through."""
 
 
 class Kind(Protocol[Inputs, Plan]):
@@ -105,6 +114,8 @@ class Outcome:
     resumed: bool = False
     seal: str = ""
     """The digest of a complete case's last record."""
+    patient: str = ""
+    """The name of the first case of the same patient, if there are several."""
 
     @property
     def is_complete(self) -> bool:
@@ -188,6 +199,8 @@ class Flow:
     kind: Kind[Any, Any]
     policy: Policy
     recovery: Recovery = Recovery()
+    after_fallback: bool = False
+    """Whether the expert rules, and not the policy, decided for the whole cohort."""
 
     def run(self, workspace: Workspace, case: Case) -> Outcome:
         """Take a case to a final state. Unless it is complete, nothing has been stored."""
@@ -242,7 +255,13 @@ class Flow:
             return None
 
     def _key(self, case: Case, inspection: Inspection) -> str:
-        settings = [versions()["ctprep"], self.kind.identity, self.policy.name, asdict(self.recovery)]
+        settings = [
+            versions()["ctprep"],
+            self.kind.identity,
+            self.policy.name,
+            asdict(self.recovery),
+            self.after_fallback,
+        ]
         return digest_json([settings, case.name, case.split, case.notes, inspection.profile])
 
     def _files(self, case: Case, tried: list[Choice]) -> list[Path]:
@@ -297,10 +316,13 @@ class Flow:
                 signature, files = _signature(columns, execution, store), store.files
                 written = Fingerprint.of(files, stamp(files), execution.digests)
                 columns |= execution.columns | (_compare(frozen, signature, written) if frozen else {})
+            with trail.stage("preview"):
+                picture = preview(store, execution.focus)
             told = [note for option in choice.values() for note in inspection.notes.get(option, ())]
             notes = [*case.notes, *told, *(f"passed over {f}" for f in trail.failures), *execution.notes]
-            run = {"case": case.name, "state": trail.state, "split": case.split, "notes": notes, "columns": columns}
-            run["run"] = trail.record(trail.state)
+            state: State = "complete_fallback" if self.after_fallback else trail.state
+            run = {"case": case.name, "state": state, "split": case.split, "notes": notes, "columns": columns}
+            run["run"] = trail.record(state)
             decision = {"key": self._key(case, inspection), "policy": self.policy.name, "tried": trail.tried}
             decision |= {**trail.audit, "choice": choice, "plan": plan.model_dump(mode="json")}
             facts = {"input": asdict(read), "output": asdict(written), "predicted_bytes": SITE.get().predicted}
@@ -308,7 +330,7 @@ class Flow:
                 "profile": inspection.profile,
                 "decision": decision,
                 "execution": facts | execution.record,
-                "verification": {**verification, "signature": signature},
+                "verification": {**verification, "signature": signature, "picture": picture},
                 "run": run,
             }
             store.write_records(records := link(payloads))

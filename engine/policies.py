@@ -16,6 +16,10 @@ TASK_PROFILES = {
 }
 
 
+class PolicyFailed(Exception):
+    """A policy could not answer. The message is shown to the user and stored."""
+
+
 class Policy(Protocol):
     @property
     def name(self) -> str: ...

@@ -175,6 +175,7 @@ def every_series(dataset: Dataset, wish: Wish = Wish()) -> Dataset:
         if case.problem or not any(scan.traits.key for scan in case.scans):
             cases.append(case)
             continue
+        case = replace(case, patient=case.patient or case.name)
         inspection, scans = inspect_series(case, wish), candidates(case)
         view = inspection.view["series"]
         kept = [scans[name] for name in view if view[name]["same_as"] == name]

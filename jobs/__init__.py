@@ -7,15 +7,20 @@ if TYPE_CHECKING:
     from ..storage.errors import UsageError
     from .auditing import verify
     from .cohort import Cohort, StoredCase, open_cohort
-    from .exporting import export
+    from .exports.exporting import export
     from .inspecting import inspect
     from .measuring import liver
     from .preparing import prepare
     from .registering import register
     from .replaying import replay
+    from .reporting.page import report
+    from .restoring import restore
+    from .training import CaseDataset, PatchDataset
 
 __all__ = [
+    "CaseDataset",
     "Cohort",
+    "PatchDataset",
     "StoredCase",
     "UsageError",
     "export",
@@ -25,20 +30,26 @@ __all__ = [
     "prepare",
     "register",
     "replay",
+    "report",
+    "restore",
     "verify",
 ]
 
 _HOMES = {
+    "CaseDataset": ".training",
     "Cohort": ".cohort",
+    "PatchDataset": ".training",
     "StoredCase": ".cohort",
     "UsageError": "..storage.errors",
-    "export": ".exporting",
+    "export": ".exports.exporting",
     "inspect": ".inspecting",
     "liver": ".measuring",
     "open_cohort": ".cohort",
     "prepare": ".preparing",
     "register": ".registering",
     "replay": ".replaying",
+    "report": ".reporting.page",
+    "restore": ".restoring",
     "verify": ".auditing",
 }
 

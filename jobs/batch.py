@@ -3,10 +3,11 @@
 import os
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -27,6 +28,7 @@ from .cluster import Runner
 from .cohort import RUN_FILE, SOURCES_FILE, Cohort, read_run, write_run
 from .display import Display
 from .indexing import header_readers
+from .reporting.page import write_report
 from .resources import Resources
 from .slurm.state import Chain
 
@@ -64,6 +66,7 @@ class Batch:
         self.records: Mapping[str, Any] = {}
         self.started = time.time()
         self._next_save = 0.0
+        self._patients: dict[str, str] = {}
 
     @property
     def index(self) -> Index:
@@ -87,6 +90,12 @@ class Batch:
                 case.name: self.outcomes.get(case.name) or quarantined(Case(case.name, (), case.split), gone)  # type: ignore
                 for case in self.original
             }
+        self._patients = _patients(cases)
+        splits = {(self._patients[case.name], case.split) for case in cases if case.name in self._patients}
+        if mixed := len(splits) - len(set(self._patients.values())):
+            self.notes.append(
+                f"Patients with cases in several splits: {mixed}. Datasets and exports keep them together."
+            )
         self.runner.is_lone = len(self.outcomes) == 1
         inputs = ({"file": os.path.abspath(path), "scan": name} for name, path in self.request.inputs.items() if path)
         write_table(self.workspace.root / SOURCES_FILE, ["case", "file", "scan", "tag"], chain(inputs, _sources(cases)))
@@ -141,14 +150,21 @@ class Batch:
         retired = sum(self.workspace.retire(name) for name in self.workspace.stored_cases() if name not in kept)
         if retired:
             self.notes.append(f"Moved to retired/: {retired} earlier results whose input is gone or now fails.")
-        return Cohort(self.workspace.root, self.save(), list(self.outcomes.values()))
+        run = self.save()
+        cohort = Cohort(self.workspace.root, run, list(self.outcomes.values()))
+        write_report(cohort)
+        return cohort
 
     def save(self) -> dict[str, Any]:
+        for name, patient in self._patients.items():
+            if name in self.outcomes and not self.outcomes[name].patient:
+                self.outcomes[name] = replace(self.outcomes[name], patient=patient)
         start, root, outcomes = time.monotonic(), self.workspace.root, self.outcomes.values()
         run = {"job": self.request.job, "options": self.request.options, "notes": self.notes, "records": self.records}
         run["seconds"] = round(time.time() - self.started, 2)
         write_run(root, run, outcomes)
         extra = dict.fromkeys(column for outcome in outcomes for column in outcome.columns)
+        extra |= {"patient": None} if self._patients else {}
         rows = ({**vars(o), **o.columns, "notes": "; ".join(o.notes)} for o in outcomes)
         write_table(root / "cases.csv", ["case", "state", "reason", "remedy", "split", *extra, "notes"], rows)
         self._next_save = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - start) / _SAVE_SHARE)
@@ -169,6 +185,13 @@ def run_cases(
         for case, result in runner.map(work, cases, [peaks.get(case.name, 0) for case in cases], splits):
             advance()
             yield case, failed(case, result) if isinstance(result, Exception) else result
+
+
+def _patients(cases: Sequence[Case]) -> dict[str, str]:
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.patient].append(case.name)
+    return {name: min(names) for patient, names in groups.items() if patient and len(names) > 1 for name in names}
 
 
 def _sources(cases: Sequence[Case]) -> Iterator[dict[str, object]]:

@@ -18,6 +18,7 @@ from ..storage.errors import UsageError
 from ..storage.files import read_json, replacing
 from ..storage.grid import Array
 from ..storage.store import FORMAT_VERSION, MAIN_LAYER, Store, check_format, derived_layer
+from . import splits
 from .slurm.state import Chain
 
 RUN_FILE, SOURCES_FILE = "run.json", "sources.csv"
@@ -51,6 +52,8 @@ class StoredCase:
     split: str
     store: Store
     seal: str
+    patient: str
+    """The same for every case of one patient: the name of the first."""
 
     @property
     def path(self) -> Path:
@@ -138,7 +141,9 @@ class Cohort:
         self.outcomes = outcomes
         """Every case, whatever its state."""
         store = Workspace(self.path).store
-        self._cases = [StoredCase(o.case, o.split, store(o.case), o.seal) for o in self.outcomes if o.is_complete]
+        self._cases = [
+            StoredCase(o.case, o.split, store(o.case), o.seal, o.patient or o.case) for o in outcomes if o.is_complete
+        ]
         self._by_name = {case.name: case for case in self._cases}
 
     def __len__(self) -> int:
@@ -160,6 +165,17 @@ class Cohort:
 
     def __repr__(self) -> str:
         return f"Cohort({str(self.path)!r}, {dict(self.counts)})"
+
+    def split(self, val: float = 0.0, seed: int = 0) -> dict[str, list[StoredCase]]:
+        """The "train", "val" and "test" cases, with a share `val` of the training patients moved to validation.
+
+        A patient's cases stay together: with test if any is a test case, or else with val if any is there.
+        """
+        return splits.split(self, val, seed)
+
+    def folds(self, count: int = 5, seed: int = 0) -> list[dict[str, list[StoredCase]]]:
+        """Cross-validation by patient, over all but the test cases: "train" and "val" for each fold."""
+        return splits.folds(self, count, seed)
 
     @property
     def counts(self) -> Counter[str]:

@@ -13,6 +13,7 @@ _LOG_SECONDS = 10
 
 class Display:
     def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
         self._console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False, soft_wrap=True)
         self._said: set[str] = set()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.flow import Flow
-from ..engine.policies import POLICIES
+from ..engine.outside import find_policy
 from ..engine.prepare.kind import Prepare
 from ..engine.prepare.options import Options
 from ..engine.prepare.plan import keeps_voxels, uncropped
@@ -17,7 +17,7 @@ from ..storage.discovery import discover
 from .cluster import Runner
 from .display import Display
 from .indexing import header_readers
-from .preparing import Preview, decide
+from .preparing import Preview, contained, decide
 from .resources import Resources
 
 # From the cohort benchmark. They are meant to be right within a factor of two.
@@ -25,6 +25,7 @@ _START_SECONDS = 1.5
 _SOURCE_VOXEL_SECONDS = 6e-9
 _TARGET_VOXEL_SECONDS = 9e-9
 _COMPRESSED_SHARE = 0.65
+_POLICY: dict[str, Any] = {"policy": "auto", "llm_url": None, "llm_model": None}
 
 
 @dataclass(frozen=True)
@@ -53,21 +54,22 @@ def inspect(input: str | Path, *, paths: bool = False, progress: bool = True, **
     """
     machine = {"device": "auto", "workers": None, "memory_limit": None, "scheduler": None}
     resources = Resources.parse(**{name: options.pop(name, default) for name, default in machine.items()})
-    asked = Options.parse(**options)
+    policy = contained(find_policy(*(options.pop(k, v) for k, v in _POLICY.items())), None)
+    asked = Options.parse(**options, policy=policy.name)
     display = Display(progress)
     with Runner(resources, display) as runner:
         dataset = discover(Path(input), Index(spread=header_readers(runner, display)))
     dataset = every_series(dataset, asked.wish) if asked.all_series else dataset
     kind = Prepare(dataset.structure_values(), resources.hardware, asked.wish)
     preview = Preview.of(dataset, kind)
-    choice = decide(asked, preview.profile)[0]
+    choice = decide(asked, policy, preview.profile)[0]
     spacing = resolve_spacing(asked, choice, preview.profile) if preview.scans else None
     calibrated = is_calibrated(asked, choice)
     surveyed = calibrated or choice["geometry"] == "planner_isotropic"
     rows, seconds, disk = [], 0.0, 0.0
     for case in dataset.cases:
         row: dict[str, Any] = {"case": case.name, "split": case.split}
-        outcome = Flow(kind, POLICIES[asked.policy]).foresee(case)
+        outcome = Flow(kind, policy).foresee(case)
         taken = chosen(case, outcome.columns) if outcome.is_complete else None
         if any(not isinstance(scan, ImageFile) for scan in case.scans):
             row["candidates"] = _candidates(kind, case, taken, paths)

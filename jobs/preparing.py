@@ -12,7 +12,8 @@ import numpy as np
 from ..engine.flow import Flow, Outcome, Recovery, Trail, settle
 from ..engine.geometry import spacing_zyx
 from ..engine.guard import Choice
-from ..engine.policies import POLICIES
+from ..engine.outside import Absent, Outside, find_policy
+from ..engine.policies import POLICIES, Policy, Rules
 from ..engine.prepare.inputs import survey
 from ..engine.prepare.kind import Prepare
 from ..engine.prepare.options import Options
@@ -42,7 +43,9 @@ def prepare(
     out: str | Path,
     *,
     task: str | None = None,
-    policy: str = "auto",
+    policy: str | Policy = "auto",
+    llm_url: str | None = None,
+    llm_model: str | None = None,
     spacing: float | str | None = None,
     intensity: str | None = None,
     interpolation: str = "linear",
@@ -67,9 +70,10 @@ def prepare(
 
     >>> cohort = prepare("Task03_Liver", "prepared", task="abdomen")
     """
+    chooser = Absent(str(policy)) if ORIGINAL.get() is not None else find_policy(policy, llm_url, llm_model)
     options = Options.parse(
         task=task,
-        policy=policy,
+        policy=chooser.name,
         spacing=spacing,
         intensity=intensity,
         interpolation=interpolation,
@@ -83,16 +87,21 @@ def prepare(
     resources = Resources.parse(device, workers, memory_limit, scheduler, time_limit)
     frozen = ORIGINAL.get() if recipe is None else _frozen(recipe)
     options = options if frozen is None else options.under(Options.model_validate(frozen.options))
+    if options.policy != chooser.name:
+        if options.policy not in POLICIES:
+            raise UsageError(f"The recipe was made with the policy {options.policy}. Give that --policy again.")
+        chooser = POLICIES[options.policy]
     request = Request("prepare", {"input": input}, options.model_dump(mode="json"), surveys=frozen is None)
     with open_batch(request, out, resources, progress) as batch:
         dataset = batch.discover(Path(input))
         dataset = every_series(dataset, options.wish) if options.all_series else dataset
         kind = Prepare(dataset.structure_values(), resources.hardware, options.wish)
+        flow = Flow(kind, contained(chooser, batch.workspace.root / ".cache" / "decisions"))
         if frozen is None:
             class_values([*options.distances, *options.instances], class_names(dataset.classes, kind.structures))
-            _run(batch, dataset, options, kind)
+            _run(batch, dataset, options, kind, flow)
         else:
-            _run_frozen(batch, dataset, options, kind, frozen)
+            _run_frozen(batch, dataset, kind, flow, frozen)
         return batch.finish()
 
 
@@ -125,21 +134,34 @@ class Preview:
         return peaks, splits
 
 
-def decide(options: Options, profile: Profile) -> tuple[Choice, Trail]:
+def contained(policy: Policy, folder: Path | None) -> Policy:
+    return policy if isinstance(policy, Rules) else Outside(policy, folder)
+
+
+def decide(options: Options, policy: Policy, profile: Profile) -> tuple[Choice, Trail]:
     trail = Trail()
-    return settle(inspect_cohort(options, profile), POLICIES[options.policy], Recovery(), trail, lambda c: c), trail
+    try:
+        return settle(inspect_cohort(options, profile), policy, Recovery(), trail, lambda choice: choice), trail
+    except CaseError as error:
+        raise UsageError(f"The policy refused the whole cohort: {error.cause}. Use another --policy.") from None
 
 
-def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare) -> None:
+def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: Flow) -> None:
+    """Our rules can do without the voxels' statistics. Any other policy is shown them."""
     earlier = _earlier_recipe(batch.workspace.root)
     batch.enrol(dataset.cases)
-    flow, preview = Flow(kind, POLICIES[options.policy]), Preview.of(dataset, kind)
-    profile, (choice, trail) = preview.profile, decide(options, preview.profile)
-    if is_calibrated(options, choice) or choice["geometry"] == "planner_isotropic":
+    preview = Preview.of(dataset, kind)
+    profile = preview.profile
+    early = decide(options, flow.policy, profile)[0] if isinstance(flow.policy, Rules) else None
+    if not early or is_calibrated(options, early) or early["geometry"] == "planner_isotropic":
         training = [case for case in dataset.cases if case.split == "train" or case.name not in preview.scans]
         profile = _survey(batch, flow, options, training, *preview.peaks(kind, None))
         if not any(outcome.state == "pending" for outcome in batch.outcomes.values()):
             return
+    choice, trail = decide(options, flow.policy, profile)
+    if trail.fell_back:
+        again = "To ask it again, delete .cache/decisions in the output folder."
+        batch.notes.append(f"The expert rules decided, since the policy failed: {trail.failures[-1].cause}. {again}")
     recipe = resolve_recipe(options, choice, profile, dataset.classes, kind.structures)
     typical = np.median(profile.spacings or [[1.0] * 3], axis=0) if recipe.spacing == "native" else recipe.spacing
     decision = {"policy": options.policy, "choice": choice, **trail.audit}
@@ -151,7 +173,8 @@ def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare) -> Non
             "The training cases changed the recipe, so every case was redone. --recipe OUT prevents that."
         )
     kind = replace(kind, recipe=recipe)
-    batch.run("Preparing", replace(flow, kind=kind), dataset.cases, *preview.peaks(kind, recipe.spacing))
+    flow = replace(flow, kind=kind, after_fallback=trail.fell_back)
+    batch.run("Preparing", flow, dataset.cases, *preview.peaks(kind, recipe.spacing))
 
 
 def _earlier_recipe(root: Path) -> tuple[dict[str, Any], dict[str, Any]] | None:
@@ -169,14 +192,15 @@ def _frozen(folder: str | Path) -> Cohort:
     return cohort
 
 
-def _run_frozen(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, frozen: Cohort) -> None:
+def _run_frozen(batch: Batch, dataset: Dataset, kind: Prepare, flow: Flow, frozen: Cohort) -> None:
     recipe = Recipe.model_validate(frozen.recipe).extended(dataset.classes, kind.structures)
     decision = frozen.records["decision"] | {"recipe": recipe.model_dump(mode="json")}
     batch.records = link(frozen.records | {"decision": decision})
     batch.enrol(dataset.cases)
     kind = replace(kind, recipe=recipe, structures=recipe.structures)
     peaks = Preview.of(dataset, kind).peaks(kind, recipe.spacing)
-    batch.run("Preparing", Flow(kind, POLICIES[options.policy]), dataset.cases, *peaks)
+    flow = replace(flow, kind=kind, after_fallback="fallback" in decision["run"]["transitions"])
+    batch.run("Preparing", flow, dataset.cases, *peaks)
 
 
 def _survey_key(flow: Flow, options: Options, case: Case) -> str:

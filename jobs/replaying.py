@@ -25,7 +25,7 @@ def replay(out: str | Path, new_out: str | Path, *, input: str | Path | None = N
         raise UsageError("A replay needs a folder of its own. Choose another NEW_OUT.")
     if not len(original):
         raise UsageError(f"{original.path} has no complete case to replay. See its cases.csv.")
-    inputs = _inputs(original.path)
+    inputs = recorded_inputs(original.path)
     if input is not None:
         if len(inputs) > 1:
             raise UsageError(f"This run had several inputs. Correct the first rows of {original.path / SOURCES_FILE}.")
@@ -39,7 +39,7 @@ def replay(out: str | Path, new_out: str | Path, *, input: str | Path | None = N
         ORIGINAL.reset(token)
 
 
-def _inputs(root: Path) -> dict[str, Any]:
+def recorded_inputs(root: Path) -> dict[str, Any]:
     """The rows before the first case's."""
     try:
         with (root / SOURCES_FILE).open(newline="", encoding="utf-8-sig") as file:

@@ -35,6 +35,16 @@ def summarise(cohort: Cohort) -> Iterator[str]:
     states = ", ".join(f"{counts[state]} {words}" for state, words in _STATES.items() if counts[state])
     earlier = f" ({resumed} kept from an earlier run)" if resumed else ""
     yield f"{_count(len(cohort.outcomes), 'case')} in {cohort.seconds:.1f} s: {states}{earlier}."
+    yield from settings(cohort)
+    yield from cohort.notes
+    for state in ("quarantined", "failed_system"):
+        listed = [f"{o.case}: {o.reason}. {o.remedy}" for o in cohort.outcomes if o.state == state]
+        yield from _section(_STATES[state].capitalize(), listed, "cases.csv")
+    yield from _section("Notes", [f"{o.case}: {note}" for o in cohort.outcomes for note in o.notes], "cases.csv")
+    yield f"Results: {cohort.path}{', with report.html' * (cohort.path / 'report.html').exists()}"
+
+
+def settings(cohort: Cohort) -> Iterator[str]:
     if recipe := cohort.recipe:
         decision = cohort.records["decision"]
         yield from _choices(decision["policy"], decision["choice"], recipe["spacing"], cohort.patch_size)
@@ -47,12 +57,6 @@ def summarise(cohort: Cohort) -> Iterator[str]:
         yield f"Beside the original: {', '.join(f'{n} {likeness}' for likeness, n in replays.items())}."
     if cohort.job == "liver":
         yield from _measured([o for o in cohort.outcomes if o.is_complete])
-    yield from cohort.notes
-    for state in ("quarantined", "failed_system"):
-        listed = [f"{o.case}: {o.reason}. {o.remedy}" for o in cohort.outcomes if o.state == state]
-        yield from _section(_STATES[state].capitalize(), listed, "cases.csv")
-    yield from _section("Notes", [f"{o.case}: {note}" for o in cohort.outcomes for note in o.notes], "cases.csv")
-    yield f"Results: {cohort.path}"
 
 
 def on_slurm(cohort: Cohort) -> Iterator[str]:

@@ -165,6 +165,8 @@ class Case:
     notes: tuple[str, ...] = ()
     loose_mask: Path | None = None
     """Set when the case is only a mask file that no image file claims."""
+    patient: str = ""
+    """The same for the cases of one patient, where that is known. It may name them, so it is never stored."""
 
     @property
     def files(self) -> list[Path]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .cases import Case, Dataset, ImageFile, MaskFile, SetAside, safe_name, volume_stem, with_unique_names
 from .dicom.index import Index
+from .dicom.patients import with_patients
 from .dicom.privacy import file_tag, name_file
 from .dicom.series import Series
 from .dicom.studies import find_studies
@@ -47,7 +48,7 @@ def _from_folder(root: Path, index: Index) -> Dataset:
     for file in walk(root, closed):
         (volumes if volume_stem(os.path.basename(file)) else others).append(file)
     dataset = arrange(root, list(map(Path, volumes)))
-    studies = find_studies(*index.read([others]))
+    studies = with_patients(find_studies(*index.read([others])), index.ledger)
     studies = [replace(case, split=split_of(root, next(iter(case.scans[0].files)).parent)) for case in studies]
     cases = list(with_loose_masks(studies, list(dataset.cases)))
     for error in closed:

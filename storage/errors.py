@@ -12,6 +12,7 @@ Category = Literal[
     "quality_control",
     "malformed_choice",
     "policy_request",
+    "policy_failure",
     "verification",
     "resources",
     "changed_input",

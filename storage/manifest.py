@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .cases import SPLITS, Case, Dataset, ImageFile, MaskFile, volume_stem, with_unique_names
 from .dicom.index import Index
+from .dicom.patients import with_patients
 from .dicom.privacy import name_file
 from .dicom.series import Series
 from .dicom.studies import find_studies
@@ -34,6 +35,7 @@ _COLUMNS = {
     ],
     "label": headings("label", "mask", "segmentation", "seg"),
     "split": SPLIT_HEADINGS,
+    "patient": ("patient", "patientid", "mrn", "group"),
 }
 
 
@@ -41,7 +43,8 @@ def read_manifest(path: Path, index: Index) -> Dataset:
     rows = read_rows(path, _COLUMNS, ["image"])
     listings = index.read([_dicom_files(path, row) for row in rows])
     cases = [_case(path, row, find_studies(listing)) for row, listing in zip(rows, listings, strict=True)]
-    return name_rows(path, rows, cases, "image")
+    cases = [replace(case, patient=row.cells["patient"].casefold()) for case, row in zip(cases, rows, strict=True)]
+    return name_rows(path, rows, with_patients(cases, index.ledger), "image")
 
 
 def read_rows(path: Path, columns: Mapping[str, Sequence[str]], required: Sequence[str]) -> list[Row]:

@@ -1,9 +1,10 @@
 """NIfTI-1 and NIfTI-2 files. nibabel parses the header; the voxels are streamed and hashed in one pass."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -147,19 +148,23 @@ def _geometry(header: Any, shape: list[int], subject: str) -> tuple[Grid, tuple[
 
 
 def write_volume(path: Path, volume: Volume, threads: int = 1) -> None:
-    """Write an evenly spaced volume as .nii.gz, with the same geometry in sform and qform."""
-    header = Nifti1Header()
-    header.set_data_shape(volume.array.shape[::-1])
-    header.set_data_dtype(volume.array.dtype)
+    write_slabs(path, volume.grid, [volume.array], threads)
+
+
+def write_slabs(path: Path, grid: Grid, slabs: Iterable[Array], threads: int = 1) -> None:
+    """Write an evenly spaced volume as .nii.gz. A qform cannot hold a shear, so then only the sform is valid."""
+    header, ras = Nifti1Header(), _RAS_TO_LPS @ grid.matrix[:, [2, 1, 0, 3]]
+    header.set_data_shape(grid.shape[::-1])
     header.set_xyzt_units("mm")
-    ras = _RAS_TO_LPS @ volume.grid.matrix[:, [2, 1, 0, 3]]
     header.set_sform(ras, "scanner")
-    header.set_qform(ras, "scanner")
+    header.set_qform(ras, "scanner" if grid.is_regular else "unknown")
     header["vox_offset"] = header.single_vox_offset
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:
         file: Any = igzip_threaded.open(temporary, "wb", compresslevel=1, threads=threads if threads > 1 else 0)
         with file:
-            file.write(header.binaryblock + bytes(4))
-            for plane in volume.array:
+            for n, plane in enumerate(chain.from_iterable(slabs)):
+                if n == 0:
+                    header.set_data_dtype(plane.dtype)
+                    file.write(header.binaryblock + bytes(4))
                 file.write(np.ascontiguousarray(plane).data.cast("B"))

@@ -52,6 +52,10 @@ class Store:
         return _attributes(self.path / "labels")["ome"]["labels"] if (self.path / "labels").exists() else []
 
     @property
+    def derived(self) -> list[str]:
+        return sorted(f"derived/{path.name}" for path in self.path.glob("derived/*_*"))
+
+    @property
     def records(self) -> dict[str, Any]:
         return _attributes(self.path / "records")
 
@@ -93,7 +97,7 @@ class Store:
     def declare_layer(self, layer: str, grid: Grid, dtype: Any, classes: Mapping[int, str]) -> Layout:
         description: dict[str, Any] = {"source": {"image": "../../"}}
         if classes:
-            description["colors"] = [{"label-value": value, "rgba": _colour(value)} for value in classes]
+            description["colors"] = [{"label-value": value, "rgba": colour(value)} for value in classes]
             description["properties"] = [{"label-value": value, "name": name} for value, name in classes.items()]
         _write_group(
             self.path / "labels", {"ome": {"version": "0.5", "labels": list(dict.fromkeys([*self.layers, layer]))}}
@@ -139,6 +143,6 @@ def _multiscales(name: str, grid: Grid) -> dict[str, Any]:
     return {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": datasets}]}
 
 
-def _colour(value: int) -> list[int]:
+def colour(value: int) -> list[int]:
     """Hues a golden angle apart, so that neighbouring values look different."""
     return [*(round(255 * part) for part in colorsys.hsv_to_rgb(value * 0.618034 % 1, 0.7, 1)), 255]

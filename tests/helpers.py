@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import importlib
 import os
 import re
 import subprocess
@@ -166,3 +167,8 @@ def faulty(folder, **variables):
     (folder / "faults/sitecustomize.py").write_text(_FAULTS)
     path = os.pathsep.join(filter(None, [str(folder / "faults"), os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in variables.items()}
+
+
+def needs(module):
+    """An optional package. Where it is missing a test skips, except in CI."""
+    return importlib.import_module(module) if os.environ.get("CI") else pytest.importorskip(module)

@@ -1,6 +1,6 @@
 """Carry out a plan, and write the result a shard at a time."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from ...storage.files import Digests
 from ...storage.grid import Box, corner, within
 from ...storage.shards import Layout, Shards, write_shard
 from ...storage.spill import slabs, split
-from ...storage.store import Store
+from ...storage.store import MAIN_LAYER, Store
 from ...storage.volume import AIR_HU, Volume
 from ..flow import Execution
 from ..geometry import covering
 from ..hardware import each
 from ..pieces import resampled
+from . import anchors
 from .derive import derive
 from .inputs import Inputs
 from .plan import Plan
@@ -35,8 +36,11 @@ def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution
         layouts[layer] = store.declare_layer(layer, plan.target, array.dtype, names[layer])
     sizes = {layer: Counter[int]() for layer in inputs.layers}
     work = partial(_write_slab, plan, inputs, store, layouts, threads)
-    for written, counted in each(inputs.image.array, work, layouts[None].slabs):
+    samples: dict[int, list[tuple[int, Array]]] = defaultdict(list)
+    for written, counted, sampled in each(inputs.image.array, work, layouts[None].slabs):
         digests |= written
+        for value, voxels in sampled.items():
+            samples[value].append((counted[MAIN_LAYER][value], voxels))
         for layer, counts in counted.items():
             sizes[layer].update(counts)
     for layer, classes in names.items() if not plan.whole else ():
@@ -45,6 +49,9 @@ def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution
         }
         store.declare_layer(layer, plan.target, layouts[layer].dtype, names[layer])
     layers = {layer: _account(plan, inputs, store, layer, names[layer], sizes[layer], digests) for layer in sizes}
+    for entry in layers.get(MAIN_LAYER, ()):
+        parts = samples[entry["value"]] or [(1, np.array([entry["rescued_at"]]))]
+        entry["anchors"] = anchors.merge(parts, plan.target.shape)
     if rescued := [entry["name"] for entries in layers.values() for entry in entries if "rescued_at" in entry]:
         notes.append(f"too small for this spacing, and kept as one voxel each: {', '.join(rescued)}")
     columns = {
@@ -54,20 +61,32 @@ def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution
     }
     record = {"device": "cuda" if inputs.device.is_gpu else "cpu", "in_slabs": inputs.is_spilled, "labels": layers}
     record["derived"] = derive(plan, inputs, store, digests, threads)
-    return Execution(record, columns, tuple(notes), digests, {layer: dict(counts) for layer, counts in sizes.items()})
+    coverage = {layer: dict(counts) for layer, counts in sizes.items()}
+    return Execution(record, columns, tuple(notes), digests, coverage, _focus(samples))
+
+
+def _focus(samples: dict[int, list[tuple[int, Array]]]) -> tuple[int, ...] | None:
+    """The labelled voxel that is most central among the classes."""
+    if not (found := [voxels for parts in samples.values() for _, voxels in parts]):
+        return None
+    voxels = np.concatenate(found)
+    return tuple(voxels[np.abs(voxels - np.median(voxels, axis=0)).sum(axis=1).argmin()].tolist())
 
 
 def _write_slab(
     plan: Plan, inputs: Inputs, store: Store, layouts: dict[str | None, Layout], threads: int, slab: Box
-) -> tuple[Digests, dict[str, dict[int, int]]]:
-    """Write one shard of every array, and count each layer's classes in it."""
+) -> tuple[Digests, dict[str, dict[int, int]], dict[int, Array]]:
+    """Write one shard of every array. Count each layer's classes in it, and sample the main layer's."""
+    samples = {}
     digests, sizes = write_shard(store.array_path(), layouts[None], slab, _image(plan, inputs, slab), threads), {}
     for layer in inputs.layers:
         labels = _labels(plan, inputs, layer, slab)
         digests |= write_shard(store.array_path(layer), layouts[layer], slab, labels, threads)
-        counts = measure_labels(inputs.device.xp.asarray(labels)).sizes
-        sizes[layer] = {value: int(counts[value]) for value in np.flatnonzero(counts).tolist()}
-    return digests, sizes
+        regions = measure_labels(inputs.device.xp.asarray(labels))
+        sizes[layer] = {value: int(regions.sizes[value]) for value in regions.present.tolist()}
+        if layer == MAIN_LAYER:
+            samples = {value: at + corner(slab) for value, at in anchors.sample_classes(labels, regions).items()}
+    return digests, sizes, samples
 
 
 def _own_voxels(plan: Plan, array: Array, slab: Box) -> Array:

@@ -23,7 +23,8 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     task: Task | None = None
-    policy: Literal["auto", "fixed", "expert", "statistical"] = "auto"
+    policy: str = "auto"
+    """Its name."""
     spacing: Annotated[float, Field(ge=0.01, le=50)] | Literal["native"] | None = None
     intensity: Intensity | None = None
     interpolation: Literal["linear", "cubic"] = "linear"
@@ -52,7 +53,7 @@ class Options(BaseModel):
     def parse(**given: Any) -> "Options":
         try:
             options = Options.model_validate(
-                {k: v.strip().casefold() if isinstance(v, str) else v for k, v in given.items()}
+                {k: v.strip().casefold() if isinstance(v, str) and k != "policy" else v for k, v in given.items()}
             )
         except ValidationError as error:
             first = error.errors()[0]

@@ -16,6 +16,7 @@ from ...storage.store import Store
 from ...storage.volume import AIR_HU, Volume
 from .. import reference
 from ..flow import Execution
+from ..geometry import spacing_zyx
 from ..hardware import each
 from ..reference import Wrong, require
 from .plan import Plan
@@ -63,7 +64,15 @@ def verify(
     except (Wrong, DamagedStore, FileNotFoundError) as finding:
         remedy = "Nothing was stored. Run the command again; if this repeats, report it as a fault in ctprep."
         raise CaseError(subject, f"verification failed: {finding}", remedy, "verification") from None
-    return {"label_samples": 0, **findings, "largest_error": max(errors)}
+    return {"label_samples": 0, **findings, "largest_error": max(errors), **_describe(source, seed)}
+
+
+def _describe(source: Volume, seed: int) -> dict[str, Any]:
+    """For the report: the source's spacing, and the 5th, 50th and 95th percentile of a sample of its tissue."""
+    hu = source.array[tuple(np.random.default_rng(seed).integers(source.grid.shape, size=(2048, 3)).T)]
+    tissue = np.sort(hu[hu > _TISSUE_HU])
+    spread = [round(float(tissue[len(tissue) * n // 20])) for n in (1, 10, 19)] if len(tissue) else None
+    return {"source_spacing_zyx": spacing_zyx(source.grid).round(3).tolist(), "tissue_hu": spread}
 
 
 def _geometry(plan: Plan, store: Store, layer: str | None) -> Grid:

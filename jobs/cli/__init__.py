@@ -30,7 +30,9 @@ for command in (
     results.status,
     results.verify,
     results.replay,
+    results.report,
     results.export,
+    results.restore,
 ):
     app.command()(command)
 app.command(context_settings=slurm.PASS_THROUGH)(slurm.submit)

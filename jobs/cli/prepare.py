@@ -13,7 +13,11 @@ from ...storage.errors import UsageError
 from .common import Device, Input, MemoryLimit, NewOut, Phase, Scheduler, TimeLimit, Workers, conclude, show
 
 Task = Annotated[str | None, Option(metavar="NAME", help="abdomen, lung, bone or mediastinum.")]
-Policy = Annotated[str, Option(metavar="NAME", help="auto, fixed, expert or statistical.")]
+Policy = Annotated[
+    str, Option(metavar="NAME", help="auto, fixed, expert, statistical, llm, or your own as module:name.")
+]
+LlmUrl = Annotated[str | None, Option(metavar="URL", help="For --policy llm: an OpenAI-compatible endpoint.")]
+LlmModel = Annotated[str | None, Option(metavar="NAME", help="For --policy llm. Any key goes in CTPREP_LLM_KEY.")]
 Spacing = Annotated[str | None, Option(metavar="MM|native", help="By default the policy chooses.")]
 Intensity = Annotated[
     str | None,
@@ -52,6 +56,8 @@ def inspect(
     input: Input,
     task: Task = None,
     policy: Policy = "auto",
+    llm_url: LlmUrl = None,
+    llm_model: LlmModel = None,
     spacing: Spacing = None,
     intensity: Intensity = None,
     interpolation: Interpolation = "linear",
@@ -77,6 +83,8 @@ def prepare(
     out: NewOut,
     task: Task = None,
     policy: Policy = "auto",
+    llm_url: LlmUrl = None,
+    llm_model: LlmModel = None,
     spacing: Spacing = None,
     intensity: Intensity = None,
     interpolation: Interpolation = "linear",

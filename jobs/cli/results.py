@@ -1,4 +1,4 @@
-"""`status`, `verify`, `replay` and `export`."""
+"""The commands that start from an output folder."""
 
 from pathlib import Path
 from typing import Annotated
@@ -47,7 +47,7 @@ def replay(
 def export(
     out: Out,
     dest: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder, or an earlier export.")],
-    format: Annotated[str, Option(metavar="nifti", help="The format to write.")] = "nifti",
+    format: Annotated[str, Option(metavar="nifti|nnunet-raw|nnunet", help="The format to write.")] = "nifti",
 ) -> None:
     """Write the complete cases in another format."""
     problems = jobs.export(out, dest, format)
@@ -55,3 +55,20 @@ def export(
     done = f"Exported {len(cohort) - len(problems)} of {len(cohort.outcomes)} cases to {dest}."
     show([done, *(f"  {case}: {problem}" for case, problem in problems.items())])
     raise typer.Exit(1 if problems else 0)
+
+
+def restore(
+    out: Out,
+    predictions: Annotated[Path, Argument(metavar="PREDICTIONS", help="A folder of files called <case>.nii.gz.")],
+    dest: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder, or an earlier restore.")],
+) -> None:
+    """Put predictions on the prepared grid back onto each source scan's own grid."""
+    result = jobs.restore(out, predictions, dest)
+    done = f"Restored {len(result.files)} of {len(result.files) + len(result.problems)} predictions to {dest}."
+    show([done, *result.notes, *(f"  {problem}" for problem in result.problems.values())])
+    raise typer.Exit(3 if result.problems else 0)
+
+
+def report(out: Out) -> None:
+    """Write OUT/report.html again. Every run writes it at its end."""
+    show([str(jobs.report(out))])

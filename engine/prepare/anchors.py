@@ -1,0 +1,35 @@
+"""A few voxels of each class, kept in the record so that training finds foreground without reading a label map."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...kernels.regions import Regions
+from ...kernels.teams import Array
+from ...storage.grid import corner
+
+ANCHORS = 96
+
+
+def sample_classes(labels: Array, regions: Regions, count: int = ANCHORS) -> dict[int, Array]:
+    """For each class, up to `count` of its voxels, spread evenly over it. Only a lattice of its box is read."""
+    found, rng = {}, np.random.default_rng(0)
+    for value in regions.present.tolist():
+        box = regions.box(value)
+        for step in (max(1, int(np.cbrt(regions.sizes[value] / (2 * count)))), 1):
+            voxels = np.argwhere(labels[box][::step, ::step, ::step] == value) * step + corner(box)
+            if len(voxels) >= min(count, regions.sizes[value]) // 2 + 1:
+                break
+        found[value] = voxels[rng.permutation(len(voxels))[:count]]  # type: ignore
+    return found
+
+
+def merge(parts: Sequence[tuple[int, Array]], shape: tuple[int, ...]) -> str:
+    """From each slab's size and sample of a class, to one sample as text: indices into the flattened array."""
+    total = sum(size for size, _ in parts)
+    voxels = np.concatenate([sample[: -(-ANCHORS * size // total)] for size, sample in parts])
+    return " ".join(map(str, (voxels @ (shape[1] * shape[2], shape[2], 1)).tolist()))
+
+
+def parse(text: str, shape: tuple[int, ...]) -> Array:
+    return np.column_stack(np.unravel_index(list(map(int, text.split())), shape))

@@ -1,0 +1,75 @@
+"""What every format needs: writing cases in parallel, from stores that are checked as they are read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...storage import nifti
+from ...storage.errors import CaseError
+from ...storage.files import Digests, Fingerprint
+from ...storage.grid import Array
+from ...storage.shards import DamagedStore, Shards
+from ..cohort import StoredCase
+from ..display import Display
+from ..resources import usable_cores
+
+
+@dataclass
+class Writer:
+    """One case on its way out."""
+
+    case: StoredCase
+    threads: int
+    files: list[Path] = field(default_factory=list)
+    digests: Digests = field(default_factory=dict)
+
+    def target(self, path: Path) -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.files.append(path)
+        return path
+
+    def slabs(self, layer: str | None) -> Iterator[Array]:
+        shards = Shards(self.case.store.array_path(layer))
+        return (shards.read(slab, self.digests) for slab in shards.layout.slabs)
+
+    def nifti(self, path: Path, layer: str | None, table: Array | None = None) -> None:
+        """With a `table`, each label is looked up in it."""
+        slabs = (slab if table is None else table[slab] for slab in self.slabs(layer))
+        nifti.write_slabs(self.target(path), self.case.store.grid(layer), slabs, self.threads)
+
+    def check(self) -> None:
+        store = self.case.store
+        if Fingerprint.of(store.files, "", self.digests).digest != self.case.records["execution"]["output"]["digest"]:
+            raise DamagedStore(f"{store.path} has changed since it was verified")
+
+
+def write_cases(
+    root: Path, cases: Sequence[StoredCase], write: Callable[[Writer], None], display: Display, patterns: Sequence[str]
+) -> dict[str, str]:
+    """Returns the reason for each case that could not be written.
+
+    Files that match `patterns` and are of no case written now are moved to `.retired`.
+    """
+    cores = usable_cores()
+
+    def one(case: StoredCase) -> tuple[list[Path], str]:
+        writer = Writer(case, max(1, cores // len(cases)))
+        try:
+            write(writer)
+            writer.check()
+        except (DamagedStore, FileNotFoundError, ValueError, CaseError) as error:
+            for file in writer.files:
+                file.unlink(missing_ok=True)
+            return [], str(error) if isinstance(error, CaseError) else f"{error}. Run the command that made it again."
+        finally:
+            advance()
+        return writer.files, ""
+
+    with display.progress("Exporting", len(cases)) as advance, ThreadPoolExecutor(cores) as pool:
+        results = list(pool.map(one, cases))
+    current = {file for files, _ in results for file in files}
+    for stale in {file for pattern in patterns for file in root.glob(pattern)} - current:
+        (root / ".retired" / stale.parent.name).mkdir(parents=True, exist_ok=True)
+        stale.replace(root / ".retired" / stale.parent.name / stale.name)
+    return {case.name: problem for case, (_, problem) in zip(cases, results, strict=True) if problem}

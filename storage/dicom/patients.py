@@ -1,0 +1,36 @@
+"""Which studies are of one patient. The patient's ID is compared, and never kept, even hashed."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+
+from ..cases import Case
+from ..files import digest_json
+from ..ledger import Ledger
+from .series import Series
+
+_PLACEHOLDERS = {"", "0", "anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "n/a", "na", "removed"}
+
+
+def with_patients(cases: Sequence[Case], ledger: Ledger) -> list[Case]:
+    """Give studies that share a patient ID the same `patient`. That takes one header of each, on the first run."""
+    firsts = [next((scan for scan in case.scans if isinstance(scan, Series)), None) for case in cases]
+    studies = {n: scan for n, scan in enumerate(firsts) if scan and not cases[n].patient}
+    if len(studies) < 2:
+        return list(cases)
+    key = digest_json([(n, cases[n].name, scan.traits.key, scan.traits.content) for n, scan in studies.items()])
+    if (leaders := ledger.get(key)) is None:
+        seen: dict[str | int, int] = {}
+        leaders = [seen.setdefault(_patient_id(scan) or n, n) for n, scan in studies.items()]
+        ledger.put(key, leaders)
+    patients = {n: f"dicom {leader}" for n, leader in zip(studies, leaders, strict=True)}
+    return [replace(case, patient=patients[n]) if n in patients else case for n, case in enumerate(cases)]
+
+
+def _patient_id(scan: Series) -> str | None:
+    reader = import_module(".tags", __package__)
+    with suppress(Exception), open(next(iter(scan.paths.values())), "rb") as file, reader.quietly():
+        text = reader.read_tags(file, ("PatientID",))[0].text("PatientID").casefold()
+        return None if text in _PLACEHOLDERS else text
+    return None

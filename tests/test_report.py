@@ -1,0 +1,91 @@
+"""The report, in headless Chromium."""
+
+import base64
+import json
+
+import imagecodecs
+import numpy as np
+import pytest
+from ctprep import jobs
+from ctprep.jobs.phantoms import write_cohort
+from dicoms import series, uid, write
+from helpers import AFFINE, add_case, ctprep, prepare, save, scan, table
+
+NAMES = ["<script>alert(1)<", "=1+1", '"><img src=x onerror=alert(2)>', "<!--"]
+
+
+def cells(page, section, column=0):
+    return page.locator(f"#{section} tbody tr td:nth-child({column + 1})").all_inner_texts()
+
+
+def test_the_page_shows_the_run_and_keeps_names_as_text(inline, source, out, visit):
+    for name in (*NAMES, "plain"):
+        add_case(source, name)
+    add_case(source, "thick", affine=AFFINE * [1, 1, 4, 1])
+    add_case(source, "empty")[0].write_bytes(b"")
+    (source / "dataset.json").write_text(json.dumps({"labels": {"1": "</script><b>liver"}}))
+    for n in (1, 2):
+        slices = series()
+        for d in slices:
+            d.update(
+                {"StudyInstanceUID": uid(0), "SeriesInstanceUID": uid(n), "RescaleIntercept": d.RescaleIntercept + n}
+            )
+        write(source / f"tied{n}", slices)
+    prepare(source, out, task="abdomen", spacing=3)
+    page = visit(out / "report.html")
+    assert set(NAMES) < set(cells(page, "list"))
+    assert "'=1+1" in [row["case"] for row in table(out / "cases.csv")]
+    assert (cells(page, "stopped"), cells(page, "stopped", 3)) == (["empty"], ["Copy or export the file again."])
+    assert "taken in a tie" in cells(page, "ties", 1)[0]
+    assert cells(page, "classes")[0] == "</script><b>liver"
+    assert page.locator("figure h3").all_inner_texts()[-1] == "Mean time for each stage"
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [336] * 7
+    page.locator("#list th button").first.click()
+    page.locator("#list th button").first.click()
+    assert cells(page, "list")[0] == "thick"
+    page.locator("#list input").fill("outlier: slice step")
+    assert cells(page, "list") == ["thick"]
+
+
+def test_the_picture_is_hung_as_a_radiologist_would(source, out):
+    image, labels = np.full((60, 60, 60), -150, np.int16), np.zeros((60, 60, 60), np.uint8)
+    image[:20] = 300  # the patient's left
+    labels[35:50, 40:55, 40:55] = 1  # right, anterior and superior
+    add_case(source, "c", image, labels, np.eye(4))
+    (case,) = prepare(source, out, spacing=1, intensity="hu")
+    picture = imagecodecs.jpeg8_decode(base64.b64decode(case.records["verification"]["picture"])).astype(int)
+    axial, coronal, sagittal = np.split(picture, 3, axis=1)
+    for tile in (axial, coronal, sagittal):
+        assert (np.argwhere(np.ptp(tile, axis=2) > 30).mean(axis=0) < 45).all()
+    assert min(axial[:, 90:].mean(), coronal[:, 90:].mean()) > 240
+
+
+def test_five_thousand_cases_keep_the_document_small(source, out, visit):
+    add_case(source, "c")
+    prepare(source, out)
+    run = json.loads((out / "run.json").read_text())
+    run["cases"] = [run["cases"][0] | {"case": f"c{n}"} for n in range(5000)]
+    (out / "run.json").write_text(json.dumps(run))
+    for n in range(5000):
+        (out / f"cases/c{n}.ome.zarr").symlink_to("c.ome.zarr")
+    assert ctprep("report", out).stdout.strip() == str(out / "report.html")
+    page = visit(out / "report.html")
+    assert page.evaluate("document.querySelectorAll('*').length") < 2000
+    page.locator("#list input").fill("c4999")
+    assert cells(page, "list") == ["c4999"]
+
+
+@pytest.mark.parametrize("job", ["liver", "register"])
+def test_other_jobs_show_their_own_results(source, out, visit, job):
+    if job == "liver":
+        labels = scan(shape=(120, 100, 50))[1]
+        save(source / "c/liver.nii.gz", (labels > 0).astype(np.uint8))
+        save(source / "c/tumor.nii.gz", (labels == 2).astype(np.uint8))
+        jobs.liver(source, out, progress=False)
+    else:
+        write_cohort(source)
+        jobs.register(*[source / "imagesTr/phantom_1.nii.gz"] * 2, out, progress=False)
+    page = visit(out / "report.html")
+    assert {"liver": "liver ml", "register": "ncc after"}[job] in page.locator("#list th").all_inner_texts()
+    assert len(cells(page, "lesions")) == (job == "liver")
+    assert page.locator("figure circle").count() > 0

@@ -48,7 +48,7 @@ def test_the_store_is_valid_ome_zarr_with_linked_records(source, out):
     assert group.attrs["ctprep"]["format_version"] == 1
     assert case.classes == {1: "liver", 2: "2", 3: "3"}
     assert list(case.records) == ["profile", "decision", "execution", "verification", "run"]
-    stages = ["inspect", "policy", "guard", "load", "resolve", "execute", "verify", "complete_agent"]
+    stages = ["inspect", "policy", "guard", "load", "resolve", "execute", "verify", "preview", "complete_agent"]
     assert case.records["run"]["run"]["transitions"] == stages
     assert sum(path.is_file() for path in case.path.rglob("*")) <= 12
     records = case.path / "records" / "zarr.json"

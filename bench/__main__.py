@@ -4,8 +4,9 @@ from importlib import import_module
 from .measure import heading
 
 SUITES = ("resampling", "cohort", "dicom", "masks", "liver", "bridging", "registration")
+SUITES += ("scale", "training", "policies")
 PACKAGES = ("ctprep", "numba", "numpy", "distributed", "SimpleITK", "torch", "nnunetv2", "dcm2niix")
-PACKAGES += ("edt", "connected-components-3d", "scikit-image", "itk-elastix")
+PACKAGES += ("edt", "connected-components-3d", "scikit-image", "itk-elastix", "monai", "blosc2", "nibabel")
 
 parser = argparse.ArgumentParser("python -m bench", description="Time ctprep beside its peers, on the CPU.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")

@@ -19,5 +19,5 @@ def run():
     script = Path(__file__).with_name("simpleitk_cohort.py")
     peers = {"SimpleITK script": command(lambda out: [sys.executable, script, source, out])}
     same_job = ("--spacing", "1.5", "--task", "abdomen")
-    row(f"{CASES} NIfTI cases", prepare(*same_job, "--no-calibration"), peers, 3)
+    row(f"{CASES} NIfTI cases", prepare(*same_job, "--no-calibration"), peers, 4)
     row(f"{CASES} NIfTI cases, with calibration that the peer lacks", prepare(*same_job), peers)

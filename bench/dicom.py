@@ -15,7 +15,7 @@ from pydicom.encaps import encapsulate
 
 from . import data
 from .cohort import CTPREP
-from .measure import CORES, call, command, row
+from .measure import CORES, call, command, figure, row
 
 DCM2NIIX = Path(sys.executable).with_name("dcm2niix")
 CODERS = {
@@ -80,7 +80,7 @@ def headers(count):
                 (folder / str(number) / f"{n}.dcm").write_bytes(content)
         (folder / "done.txt").touch()
     result = command(lambda _: [CTPREP, "inspect", folder, "--device", "cpu"], 1)
-    print(f"| Inspecting {count:,} files | {result.seconds:.1f} s | {result.peak_bytes / 1e6:.0f} MB |{' |' * 6}")
+    figure(f"Inspecting {count:,} files", f"{result.seconds:.1f} s, {result.peak_bytes / 1e6:.0f} MB")
 
 
 def run():

@@ -47,8 +47,11 @@ def _family(process):
                 yield from _family(child)
 
 
-def command(arguments, repeats=3):
-    """The best wall time of a command, and the peak of its largest process. `arguments` takes a new folder."""
+def command(arguments, repeats=3, after=None):
+    """The best wall time of a command, and the peak of its largest process.
+
+    `arguments` takes a new folder, and `after` may look at what the command left in it.
+    """
     results = []
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
@@ -63,6 +66,8 @@ def command(arguments, repeats=3):
             if process.returncode:
                 log.seek(0)
                 raise RuntimeError(f"{process.args} failed:\n{log.read()}")
+            if after:
+                after(Path(scratch) / "out")
     return Result(min(result.seconds for result in results), max(result.peak_bytes for result in results))
 
 
@@ -80,6 +85,11 @@ def heading(packages, device=""):
 
 def _time(result):
     return f"{result.seconds * 1000:.3g} ms" if result.seconds < 0.9995 else f"{result.seconds:.2f} s"
+
+
+def figure(work, text):
+    """A row that has no peer."""
+    print(f"| {work} | {text} |{' |' * 7}", flush=True)
 
 
 def row(work, ours, peers, target=None):

@@ -20,7 +20,7 @@ def preview(store: Store, focus: tuple[int, ...] | None) -> str:
     """Axial, coronal and sagittal planes through `focus` or the middle, side by side: a JPEG in base64."""
     image, grid, knots = Shards(store.array_path()), store.grid(), store.attributes["knots"]
     labels = Shards(store.array_path(MAIN_LAYER)) if MAIN_LAYER in store.layers else None
-    low, high = (knots[0][1], knots[-1][1]) if knots else _HU_WINDOW
+    low, high = _window(knots)
     extent, tiles = grid.spacing * grid.shape, np.zeros((TILE, 3 * TILE, 3), np.uint8)
     for axis, at in enumerate(focus or tuple(n // 2 for n in grid.shape)):
         box, others = list(whole(grid.shape)), [other for other in range(3) if other != axis]
@@ -35,6 +35,15 @@ def preview(store: Store, focus: tuple[int, ...] | None) -> str:
         if labels is not None:
             _tint(tile, labels[tuple(box)].squeeze(axis)[picks])
     return base64.b64encode(_codecs.jpeg8_encode(tiles, level=65, optimize=True)).decode()
+
+
+def _window(knots: list[list[float]] | None) -> tuple[float, float]:
+    """Soft tissue, unless the intensity map is for something else."""
+    if not knots:
+        return _HU_WINDOW
+    if knots[0][0] < _HU_WINDOW[0] and knots[-1][0] > _HU_WINDOW[1]:
+        return tuple(np.interp(_HU_WINDOW, *np.transpose(knots)).tolist())
+    return knots[0][1], knots[-1][1]
 
 
 def _tint(tile: Array, labels: Array) -> None:

@@ -182,9 +182,14 @@ class Dataset:
     notes: tuple[str, ...] = ()
 
     def structure_values(self) -> dict[str, int]:
-        """A label value for each separately stored structure, the same in every case."""
-        names = {name for case in self.cases for s in case.scans for mask in s.masks for name in mask.structures}
-        return {name: value for value, name in enumerate(sorted(names), max(self.classes, default=0) + 1)}
+        """A label value for each separately stored structure, the same in every case.
+
+        They follow the named classes. Label maps that name none are left the values up to 255.
+        """
+        masks = [mask for case in self.cases for scan in case.scans for mask in scan.masks]
+        taken = max(self.classes, default=255 * any(not mask.structures for mask in masks))
+        names = sorted({name for mask in masks for name in mask.structures})
+        return {name: value for value, name in enumerate(names, taken + 1)}
 
 
 def volume_stem(name: str) -> str | None:

@@ -172,3 +172,14 @@ def test_a_structure_with_several_values_is_not_flattened(source, out):
     for name, array in zip(("ct", "organs"), scan(), strict=True):
         save(source / "s1" / f"{name}.nii.gz", array)
     assert "several values" in prepare(source, out, **PLAIN).quarantined[0].reason
+
+
+def test_label_maps_and_named_structures_never_share_a_value(inline, source, out):
+    image, labels = scan()
+    add_case(source, "map")
+    add_case(source, "wide", labels=labels + np.uint16(255) * (labels == 1))
+    save(source / "named/ct.nii.gz", image)
+    save(source / "named/aorta.nii.gz", (labels == 2).astype(np.uint8))
+    cohort = prepare(source, out)
+    assert (cohort["map"].classes, cohort["named"].classes) == ({1: "1", 2: "2", 3: "3"}, {256: "aorta"})
+    assert "stands for aorta" in cohort.quarantined[0].reason

@@ -1,6 +1,6 @@
 """The cohort's decision: one spacing and one intensity map, frozen for every case."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -39,14 +39,15 @@ class Recipe(BaseModel):
     """The classes that get a signed distance map."""
     instances: tuple[int, ...] = ()
 
-    def extended(self, classes: Mapping[int, str], structures: Iterable[str]) -> "Recipe":
+    def extended(self, classes: Mapping[int, str], structures: Mapping[str, int]) -> "Recipe":
         """For more cases. Every known class keeps its value, and new structures follow them."""
         for value, name in classes.items():
             if self.classes.get(value, name) != name:
                 cause = f"Label {value} is '{name}' here, and '{self.classes[value]}' in the recipe."
                 raise UsageError(f"{cause} Renumber the labels, or drop --recipe.")
         names, new = {**self.classes, **classes}, sorted(set(structures) - set(self.structures))
-        values = self.structures | {name: value for value, name in enumerate(new, max(names, default=0) + 1)}
+        first = max(max(names, default=0) + 1, min(structures.values(), default=0))
+        values = self.structures | {name: value for value, name in enumerate(new, first)}
         return self.model_copy(update={"classes": class_names(names, values), "structures": values})
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UsageError
-from .files import Digests, read_json, write_json
+from .files import Digests, digest, read_json, write_json
 from .grid import Grid
 from .shards import Layout, declare_array, read_array, write_shards
 from .volume import Volume
@@ -17,6 +17,8 @@ MAIN_LAYER = "segmentation"
 """The label map that holds every class."""
 NO_IMAGE = "none"
 """The intensity of a case that came without a scan. Its image is blank, and only carries the grid."""
+ATTACHMENTS = "review"
+"""The folder of a case's pictures, meshes and other plain files."""
 
 
 def derived_layer(kind: str, value: int) -> str:
@@ -120,6 +122,17 @@ class Store:
     ) -> None:
         layout = self.declare_layer(layer, labels.grid, labels.array.dtype, classes)
         digests |= write_shards(self.array_path(layer), layout, labels.array, threads)
+
+    def attachment(self, name: str) -> Path:
+        return self.path / ATTACHMENTS / name
+
+    def attach(self, name: str, content: bytes, digests: Digests) -> None:
+        """Add a plain file. Zarr readers warn of strangers in a group, so its folder is declared as an array."""
+        path = self.attachment(name)
+        if not path.parent.exists():
+            declare_array(path.parent, (1, 1, 1), "uint8")
+        path.write_bytes(content)
+        digests[path] = digest(content)
 
     def write_records(self, records: Mapping[str, Any]) -> None:
         _write_group(self.path / "records", records)

@@ -1,6 +1,5 @@
 """Gather a cohort's facts into the page. They go in as JSON, and the page shows every value as text."""
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.resources import files
@@ -11,6 +10,7 @@ import numpy as np
 
 from ...engine.flow import Outcome
 from ...storage.files import replacing
+from ...storage.pages import embedded
 from ...storage.store import MAIN_LAYER, colour
 from ..cohort import Cohort
 from ..summary import settings
@@ -37,21 +37,12 @@ def write_report(cohort: Cohort) -> Path:
     with replacing(cohort.path / REPORT_FILE) as temporary, temporary.open("w", encoding="utf-8") as page:
         page.write(f'{head}<script type="application/json" id="cases">[')
         for n, outcome in enumerate(cohort.outcomes):
-            page.write("," * bool(n) + _embedded(_case(cohort, outcome, changes)))
+            page.write("," * bool(n) + embedded(_case(cohort, outcome, changes)))
         run = {"job": cohort.job, "name": cohort.path.name, "seconds": cohort.seconds, "notes": cohort.notes}
         run |= {"settings": list(settings(cohort)), "classes": _classes(changes)}
-        page.write(f']</script>\n<script type="application/json" id="run">{_embedded(run)}</script>\n')
+        page.write(f']</script>\n<script type="application/json" id="run">{embedded(run)}</script>\n')
         page.write(f"<script>{assets.joinpath('page.js').read_text('utf-8')}</script>{tail}")
     return cohort.path / REPORT_FILE
-
-
-def _embedded(value: Any) -> str:
-    """JSON that no text inside it can end."""
-    try:
-        text = json.dumps(value, separators=(",", ":"), allow_nan=False)
-    except ValueError:
-        text = json.dumps(json.loads(json.dumps(value), parse_constant=str))
-    return text.replace("<", "\\u003c")
 
 
 def _case(cohort: Cohort, outcome: Outcome, changes: Changes) -> dict[str, Any]:

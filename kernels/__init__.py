@@ -11,6 +11,7 @@ from .labels import resample_labels, sample_labels
 from .morphology import ball_closing, ball_dilation, ball_erosion
 from .regions import measure_labels
 from .sampling import Sampling
+from .surfaces import surface_mesh
 from .thinning import skeletonize
 
 __all__ = [
@@ -36,4 +37,5 @@ __all__ = [
     "set_threads",
     "signed_distance",
     "skeletonize",
+    "surface_mesh",
 ]

@@ -4,6 +4,7 @@ import json
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ STL_TRIANGLE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("unu
 LPS_TO_GLTF = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]]) / 1000
 """glTF is in metres, with +Y up and the front facing +Z."""
 
+_BLOCK = 8192
 _FLOAT, _UNSIGNED_INT, _VERTICES, _INDICES = 5126, 5125, 34962, 34963
 
 
@@ -26,6 +28,13 @@ class Mesh:
     """LPS millimetres, one a row."""
     faces: Array
     """Three vertex numbers a row, anticlockwise as seen from outside."""
+
+    @cached_property
+    def volume_ml(self) -> float:
+        """What a closed mesh encloses."""
+        points = np.ascontiguousarray((self.vertices - self.vertices[:1]).T, np.float32)
+        a, b, c = (points.take(corner, axis=1) for corner in self.faces.T)
+        return float((a * _cross(b - a, c - a)).sum(dtype=float)) / 6000
 
 
 @dataclass(frozen=True)
@@ -44,14 +53,21 @@ class Surface:
 
 def to_stl(mesh: Mesh) -> bytes:
     """Binary STL. The header names the coordinate system, as 3D Slicer expects."""
-    triangles = np.zeros(len(mesh.faces), STL_TRIANGLE)
-    triangles["corners"] = corners = np.take(mesh.vertices.astype(np.float32), mesh.faces, axis=0)
-    triangles["normal"] = _unit(np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]))
-    return b"ctprep SPACE=LPS millimetres".ljust(80) + struct.pack("<I", len(triangles)) + triangles.tobytes()
+    vertices = np.ascontiguousarray(mesh.vertices, np.float32)
+    parts = [b"ctprep SPACE=LPS millimetres".ljust(80), struct.pack("<I", len(mesh.faces))]
+    for faces in np.split(mesh.faces, range(_BLOCK, len(mesh.faces), _BLOCK)):
+        triangles = np.zeros(len(faces), STL_TRIANGLE)
+        triangles["corners"] = corners = vertices.take(faces, axis=0)
+        a, b, c = np.ascontiguousarray(corners.transpose(1, 2, 0))
+        normals = _cross(b - a, c - a)
+        triangles["normal"] = (normals / np.maximum(np.sqrt((normals * normals).sum(axis=0)), 1e-30)).T
+        parts.append(triangles.tobytes())
+    return b"".join(parts)
 
 
-def _unit(vectors: Array) -> Array:
-    return vectors / np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), 1e-30)[:, None]
+def _cross(a: Array, b: Array) -> Array:
+    """Of vectors in columns, where NumPy's own is several times slower."""
+    return np.stack([a[n - 2] * b[n - 1] - a[n - 1] * b[n - 2] for n in range(3)])
 
 
 def to_glb(surfaces: Sequence[Surface]) -> bytes:

@@ -10,6 +10,16 @@ from ..storage.grid import Grid
 from ..storage.meshes import Mesh
 
 VOLUME_TOLERANCE = 0.025
+MOST_FACES = 2 * 10**6
+"""A mask with more voxel faces than this is speckle. Its STL would take 200 MB."""
+BYTES_PER_FACE = 300
+
+
+def count_faces(mask: Array) -> int:
+    """About how many voxel faces bound a mask."""
+    words = to_host(Bits.of(mask).words)
+    changes = (words[1:] ^ words[:-1], words[:, 1:] ^ words[:, :-1], words ^ words << np.uint64(1))
+    return sum(int(np.bitwise_count(change).sum()) for change in changes)
 
 
 def mesh_of(mask: Array, grid: Grid, coarsest_mm: float = 0) -> Mesh:

@@ -46,6 +46,7 @@ def liver(
     labels: Labels = None,
     min_lesion_voxels: int = 10,
     bridging: bool = True,
+    review: bool = True,
     device: str = "auto",
     workers: int | None = None,
     memory_limit: int | str | None = None,
@@ -61,9 +62,10 @@ def liver(
     >>> cohort = liver("Task03_Liver", "measured", labels={"liver": 1, "tumor": 2})
     >>> cohort["liver_31"].records["execution"]["lesions"]
     """
-    options = Options.parse(labels, min_lesion_voxels, bridging)
+    options = Options.parse(labels, min_lesion_voxels, bridging, review)
     resources = Resources.parse(device, workers, memory_limit, scheduler, time_limit)
     asked = {"labels": label_table(labels), "min_lesion_voxels": min_lesion_voxels, "bridging": bridging}
+    asked |= {"review": review}
     with open_batch(Request("liver", {"input": input}, asked), out, resources, progress) as batch:
         dataset = _discover(batch, Path(os.path.abspath(input)), options)
         flow = Flow(Liver(options, dataset.classes, resources.hardware), POLICIES["auto"], _NO_OTHER_SERIES)

@@ -1,6 +1,7 @@
 """One case as an OME-Zarr 0.5 image with its labels and records."""
 
 import colorsys
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,6 +123,11 @@ class Store:
     ) -> None:
         layout = self.declare_layer(layer, labels.grid, labels.array.dtype, classes)
         digests |= write_shards(self.array_path(layer), layout, labels.array, threads)
+
+    @property
+    def attachments(self) -> list[str]:
+        folder = self.path / ATTACHMENTS
+        return sorted({*os.listdir(folder)} - {"zarr.json"}) if folder.exists() else []
 
     def attachment(self, name: str) -> Path:
         return self.path / ATTACHMENTS / name

@@ -1,18 +1,22 @@
 """Carry out a plan, and write the result."""
 
+from functools import partial, reduce
+
 import numpy as np
 
 from ...kernels.device import Device, to_host
 from ...kernels.teams import Array
 from ...storage.files import Digests
-from ...storage.grid import Box, within
+from ...storage.grid import Box, shape_of, within
 from ...storage.store import MAIN_LAYER, NO_IMAGE, Store
 from ...storage.volume import Volume
 from ..flow import Execution
-from .analysis import analyse
+from .analysis import Analysis, analyse
+from .anatomy import LINKS
 from .inputs import Inputs
 from .plan import Plan
-from .structures import LESION_LAYER, VALUES
+from .review import attach_meshes, attach_slices
+from .structures import LESION_LAYER, VALUES, mended
 
 
 def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: int) -> Execution:
@@ -21,7 +25,8 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
         name: np.ascontiguousarray(Volume(inputs.masks[name], source).reorient().array) for name in inputs.masks
     }
     on_device = {name: device.xp.asarray(originals[name]) for name in plan.structures}
-    result = analyse(on_device, plan.target.crop(plan.box), plan.bridged, plan.min_lesion_voxels)
+    grid = plan.target.crop(plan.box)
+    result = analyse(on_device, grid, plan.bridged, plan.min_lesion_voxels)
 
     def write(layer: str, part: Array, box: Box, classes: dict[int, str]) -> None:
         array = np.zeros(plan.target.shape, part.dtype)
@@ -36,10 +41,17 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     write(MAIN_LAYER, _combined(originals), plan.box, {VALUES[name]: name for name in plan.structures})
     for name, mask in result.masks.items():
         write(name, to_host(mask).view(np.uint8), plan.box, {})
+    numbers = np.zeros(shape_of(plan.box), np.min_scalar_type(len(result.lesion_rows)))
     if result.lesions:
-        numbers = to_host(result.lesions.runs.labels()).astype(np.min_scalar_type(len(result.lesion_rows)))
-        write(LESION_LAYER, numbers, within(plan.box, result.lesions.box), {})
+        numbers[result.lesions.box] = to_host(result.lesions.runs.labels())
+        write(LESION_LAYER, numbers[result.lesions.box], within(plan.box, result.lesions.box), {})
     record = {"measurements": result.summary, "lesions": result.lesion_rows, "links": result.link_rows}
+    notes = list(inputs.notes)
+    if plan.review:
+        attach, scan = partial(store.attach, digests=digests), image.array if plan.has_image else None
+        record["key_slices"] = list(attach_slices(attach, scan, plan.target, plan.box, originals, numbers))
+        record["meshes"] = list(attach_meshes(attach, grid, _meshed(plan, originals, result), result.lesion_rows))
+        notes += (f"{name} is too rough to be meshed" for name in plan.structures if name not in plan.meshed)
     columns = {
         "shape_zyx": "x".join(map(str, plan.target.shape)),
         "spacing_zyx_mm": "x".join(f"{s:.4g}" for s in plan.target.spacing),
@@ -47,7 +59,15 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     }
     signature = {key: value for key, value in result.summary.items() if isinstance(value, int)}
     record["device"] = "cuda" if device.is_gpu else "cpu"
-    return Execution(record, columns, tuple(inputs.notes), digests, signature)
+    return Execution(record, columns, tuple(notes), digests, signature)
+
+
+def _meshed(plan: Plan, originals: dict[str, Array], result: Analysis) -> dict[str, Array]:
+    """They are meshed on the host, so that the files are the same on every device."""
+    masks = {name: originals[name] for name in plan.meshed}
+    linked = [name for name in plan.bridged if name in masks and result.summary[f"{name}_links"]]
+    added = [to_host(result.masks[mended(name)]) > masks[name] for name in linked]
+    return masks | ({LINKS: reduce(np.logical_or, added)} if added else {})
 
 
 def _combined(masks: dict[str, Array]) -> Array:

@@ -43,10 +43,10 @@ class Liver:
         return load(scan, self.options, self.classes, digests, self.hardware.threads)
 
     def resolve(self, inputs: Inputs) -> Plan:
-        self.hardware.admit(peak_bytes(inputs.grid, inputs.box), inputs.subject)
         return resolve(self.options, inputs)
 
     def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
+        self.hardware.admit(peak_bytes(plan.source, plan.box, plan.faces), inputs.subject)
         return execute(plan, inputs, store, self.hardware.device, self.hardware.threads)
 
     def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:

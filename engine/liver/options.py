@@ -23,9 +23,10 @@ class Options(BaseModel):
     """The structure of masks with names of the user's own, by `name_key`."""
     min_lesion_voxels: int = 10
     bridging: bool = True
+    review: bool = True
 
     @staticmethod
-    def parse(labels: Labels, min_lesion_voxels: int, bridging: bool) -> "Options":
+    def parse(labels: Labels, min_lesion_voxels: int, bridging: bool, review: bool = True) -> "Options":
         if not isinstance(min_lesion_voxels, int) or min_lesion_voxels < 1:
             raise UsageError(f"--min-lesion-voxels must be a whole number of 1 or more, not {min_lesion_voxels!r}.")
         numbers, names = {}, {}
@@ -40,7 +41,9 @@ class Options(BaseModel):
             table, key = (numbers, int(source)) if is_number else (names, name_key(source))
             if table.setdefault(key, structure) != structure:
                 raise UsageError(f"--labels gives {source} to both {table[key]} and {structure}. Give it to one.")
-        return Options(numbers=numbers, names=names, min_lesion_voxels=min_lesion_voxels, bridging=bridging)
+        return Options(
+            numbers=numbers, names=names, min_lesion_voxels=min_lesion_voxels, bridging=bridging, review=review
+        )
 
     def structure_of(self, name: str) -> str | None:
         return self.names.get(name_key(name)) or structure_of(name)

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ...storage.grid import Box, Grid, shape_of
 from ..hardware import PROCESS_BYTES
+from ..meshing import BYTES_PER_FACE, MOST_FACES, count_faces
 from .inputs import Inputs
 from .options import Options
 from .structures import VESSELS
@@ -27,16 +28,20 @@ class Plan(BaseModel):
     """In order: a later vessel avoids the links of an earlier one."""
     min_lesion_voxels: int
     has_image: bool
+    review: bool
+    meshed: tuple[str, ...]
+    faces: int
+    """About how many voxel faces their meshes start from."""
 
     @property
     def box(self) -> Box:
         return tuple(slice(*ends) for ends in self.kept)
 
 
-def peak_bytes(source: Grid, box: Box | None = None) -> int:
-    """A worker's memory: a float32 scan and two layers; and in the box every mask, its copies and two int32 maps."""
+def peak_bytes(source: Grid, box: Box | None = None, faces: int = 0) -> int:
+    """A worker's memory: a float32 scan and two layers; in the box every mask; and their copies or their meshes."""
     spanned = math.prod(shape_of(box)) if box else _BOX_SHARE * source.voxels
-    return PROCESS_BYTES + 6 * source.voxels + int(28 * spanned)
+    return PROCESS_BYTES + 6 * source.voxels + int(max(28 * spanned, 16 * spanned + BYTES_PER_FACE * faces))
 
 
 def resolve(options: Options, inputs: Inputs) -> Plan:
@@ -45,6 +50,8 @@ def resolve(options: Options, inputs: Inputs) -> Plan:
     for axis, is_flipped in zip(*source.axes_along(), strict=True):
         side, size = inputs.box[axis], source.shape[axis]
         kept.append((size - side.stop, size - side.start) if is_flipped else (side.start, side.stop))
+    faces = {name: count_faces(mask) for name, mask in inputs.masks.items() if options.review}
+    faces = {name: count for name, count in faces.items() if count <= MOST_FACES}
     return Plan(
         source=source,
         target=source.reorient(),
@@ -53,4 +60,7 @@ def resolve(options: Options, inputs: Inputs) -> Plan:
         bridged=tuple(name for name in VESSELS if name in inputs.masks and options.bridging),
         min_lesion_voxels=options.min_lesion_voxels,
         has_image=inputs.image is not None,
+        review=options.review,
+        meshed=tuple(faces),
+        faces=sum(faces.values()),
     )

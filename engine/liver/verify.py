@@ -17,6 +17,7 @@ from .inputs import Inputs
 from .plan import Plan
 from .structures import LESION_LAYER, VALUES, VESSELS, mended
 from .verify_links import label, verify_links, voxels_of
+from .verify_review import verify_review
 
 SAMPLES = 4096
 TOLERANCE_MM = 0.002
@@ -45,6 +46,8 @@ def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> di
         links = sum(verify_links(name, masks, grid, record["links"]) for name in plan.bridged)
         if "tumor" in masks:
             _lesions(plan, stored[LESION_LAYER], masks, record["lesions"], rng)
+        if plan.review:
+            verify_review(plan, inputs, masks, record, store, digests, rng)
         require(digests == execution.digests, "the stored bytes are not the ones that were written")
     except (Wrong, DamagedStore, FileNotFoundError) as finding:
         remedy = "Nothing was stored. Run the command again; if this repeats, report it as a fault in ctprep."

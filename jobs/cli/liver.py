@@ -31,6 +31,7 @@ def liver(
     labels: Labels = None,
     min_lesion_voxels: Annotated[int, Option(metavar="N", help="Smaller pieces of tumour are not lesions.")] = 10,
     bridging: Annotated[bool, Option(help="Also store each vessel with its short gaps mended.")] = True,
+    review: Annotated[bool, Option(help="Also store key slices, meshes and a 3-D scene.")] = True,
     device: Device = "auto",
     workers: Workers = None,
     memory_limit: MemoryLimit = None,

@@ -229,6 +229,36 @@ const listed = [
 ];
 const everything = (row) => [row.case, STATES[row.state], row.split, remarks(row), ...Object.values(row.columns)].join(" ");
 
+// A case's files stay in its store, so the page does not grow with them and loads only those in view.
+const address = (row, file) => ["cases", `${row.case}.ome.zarr`, "review", file].map((part) => encodeURIComponent(part.toWellFormed())).join("/");
+const isSlice = (file) => file.endsWith(".png");
+const isScene = (file) => file.endsWith(".html");
+
+function slicesAndFiles(row) {
+  const open = (file, content) => make("a", { href: address(row, file), target: "_blank" }, content);
+  const slices = row.files.filter(isSlice).map((file) => open(file, make("img", { src: address(row, file), alt: file, loading: "lazy" })));
+  const others = row.files.filter((file) => !isSlice(file)).sort((a, b) => isScene(b) - isScene(a));
+  const links = others.map((file) => open(file, isScene(file) ? make("b", {}, `3-D ${heading(file.slice(0, -5))}`) : file));
+  return [make("div", { class: "slices" }, slices), make("div", { class: "files" }, links)];
+}
+
+function lesionsOf(row) {
+  const rows = row.tables?.lesions ?? [];
+  const keys = keysOf(rows).filter((key) => /^(lesion|volume_ml|diameter_mm|[a-z]+_distance_mm)$/.test(key));
+  const cell = (key) => (entry) => (entry[key] == null ? "" : show(+entry[key].toFixed(key === "volume_ml" ? 2 : 1)));
+  const columns = keys.map((key) => [heading(key), (entry) => entry[key], cell(key)]);
+  const none = row.columns.lesions === 0 ? "No lesions." : "No tumour mask.";
+  return [make("div", { class: "scroll" }, rows.length ? table(rows, columns, 100) : none), make("p", { class: "alert" }, row.columns.review)];
+}
+
+const reviewed = cases.filter((row) => row.files?.length);
+if (reviewed.length) {
+  const isLiver = run.job === "liver";
+  const columns = [caseColumn, [isLiver ? "key slices and files" : "files", (row) => row.files.length, slicesAndFiles]];
+  if (isLiver) columns.push(["lesions", (row) => row.columns.lesions, lesionsOf]);
+  section("review", "Review", table(reviewed, columns, isLiver ? 4 : 15, everything));
+}
+
 for (const name of keysOf(cases.map((row) => row.tables ?? {}))) {
   const rows = cases.flatMap((row) => (row.tables?.[name] ?? []).map((entry) => ({ ...entry, case: row.case })));
   const columns = keysOf(rows).filter((key) => key !== "case").map((key) => [heading(key), (row) => row[key]]);

@@ -51,10 +51,11 @@ def _case(cohort: Cohort, outcome: Outcome, changes: Changes) -> dict[str, Any]:
     if not outcome.is_complete:
         return row
     with suppress(OSError, ValueError, LookupError, TypeError):  # `verify` is the one to report damage
-        records = cohort[outcome.case].store.records
+        records = (store := cohort[outcome.case].store).records
         execution, found = records["execution"]["payload"], records["verification"]["payload"]
         row |= {"picture": found["picture"], "spacing": found.get("source_spacing_zyx"), "hu": found.get("tissue_hu")}
         row["tables"] = {name: execution[name] for name in _TABLES if execution.get(name)}
+        row["files"] = store.attachments
         row["change"] = _note_changes(outcome.case, execution.get("labels", {}), changes)
     return row
 

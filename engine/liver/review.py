@@ -1,0 +1,56 @@
+"""The files by which a person checks a case: its key slices, its meshes and its scene."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from ...kernels.teams import Array
+from ...storage.grid import Box, Grid
+from ...storage.meshes import to_glb, to_stl
+from ...storage.scenes import to_scene
+from .analysis import Row
+from .anatomy import surfaces_of
+from .key_slices import WINDOW_HU, best, scores
+from .pictures import draw
+
+SCENE_FILE, GLTF_FILE = "scene.html", "meshes.glb"
+_MOST_TAGS = 20
+
+Attach = Callable[[str, bytes], None]
+
+
+def attach_slices(
+    attach: Attach, image: Array | None, grid: Grid, box: Box, masks: Mapping[str, Array], lesions: Array
+) -> Iterator[Row]:
+    """`image` is on `grid`. The masks and the lesions' numbers are on the host, for `box`."""
+    planes = None if image is None else image[box[0]]
+    found = scores(masks, lesions.max(axis=(1, 2)) > 0, planes, grid.shape[1] * grid.shape[2])
+    for rank, n in enumerate(best(found), 1):
+
+        def plane(part: Array, n: int = n) -> Array:
+            whole = np.zeros(grid.shape[1:], part.dtype)
+            whole[box[1:]] = part[n]
+            return whole
+
+        index, score = box[0].start + n, round(min(float(found[n]), 1), 3)
+        level = round(float(grid.world([index, (grid.shape[1] - 1) / 2, (grid.shape[2] - 1) / 2])[0, 2]), 2)
+        window = "no scan" if image is None else "{} to {} HU".format(*WINDOW_HU)
+        caption = f"slice {index},  S {level:.1f} mm,  score {score:.2f},  {window}"
+        cut = {name: plane(mask) for name, mask in masks.items()}
+        attach(
+            file := f"slice_{rank}.png", draw(None if planes is None else planes[n], cut, plane(lesions), grid, caption)
+        )
+        yield {"file": file, "slice": index, "s_mm": level, "score": score}
+
+
+def attach_meshes(attach: Attach, grid: Grid, masks: Mapping[str, Array], lesion_rows: list[Row]) -> Iterator[Row]:
+    if not (surfaces := surfaces_of(masks, grid)):
+        return
+    tags = [(str(row["lesion"]), [row[f"centre_{axis}_mm"] for axis in "lps"]) for row in lesion_rows[:_MOST_TAGS]]
+    sizes = (f"{r['lesion']}: {r['diameter_mm']:.1f} mm, {r['volume_ml']:,.2f} mL" for r in lesion_rows[:_MOST_TAGS])
+    title = f"The {_MOST_TAGS} largest lesions" if len(lesion_rows) > _MOST_TAGS else "Lesions"
+    attach(SCENE_FILE, to_scene(surfaces, tags=tags, caption="\n".join([title, *sizes]) if tags else ""))
+    attach(GLTF_FILE, to_glb(surfaces))
+    for surface in surfaces:
+        attach(file := f"{surface.name}.stl", to_stl(mesh := surface.mesh))
+        yield {"file": file, "mask": surface.name, "triangles": len(mesh.faces), "volume_ml": round(mesh.volume_ml, 6)}

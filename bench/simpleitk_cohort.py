@@ -43,7 +43,7 @@ def prepare(path, out):
             data=sitk.GetArrayViewFromImage(result),
             chunks=(64, 64, 64),
             shards=tuple(-(-n // 64) * 64 for n in size[::-1]),
-            compressors=zarr.codecs.BloscCodec(cname="lz4", clevel=1, shuffle="shuffle"),
+            compressors=zarr.codecs.BloscCodec(cname="lz4", clevel=1, shuffle="noshuffle"),
         )
 
 

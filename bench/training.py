@@ -3,6 +3,7 @@
 import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, repeat
 from pathlib import Path
 
 import nibabel as nib
@@ -12,12 +13,14 @@ from ctprep import jobs
 from monai import data as monai_data
 from monai import transforms
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor, comp_blosc2_params
+from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+from nnunetv2.utilities.label_handling.label_handling import LabelManager
 
 from . import data
 from .measure import CORES, call, row
 
-CASES, PATCHES, SIZE = 8, 48, (96, 96, 96)
+CASES, PATCHES, BATCH, SIZE = 8, 48, 6, (96, 96, 96)
 
 
 def monai_patches(exported, cache):
@@ -32,7 +35,7 @@ def monai_patches(exported, cache):
 
 
 def nnunet_patches(cohort, folder):
-    """Saved by nnU-Net with its own chunks for this patch size, and read as its loader reads them, unaugmented."""
+    """Saved by nnU-Net with its own chunks for this patch size. Gives its loader, unaugmented, and bare slicing."""
     folder.mkdir()
     for case in cohort:
         image, labels = case.image[:][None], case.labels[:][None].astype(np.int8)
@@ -49,7 +52,9 @@ def nnunet_patches(cohort, folder):
         box = (slice(None), *(slice(at, at + 96) for at in rng.integers(np.subtract(image.shape[1:], 95)).tolist()))
         return torch.from_numpy(image[box]), torch.from_numpy(labels[box])
 
-    return patch
+    labels = LabelManager({"background": 0} | {str(n): n for n in range(1, 8)}, None)
+    loader = nnUNetDataLoader(dataset, BATCH, SIZE, SIZE, labels, 1 / 3)
+    return lambda n: n % BATCH or next(loader), patch
 
 
 def nibabel_export(cohort, folder):
@@ -61,18 +66,26 @@ def nibabel_export(cohort, folder):
         list(pool.map(one, cohort))
 
 
+def compare(folder, spacing):
+    cohort = jobs.prepare(data.cohort(CASES), folder / "out", task="abdomen", spacing=spacing, progress=False)
+    at = f"at {cohort.recipe['spacing']} mm"
+    ours = call(lambda: jobs.export(cohort.path, folder / "nifti", progress=False))
+    row(f"NIfTI export of {CASES} cases {at}", ours, {"nibabel": call(lambda: nibabel_export(cohort, folder))}, 3)
+
+    def timed(patch):
+        return call(lambda: all(patch(n) is not None for n in range(PATCHES)))
+
+    dataset, work = jobs.PatchDataset(cohort, size=SIZE), f"{PATCHES} patches of 96³ {at}, one core"
+    ours, (loader, bare) = timed(dataset.__getitem__), nnunet_patches(cohort, folder / "b2nd")
+    row(work, ours, {"MONAI PersistentDataset": timed(monai_patches(folder / "nifti", folder / "cache"))}, 2)
+    row(work, ours, {"slicing nnU-Net's Blosc2 files": timed(bare)})
+    batches = chain.from_iterable(repeat(torch.utils.data.DataLoader(dataset, BATCH)))
+    row(f"{work}, in batches", timed(lambda n: n % BATCH or next(batches)), {"nnU-Net's loader": timed(loader)}, 1)
+
+
 def run():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        cohort = jobs.prepare(data.cohort(CASES), folder / "out", task="abdomen", spacing=1.5, progress=False)
-        ours = call(lambda: jobs.export(cohort.path, folder / "nifti", progress=False))
-        row(f"NIfTI export, {CASES} cases", ours, {"nibabel": call(lambda: nibabel_export(cohort, folder))}, 3)
-
-        def timed(patch):
-            return call(lambda: all(patch(n) is not None for n in range(PATCHES)))
-
-        ours, work = timed(jobs.PatchDataset(cohort, size=SIZE).__getitem__), f"{PATCHES} patches of 96³ on one core"
-        row(work, ours, {"MONAI PersistentDataset": timed(monai_patches(folder / "nifti", folder / "cache"))}, 2)
-        row(work, ours, {"nnU-Net Blosc2": timed(nnunet_patches(cohort, folder / "b2nd"))}, 1)
+    for spacing in (None, 1.5):
+        with tempfile.TemporaryDirectory() as folder:
+            compare(Path(folder), spacing)

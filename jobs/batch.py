@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -120,7 +121,7 @@ class Batch:
         for case in cases:
             if case.name in self.outcomes and self.outcomes[case.name].state == "pending":
                 if outcome := self._refusal(case) or flow.resume(self.workspace, case):
-                    self.outcomes[case.name] = outcome
+                    self.outcomes[case.name] = _compact(outcome)
                 else:
                     todo.append(case)
         self.save()
@@ -140,7 +141,7 @@ class Batch:
         return quarantined(case, error)
 
     def report(self, outcome: Outcome) -> None:
-        self.outcomes[outcome.case] = outcome
+        self.outcomes[outcome.case] = _compact(outcome)
         if time.monotonic() >= self._next_save:
             self.save()
 
@@ -185,6 +186,19 @@ def run_cases(
         for case, result in runner.map(work, cases, [peaks.get(case.name, 0) for case in cases], splits):
             advance()
             yield case, failed(case, result) if isinstance(result, Exception) else result
+
+
+def _compact(outcome: Outcome) -> Outcome:
+    """Each outcome arrives with its own copy of every word. Sharing them halves what a case costs here."""
+
+    def shared(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {sys.intern(key): shared(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(shared, value))
+        return sys.intern(value) if type(value) is str else value
+
+    return Outcome(**shared(vars(outcome)))
 
 
 def _patients(cases: Sequence[Case]) -> dict[str, str]:

@@ -18,6 +18,7 @@ from typing import Any
 
 from ..engine.hardware import PROCESS_BYTES, SITE, Item, Result, Site, count_gpus
 from ..kernels import set_threads
+from .heap import KEPT_BYTES, release_freed_memory
 
 COMPILING, OVERDUE = "ctprep-compiling", "ctprep-overdue"
 _GRACE_SECONDS = 1
@@ -131,7 +132,7 @@ class _OnWorker(_Lone):
         self.memory = min(filter(None, [terms.memory, worker.memory_manager.memory_limit]), default=None)
         self._amounts, self._has_seceded = (0, 0), False
         self._warn = partial(worker.log_event, OVERDUE, worker.get_current_task())
-        self.callback(_gate.give, self)
+        self.callback(self._give_back)
         if terms.seconds:
             _watchdog.watch(self, terms.seconds, self._warn)
             self.callback(_watchdog.forget, self)
@@ -149,7 +150,7 @@ class _OnWorker(_Lone):
         if not self._has_seceded:
             distributed.secede()
             self._has_seceded = True
-        _gate.give(self)
+        self._give_back()
         client, part = distributed.get_client(), partial(_reserving, self._amounts, work)
 
         def submit(item: Item) -> Any:
@@ -168,6 +169,11 @@ class _OnWorker(_Lone):
             client.cancel(futures)
         self.reserve(*self._amounts)
         return results
+
+    def _give_back(self) -> None:
+        if self._amounts[0] > KEPT_BYTES:
+            release_freed_memory()
+        _gate.give(self)
 
     @contextmanager
     def _off_the_clock(self) -> Iterator[None]:

@@ -67,11 +67,16 @@ class Layout:
         """Label arrays leave out their empty chunks."""
         return self.dtype.kind == "u"
 
+    @property
+    def is_shuffled(self) -> bool:
+        """Shuffling saves a third of an int16 scan. Of float32 it saves a tenth, and halves the speed both ways."""
+        return self.dtype.kind != "f"
+
     def metadata(self) -> dict[str, Any]:
         blosc = {
             "cname": "lz4",
             "clevel": 1,
-            "shuffle": "shuffle",
+            "shuffle": "shuffle" if self.is_shuffled else "noshuffle",
             "typesize": self.dtype.itemsize,
             "blocksize": 0,
         }
@@ -111,7 +116,7 @@ class Layout:
         return list(product(*axes))
 
 
-def _checksum(data: bytes) -> bytes:
+def _checksum(data: Any) -> bytes:
     return google_crc32c.value(data).to_bytes(4, "little")
 
 
@@ -139,7 +144,7 @@ def write_shard(path: Path, layout: Layout, slab: Box, array: Array, threads: in
         chunk[: part.shape[0], : part.shape[1], : part.shape[2]] = part
         if layout.is_sparse and not chunk.max():
             return b""
-        return _blosc.blosc_encode(chunk, 1, compressor="lz4", shuffle=1, typesize=array.itemsize, numthreads=1)
+        return _blosc.blosc_encode(chunk, 1, compressor="lz4", shuffle=int(layout.is_shuffled), numthreads=1)
 
     file, boxes = layout.file(path, slab), layout.boxes(slab)
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -178,7 +183,6 @@ class Shards:
                     data = self._decode(file, start, size, chunk)
                     if start == done:
                         hashed.update(data)
-                        hashed.update(_checksum(data))
                         done += size
                     yield box, chunk[whole(shape_of(box))]
                 elif min(shape_of(box)) and not self.layout.is_sparse:
@@ -196,13 +200,14 @@ class Shards:
 
     def __getitem__(self, box: Box) -> Array:
         layout = self.layout
-        out, chunk = np.zeros(shape_of(box), self.dtype), np.empty(layout.chunk, self.dtype)
+        out = (np.zeros if layout.is_sparse else np.empty)(shape_of(box), self.dtype)
+        chunk = np.empty(layout.chunk, self.dtype)
         layers, planes, rows, columns = layout.shard[0] // layout.chunk[0], *map(_overlaps, box, layout.chunk)
         for shard, group in groupby(planes, lambda overlap: overlap[0] // layers):
             with open(f"{self.path}/c/{shard}/0/0", "rb", buffering=0) as file:
-                index = self._index(file)
+                index = self._index(file).item
                 for (k, z, zs), (j, y, ys), (i, x, xs) in product(group, rows, columns):
-                    start, size = index[k % layers, j, i].tolist()
+                    start, size = index(k % layers, j, i, 0), index(k % layers, j, i, 1)
                     if start != _ABSENT:
                         self._decode(file, start, size, chunk)
                         out[z, y, x] = chunk[zs, ys, xs]
@@ -213,11 +218,12 @@ class Shards:
     def _index(self, file: FileIO) -> Array:
         counts = [n // step for n, step in zip(self.layout.shard, self.layout.chunk, strict=True)]
         size = 16 * math.prod(counts) + 4
-        return np.frombuffer(_checked(file, file.seek(0, os.SEEK_END) - size, size), "<u8").reshape(*counts, 2)
+        return _checked(_read(file, file.seek(0, os.SEEK_END) - size, size), file).view("<u8").reshape(*counts, 2)
 
     def _decode(self, file: FileIO, start: int, size: int, chunk: Array) -> bytes:
-        data = _checked(file, start, size)
-        _blosc.blosc_decode(data, numthreads=1, out=chunk.reshape(-1).view(np.uint8))
+        """Fill `chunk`, and return the bytes that it came from."""
+        data = _read(file, start, size)
+        _blosc.blosc_decode(_checked(data, file), numthreads=1, out=chunk.data.cast("B"))
         return data
 
 
@@ -230,11 +236,16 @@ def _overlaps(side: slice, step: int) -> list[tuple[int, slice, slice]]:
     return found
 
 
-def _checked(file: FileIO, start: int, size: int) -> bytes:
-    data = os.pread(file.fileno(), size - 4, start) if start >= 0 and size > 4 else b""
-    if not data or _checksum(data) != os.pread(file.fileno(), 4, start + size - 4):
+def _read(file: FileIO, start: int, size: int) -> bytes:
+    return os.pread(file.fileno(), size, start) if start >= 0 else b""
+
+
+def _checked(data: bytes, file: FileIO) -> Array:
+    """A view of the bytes before their checksum."""
+    body = np.frombuffer(data, np.uint8, max(len(data) - 4, 0))
+    if not body.size or _checksum(body) != data[-4:]:
         raise DamagedStore(f"a checksum fails in {file.name}")
-    return data
+    return body
 
 
 def read_array(path: Path, digests: Digests) -> Array:

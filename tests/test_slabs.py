@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import zarr
 from ctprep.engine import pieces
-from ctprep.engine.prepare import derive
+from ctprep.engine.prepare import derive, verify_derived
 from ctprep.engine.prepare.kind import Prepare
 from ctprep.jobs import UsageError
 from ctprep.kernels.bits import Bits
@@ -22,10 +22,11 @@ SHAPE = (50, 44, 60)
 
 
 def shrink(monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_VOXELS", 20_000)
+    monkeypatch.setattr(shards, "SHARD_VOXELS", 100_000)
     monkeypatch.setattr(spill, "SLAB_VOXELS", 7_000)
     monkeypatch.setattr(spill, "_MAPPED_BYTES", 20_000)
     monkeypatch.setattr(derive, "SLAB_VOXELS", 50_000)
+    monkeypatch.setattr(verify_derived, "_SAMPLES", 3)
     monkeypatch.setattr(pieces, "PIECE_BYTES", 600_000)
 
 
@@ -115,6 +116,7 @@ def test_distances_and_instances_are_scipys(inline, monkeypatch, source, out, sp
     (source / "dataset.json").write_text(json.dumps({"labels": {"1": "liver", "2": "Tumor"}}))
     if spilled:
         shrink(monkeypatch)
+        monkeypatch.setattr(shards, "SHARD_VOXELS", 20_000)
         force_spill(monkeypatch)
     cohort = prepare(source, out, spacing="native", distances="liver, TUMOR", instances="tumor")
     case = cohort["c"]

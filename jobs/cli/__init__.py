@@ -1,5 +1,6 @@
 """The command line. It parses, calls and prints; everything heavy is imported on use."""
 
+import gc
 import io
 import os
 import signal
@@ -10,6 +11,7 @@ import typer
 from typer import Option
 
 from ...storage.errors import UsageError
+from ..heap import keep_freed_memory
 from . import liver, prepare, register, results, slurm
 
 app = typer.Typer(
@@ -59,6 +61,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as on pre-emption: stop as Ctrl-C would
+    keep_freed_memory()
+    gc.set_threshold(50_000)  # importing makes many objects, and little garbage
     try:
         app()
     except UsageError as error:
@@ -67,3 +71,5 @@ def main() -> None:
     except OSError as error:
         typer.echo(f"Error: {error}. Put that right and run the command again; it resumes.", err=True)
         sys.exit(1)
+    finally:
+        gc.freeze()  # spares the collection at exit

@@ -1,6 +1,7 @@
 """The arguments and the printing that commands share."""
 
 from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,6 +27,12 @@ Workers = Annotated[int | None, Option(metavar="N", help="By default one a core,
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="For each worker, such as 4GB.")]
 TimeLimit = Annotated[str | None, Option(metavar="TIME", help="For each case, such as 20m. By default 1h.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Use this Dask cluster, not a local one.")]
+
+
+def warm_up(source: Path, device: str, scheduler: str | None) -> None:
+    """If there may be several cases, load the workers' libraries on another core while this process loads its own."""
+    if not scheduler and device.casefold() != "cuda" and (source.is_dir() or source.suffix.casefold() == ".csv"):
+        import_module("..forking", __package__).start_fork_server()
 
 
 def show(lines: Iterable[str]) -> None:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from ... import jobs
 from ...storage.errors import UsageError
-from .common import Device, Input, MemoryLimit, NewOut, Phase, Scheduler, TimeLimit, Workers, conclude, show
+from .common import Device, Input, MemoryLimit, NewOut, Phase, Scheduler, TimeLimit, Workers, conclude, show, warm_up
 
 Task = Annotated[str | None, Option(metavar="NAME", help="abdomen, lung, bone or mediastinum.")]
 Policy = Annotated[
@@ -105,4 +105,5 @@ def prepare(
     scheduler: Scheduler = None,
 ) -> None:
     """Reorient, crop, resample, normalise, store and verify every scan. Run it again to resume."""
+    warm_up(input, device, scheduler)
     conclude(jobs.prepare(**context.params))

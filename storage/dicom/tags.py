@@ -4,8 +4,9 @@ import math
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from io import BytesIO
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,10 +14,17 @@ from pydicom.charset import convert_encodings, decode_bytes
 from pydicom.datadict import dictionary_VR
 from pydicom.filereader import read_partial
 from pydicom.tag import Tag
+from pydicom.valuerep import EXPLICIT_VR_LENGTH_32
 
 _PIXEL_DATA = 0x7FE00010
 _BINARY = {"US": "u2", "US or SS": "u2", "SS": "i2", "UL": "u4", "FL": "f4", "FD": "f8"}
 _tag = cache(Tag)
+_HEAD_BYTES = 1 << 15
+_UNDEFINED, _DELIMITER = 0xFFFFFFFF, b"\xfe\xff\xdd\xe0\0\0\0\0"
+_REMEMBERED = 251
+_last_sequences: dict[int, bytes] = {}
+
+Extent = tuple[int, int]
 
 
 @contextmanager
@@ -100,15 +108,48 @@ class Tags:
         return [item for macro in macros for item in self.items(macro)[:1]]
 
 
-def read_tags(file: BinaryIO, keywords: tuple[str, ...] | None = None) -> tuple[Tags, tuple[int, int] | None]:
+def read_tags(file: BinaryIO, keywords: tuple[str, ...] | None = None) -> tuple[Tags, Extent | None]:
     """A file's header, and the offset and declared length of its pixel data if it has any."""
-    found: list[tuple[str | None, int]] = []
+    if keywords:
+        with suppress(Exception):  # a header longer than this, or a damaged one, is read from the file
+            if (found := _Pass(BytesIO(file.read(_HEAD_BYTES)), _tags(keywords)).read())[1]:
+                return found
+        file.seek(0)
+    return _Pass(file, keywords and _tags(keywords)).read()
 
-    def is_pixels(tag: Any, vr: str | None, length: int) -> bool:
+
+class _Pass:
+    """One pass of pydicom over a header, up to the pixel data.
+
+    pydicom parses a sequence of undefined length even if it is not wanted, which can take half of the time. Slices
+    repeat them, so where the same bytes were parsed in the file before, it is moved on to their delimiter.
+    """
+
+    def __init__(self, file: BinaryIO, wanted: Any) -> None:
+        self._file, self._wanted = file, wanted
+        self._head = file.getvalue() if wanted and isinstance(file, BytesIO) else b""
+        self._open: tuple[int, int] | None = None
+        self._pixels: tuple[str | None, int] | None = None
+
+    def read(self) -> tuple[Tags, Extent | None]:
+        dataset = read_partial(self._file, self._before, force=True, specific_tags=self._wanted)
+        extent = self._pixels and (self._file.tell() + (12 if self._pixels[0] else 8), self._pixels[1])
+        return Tags(dataset, dataset.file_meta), extent
+
+    def _before(self, tag: Any, vr: str | None, length: int) -> bool:
+        """Called where each element's value starts. True ends the pass."""
+        if self._open:
+            (number, start), self._open = self._open, None
+            value = self._head[start : self._file.tell() - (12 if vr in EXPLICIT_VR_LENGTH_32 else 8)]
+            if value.endswith(_DELIMITER):
+                _last_sequences[number % _REMEMBERED] = value
         if tag.real == _PIXEL_DATA:
-            found.append((vr, length))
-        return tag.real == _PIXEL_DATA
-
-    dataset = read_partial(file, is_pixels, force=True, specific_tags=keywords and _tags(keywords))  # type: ignore
-    pixels = (file.tell() + (12 if found[-1][0] else 8), found[-1][1]) if found else None
-    return Tags(dataset, dataset.file_meta), pixels
+            self._pixels = vr, length
+            return True
+        if length == _UNDEFINED and self._head and (number := tag.real) not in self._wanted:
+            start, known = self._file.tell(), _last_sequences.get(number % _REMEMBERED)
+            if known and self._head.startswith(known, start):
+                self._file.seek(start + len(known) - len(_DELIMITER))
+            else:
+                self._open = number, start
+        return False

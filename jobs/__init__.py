@@ -7,9 +7,11 @@ if TYPE_CHECKING:
     from ..storage.errors import UsageError
     from .auditing import verify
     from .cohort import Cohort, StoredCase, open_cohort
+    from .deciding import confirm, edit, sequence
     from .exports.exporting import export
     from .inspecting import inspect
     from .measuring import liver
+    from .planning import plan
     from .preparing import prepare
     from .registering import register
     from .replaying import replay
@@ -23,15 +25,19 @@ __all__ = [
     "PatchDataset",
     "StoredCase",
     "UsageError",
+    "confirm",
+    "edit",
     "export",
     "inspect",
     "liver",
     "open_cohort",
+    "plan",
     "prepare",
     "register",
     "replay",
     "report",
     "restore",
+    "sequence",
     "verify",
 ]
 
@@ -41,15 +47,19 @@ _HOMES = {
     "PatchDataset": ".training",
     "StoredCase": ".cohort",
     "UsageError": "..storage.errors",
+    "confirm": ".deciding",
+    "edit": ".deciding",
     "export": ".exports.exporting",
     "inspect": ".inspecting",
     "liver": ".measuring",
     "open_cohort": ".cohort",
+    "plan": ".planning",
     "prepare": ".preparing",
     "register": ".registering",
     "replay": ".replaying",
     "report": ".reporting.page",
     "restore": ".restoring",
+    "sequence": ".deciding",
     "verify": ".auditing",
 }
 

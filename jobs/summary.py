@@ -57,6 +57,8 @@ def settings(cohort: Cohort) -> Iterator[str]:
         yield f"Beside the original: {', '.join(f'{n} {likeness}' for likeness, n in replays.items())}."
     if cohort.job == "liver":
         yield from _measured([o for o in cohort.outcomes if o.is_complete])
+    if cohort.job == "plan":
+        yield from _planned([o for o in cohort.outcomes if o.is_complete])
 
 
 def on_slurm(cohort: Cohort) -> Iterator[str]:
@@ -81,6 +83,18 @@ def _measured(outcomes: Sequence[Outcome]) -> Iterator[str]:
         yield f"  lesions      {sum(counts):,} in {_count(len(counts), 'case')} with a tumour mask: see lesions.csv"
     if links := [count for o in outcomes for name, count in o.columns.items() if name.endswith("_links")]:
         yield f"  links        {sum(links):,} made in {_count(len(links), 'vessel mask')}: see bridges.csv"
+    yield from _for_review(outcomes)
+
+
+def _planned(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    admissible = sum(o.columns["admissible"] == "yes" for o in outcomes)
+    sequenced = sum(o.columns["sequence"] == "done" for o in outcomes)
+    yield f"  surfaces     admissible in {admissible:,} of {_count(len(outcomes), 'case')}: see plans.csv"
+    yield f"  sequences    {sequenced:,}; a surface needs 'ctprep confirm' first"
+    yield from _for_review(outcomes)
+
+
+def _for_review(outcomes: Sequence[Outcome]) -> Iterator[str]:
     marked = [f"{o.case}: {o.columns['review']}" for o in outcomes if o.columns["review"]]
     yield from _section("For review", marked, "cases.csv")
 

@@ -12,7 +12,7 @@ from typer import Option
 
 from ...storage.errors import UsageError
 from ..heap import keep_freed_memory
-from . import liver, prepare, register, results, slurm
+from . import liver, plan, prepare, register, results, slurm
 
 app = typer.Typer(
     help="Turn CT scans into a verified, training-ready Zarr cohort.",
@@ -28,6 +28,10 @@ for command in (
     prepare.inspect,
     prepare.prepare,
     liver.liver,
+    plan.plan,
+    plan.edit,
+    plan.confirm,
+    plan.sequence,
     register.register,
     results.status,
     results.verify,

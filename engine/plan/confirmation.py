@@ -1,0 +1,46 @@
+"""A user's word that one surface may be sequenced. It holds only while everything that they saw is the same."""
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ...storage.decisions import Decisions
+from .bezier import Patch
+from .options import Rules
+
+
+class Confirmation(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    patch: Patch
+    masks: str
+    """The digest of the anatomy."""
+    rules: Rules
+    edit: Patch | None
+    """What the user's file held at the time."""
+    time: str
+
+    def staleness(self, masks: str, rules: Rules, edit: Patch | None) -> str | None:
+        if masks != self.masks:
+            return "the masks have changed since the surface was confirmed"
+        if rules != self.rules:
+            return "--margin or --min-remnant has changed since the surface was confirmed"
+        if edit not in (self.edit, self.patch):
+            return f"the edit has been {'changed' if edit else 'removed'} since the surface was confirmed"
+        return None
+
+
+def read_confirmation(decisions: Decisions) -> Confirmation | None:
+    try:
+        return next(map(Confirmation.model_validate, reversed(decisions.read_confirmations())), None)
+    except ValidationError:
+        raise decisions.damaged from None
+
+
+def read_edit(decisions: Decisions) -> Patch | None:
+    if (table := decisions.read_edit()) is None:
+        return None
+    try:
+        return Patch.of(table)
+    except ValueError as error:
+        remedy = "Change only height_mm, or move all the bases together."
+        raise decisions.error(decisions.edit, str(error), remedy) from None

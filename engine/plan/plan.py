@@ -1,0 +1,68 @@
+"""One case's plan: with the masks, all that execution needs."""
+
+from pydantic import BaseModel, ConfigDict
+
+from ...kernels.cutting import Simulator
+from ...storage.errors import CaseError
+from .bezier import Patch
+from .cells import Sheet
+from .inputs import Inputs
+from .options import Options, Rules, find_ranker
+from .ordering import RANKERS, shielded
+from .proposing import BEST, propose
+
+EDITED, CONFIRMED = "edited", "confirmed"
+UNCONFIRMED = "no surface has been confirmed"
+
+
+class Plan(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    rules: Rules
+    masks: str
+    """The digest of the anatomy."""
+    surfaces: dict[str, Patch]
+    selected: str
+    """The confirmed surface, or else the edited one, or else the best."""
+    is_confirmed: bool
+    refusal: str
+    """Why there is no order."""
+    ranker: str
+    order: tuple[int, ...]
+    """The cells to cut or seal, by their numbers in the simulator."""
+
+
+def resolve(options: Options, inputs: Inputs) -> Plan:
+    rules, masks, word = options.rules, inputs.anatomy.digest, inputs.confirmation
+    assess, order = inputs.assessor(rules), []
+    surfaces = propose(assess) | ({EDITED: inputs.edit} if inputs.edit else {})
+    selected = EDITED if inputs.edit else BEST
+    refusal = word.staleness(masks, rules, inputs.edit) if word else UNCONFIRMED
+    is_confirmed = not refusal
+    if word and is_confirmed:
+        selected = word.name if surfaces.get(word.name) == word.patch else CONFIRMED
+        surfaces[selected] = word.patch
+        if sheet := Sheet.of(inputs.anatomy, assess(word.patch)):
+            order = _ordered(Simulator(sheet.tissue, sheet.vessel), options.ranker)
+        else:
+            refusal = "the confirmed surface cuts through less than a cell of liver"
+    return Plan(
+        rules=rules,
+        masks=masks,
+        surfaces=surfaces,
+        selected=selected,
+        is_confirmed=is_confirmed,
+        refusal=refusal or "",
+        ranker=options.ranker,
+        order=tuple(order),
+    )
+
+
+def _ordered(simulator: Simulator, ranker: str) -> list[int]:
+    try:
+        return shielded(simulator, find_ranker(ranker))
+    except Exception as error:
+        if ranker in RANKERS:
+            raise
+        cause = f"it raised {type(error).__name__}: {str(error)[:200]}"
+        raise CaseError(f"ranker {ranker}", cause, "Mend it, or use another --ranker.", "policy_failure") from None

@@ -1,0 +1,65 @@
+"""`plan`, and the commands for one planned case."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ... import jobs
+from .common import Device, MemoryLimit, NewOut, Scheduler, TimeLimit, Workers, conclude, show
+
+Planned = Annotated[Path, Argument(metavar="OUT", help="The output folder of 'ctprep plan'.")]
+CaseName = Annotated[str, Argument(metavar="CASE", help="As in plans.csv.")]
+Surface = Annotated[
+    str | None, Option(metavar="best|second|third|edited", help="By default the one that plans.csv shows.")
+]
+_RANKERS = "search|serpentine|MODULE:NAME"
+
+
+def plan(
+    context: typer.Context,
+    input: Annotated[Path, Argument(metavar="LIVER_OUT", help="The output folder of 'ctprep liver'.")],
+    out: NewOut,
+    margin: Annotated[float, Option(metavar="MM", help="To keep between the tumour and the surface.")] = 5,
+    min_remnant: Annotated[float, Option(metavar="PERCENT", help="Of the liver without its tumours.")] = 30,
+    ranker: Annotated[str, Option(metavar=_RANKERS, help="What proposes the order of cutting.")] = "search",
+    device: Device = "auto",
+    workers: Workers = None,
+    memory_limit: MemoryLimit = None,
+    time_limit: TimeLimit = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Propose resection surfaces, check the edited ones, and sequence the confirmed ones."""
+    conclude(jobs.plan(**context.params))
+
+
+def edit(out: Planned, case: CaseName, surface: Surface = None) -> None:
+    """Copy a planned surface's control points to a file for you to change."""
+    path = jobs.edit(out, case, surface)
+    show([str(path), "Change its heights: a greater one removes more. Then run 'ctprep plan' again to check it."])
+
+
+def confirm(
+    out: Planned,
+    case: CaseName,
+    surface: Surface = None,
+    force: Annotated[bool, Option("--force", help="Confirm it even if it is not admissible.")] = False,
+) -> None:
+    """Release a planned surface for sequencing."""
+    row = jobs.confirm(out, case, surface, force=force)
+    figures = f"margin {row['margin_mm']:.2f} mm, remnant {row['remnant_ml']:.0f} mL"
+    done = f"Confirmed the {row['surface']} surface of {case}: {figures}."
+    show([done, *filter(None, [row["review"]]), "Run 'ctprep sequence', or 'ctprep plan' again, to order its cuts."])
+
+
+def sequence(
+    out: Planned,
+    case: CaseName,
+    ranker: Annotated[str | None, Option(metavar=_RANKERS, help="By default that of the last run.")] = None,
+) -> None:
+    """Order the cuts of a confirmed surface, or say why not."""
+    path = jobs.sequence(out, case, **{"ranker": ranker} if ranker else {})
+    (row,) = (outcome.columns for outcome in jobs.open_cohort(out).outcomes if outcome.case == case)
+    ours, theirs = (f"{row[f'{n}minutes']:.1f} min and {row[f'{n}blood_ml']:.0f} mL" for n in ("", "serpentine_"))
+    show([f"{row['cells']:,} cells: a simulated {ours} of blood; in serpentine order, {theirs}.", str(path)])

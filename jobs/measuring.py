@@ -3,15 +3,18 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..engine.flow import Flow, Recovery
-from ..engine.liver.kind import Liver
+from ..engine.liver.kind import Liver, lacks_masks
 from ..engine.liver.options import Labels, Options, label_table
 from ..engine.liver.plan import peak_bytes
 from ..engine.liver.structures import VESSELS, mended
 from ..engine.policies import POLICIES
+from ..engine.segmenting.choosing import choose, settled
+from ..engine.segmenting.segmenter import MODEL_BYTES, Model
 from ..storage.cases import Case, Dataset
 from ..storage.errors import CaseError, UsageError
 from ..storage.mask_sets import with_mask_sets
@@ -23,6 +26,7 @@ from .resources import Resources
 
 _NO_OTHER_SERIES = Recovery(replan=False, fallback=False)
 """The masks of another series are other lesions."""
+_MODEL_SECONDS = 4 * 3600
 
 _LESION_COLUMNS = [
     *("lesion", "volume_ml", "diameter_mm"),
@@ -47,6 +51,7 @@ def liver(
     min_lesion_voxels: int = 10,
     bridging: bool = True,
     review: bool = True,
+    segmenter: str | Path | None = None,
     device: str = "auto",
     workers: int | None = None,
     memory_limit: int | str | None = None,
@@ -65,14 +70,20 @@ def liver(
     options = Options.parse(labels, min_lesion_voxels, bridging, review)
     resources = Resources.parse(device, workers, memory_limit, scheduler, time_limit)
     asked = {"labels": label_table(labels), "min_lesion_voxels": min_lesion_voxels, "bridging": bridging}
-    asked |= {"review": review}
+    asked |= {"review": review, "segmenter": None if segmenter is None else settled(segmenter)}
+    chosen = None if segmenter is None else choose(segmenter, options.wanted)
+    resources = _for_a_model(resources) if chosen else resources
     with open_batch(Request("liver", {"input": input}, asked), out, resources, progress) as batch:
-        dataset = _discover(batch, Path(os.path.abspath(input)), options)
-        flow = Flow(Liver(options, dataset.classes, resources.hardware), POLICIES["auto"], _NO_OTHER_SERIES)
+        dataset = _discover(batch, Path(os.path.abspath(input)), options, chosen is not None)
+        model = None
+        if chosen and any(map(lacks_masks, dataset.cases)):
+            batch.display.once(f"Getting {chosen.name} ready. Weights that are missing are downloaded.")
+            model = Model.fetched(chosen)
+        flow = Flow(Liver(options, dataset.classes, resources.hardware, model), POLICIES["auto"], _NO_OTHER_SERIES)
         for name in _TABLES:  # an interrupted run must not leave an earlier one's rows
             (batch.workspace.root / name).unlink(missing_ok=True)
         batch.enrol(dataset.cases)
-        batch.run("Measuring", flow, dataset.cases, {case.name: _peak(case) for case in dataset.cases})
+        batch.run("Measuring", flow, dataset.cases, {case.name: _peak(case, model) for case in dataset.cases})
         cohort = batch.finish()
         write_tables(cohort)
         return cohort
@@ -91,7 +102,13 @@ def write_tables(cohort: Cohort) -> None:
         write_table(cohort.path / name, ["case", *columns], rows(key))
 
 
-def _discover(batch: Batch, source: Path, options: Options) -> Dataset:
+def _for_a_model(resources: Resources) -> Resources:
+    """On the CPU one model can use every core, and takes far longer than a measurement."""
+    workers = resources.workers or (1 if resources.device == "cpu" else None)
+    return replace(resources, workers=workers, time_limit=resources.time_limit or _MODEL_SECONDS)
+
+
+def _discover(batch: Batch, source: Path, options: Options, wants_scans: bool) -> Dataset:
     root = batch.workspace.root.resolve()
     if source.resolve().is_relative_to(root):
         raise UsageError(f"{source} is part of {root}, which the results would replace. Choose another OUT.")
@@ -99,15 +116,15 @@ def _discover(batch: Batch, source: Path, options: Options) -> Dataset:
         dataset = find_prepared(source)
     else:
         found = batch.discover(source)
-        dataset = with_mask_sets(source, found, options.structure_of)
+        dataset = with_mask_sets(source, found, options.structure_of, wants_scans)
         batch.notes += dataset.notes[len(found.notes) :]
     if not dataset.cases:
         raise UsageError(f"{source} holds no case with masks. Check the path.")
     return dataset
 
 
-def _peak(case: Case) -> int:
-    peaks = [0]
+def _peak(case: Case, model: Model | None) -> int:
+    peaks = [MODEL_BYTES if model and lacks_masks(case) else 0]
     for scan in (scan for scan in case.scans if scan.masks):
         with suppress(CaseError, OSError):
             peaks.append(peak_bytes(scan.header()[0]))

@@ -41,8 +41,8 @@ class MaskSet:
         raise CaseError(self.subject, "it is a mask, and has no scan", "Add the scan.")
 
 
-def with_mask_sets(source: Path, dataset: Dataset, knows: Knows) -> Dataset:
-    """Regroup what discovery found at `source` around its masks."""
+def with_mask_sets(source: Path, dataset: Dataset, knows: Knows, wants_scans: bool = False) -> Dataset:
+    """Regroup what discovery found at `source` around its masks. With `wants_scans`, scans that have none stay."""
     root = source if source.is_dir() else source.parent
     files = [Path(file) for file in walk(root, []) if volume_stem(Path(file).name)] if source.is_dir() else []
     sets = list(_named_sets(root, files, knows))
@@ -52,8 +52,8 @@ def with_mask_sets(source: Path, dataset: Dataset, knows: Knows) -> Dataset:
     for case in dataset.cases:
         if _is_study(case) or not taken.isdisjoint([*case.files, case.loose_mask]):
             continue
-        case = _around_masks(root, case, knows)
-        if case.split == "test" and not case.problem and not any(scan.masks for scan in case.scans):
+        case = _around_masks(root, case, knows, wants_scans)
+        if case.split == "test" and not (wants_scans or case.problem or any(scan.masks for scan in case.scans)):
             unlabelled += 1
         else:
             cases.append(case)
@@ -179,8 +179,8 @@ def _extent(mask: MaskFile) -> tuple[int, bool]:
     return 0, False
 
 
-def _around_masks(root: Path, case: Case, knows: Knows) -> Case:
-    """A volume file that has no partner, and is not named as a scan, is taken for a label map."""
+def _around_masks(root: Path, case: Case, knows: Knows, wants_scans: bool = False) -> Case:
+    """A volume file with no partner is taken for a label map, unless it is named as a scan or scans are wanted."""
 
     def named(mask: MaskFile) -> MaskFile:
         is_one = mask.structure is None and _is_structure(_stem(mask.path), knows)
@@ -189,7 +189,7 @@ def _around_masks(root: Path, case: Case, knows: Knows) -> Case:
     file = case.loose_mask
     if len(case.scans) == 1 and isinstance(scan := case.scans[0], ImageFile) and not (scan.masks or case.notes):
         is_scan = IMAGE_WORDS & {*words_of(_stem(scan.path))} or role_of(scan.path.parent.name)[0] == "image"
-        file = None if is_scan or case.problem else scan.path
+        file = None if is_scan or wants_scans or case.problem else scan.path
     if file:
         mask = named(MaskFile(file, _subject(root, file)))
         name = _home(root, file).name if {*words_of(_stem(file))} <= MASK_WORDS else case.name

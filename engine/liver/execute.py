@@ -55,6 +55,7 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     columns = {
         "shape_zyx": "x".join(map(str, plan.target.shape)),
         "spacing_zyx_mm": "x".join(f"{s:.4g}" for s in plan.target.spacing),
+        **({"segmenter": inputs.segmenter} if inputs.segmenter else {}),
         **result.summary,
     }
     signature = {key: value for key, value in result.summary.items() if isinstance(value, int)}

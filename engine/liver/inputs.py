@@ -1,12 +1,14 @@
 """A case's masks in memory: named, checked, on one grid, and cropped to the box that they share."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from ...kernels import measure_labels
+from ...kernels.regions import Regions
 from ...kernels.teams import Array
 from ...storage.cases import Mask, MaskVolume, Scan
 from ...storage.errors import CaseError
@@ -14,9 +16,12 @@ from ...storage.files import Digests
 from ...storage.grid import Box, Grid, corner, shape_of, whole, widened, within
 from ...storage.mask_sets import MaskSet
 from ...storage.prepared import StoredScan
+from ...storage.volume import Volume
 from ..geometry import union
+from ..hardware import Hardware
 from ..masks import align
 from ..quality import check_hu
+from ..segmenting.segmenter import Model
 from .options import Options
 from .structures import IGNORED, VALUES, resembled
 
@@ -38,24 +43,30 @@ class Inputs:
     masks: dict[str, Array]
     """Booleans for the box. A structure that was not supplied is absent; one that was may be empty."""
     notes: list[str]
+    segmenter: str = ""
+    """The name of the model that made the masks, if one did."""
 
 
 def used_masks(scan: Scan, options: Options) -> list[Mask]:
     """Files of other structures are never opened."""
-    return [m for m in scan.masks if not m.structures or {*map(options.structure_of, m.structures)} & VALUES.keys()]
+    return [m for m in scan.masks if not m.structures or any(map(options.wanted, m.structures))]
 
 
-def load(scan: Scan, options: Options, classes: Mapping[int, str], digests: Digests, threads: int) -> Inputs:
-    """`classes` are the data set's own names for the values of its label maps."""
-    grid, told = scan.header()
-    reader = _Reader(scan, grid, options, classes, list(dict.fromkeys(told)))
-    reader.check_names()
-    for mask in used_masks(scan, options):
-        for volume in mask.read(grid, digests):
-            reader.add(volume)
-    parts, notes, image = reader.finish(), reader.notes, None
+def load(
+    scan: Scan, options: Options, classes: Mapping[int, str], model: Model | None, digests: Digests, hardware: Hardware
+) -> Inputs:
+    """`classes` are the data set's names for the values of its label maps. `model` is for a scan without masks."""
+    (grid, told), model = scan.header(), None if scan.masks else model
+    parts, notes, image = {}, list(dict.fromkeys(told)), None
+    if not model:
+        reader = _Reader(scan, grid, options, classes, notes)
+        reader.check_names()
+        for mask in used_masks(scan, options):
+            for volume in mask.read(grid, digests):
+                reader.add(volume)
+        parts = reader.finish()
     if not isinstance(scan, MaskSet):
-        image = scan.read(digests, threads).array
+        image = scan.read(digests, hardware.threads).array
         if not isinstance(scan, StoredScan):
             check_hu(image, scan.subject)
     if grid.slices is not None:
@@ -63,10 +74,37 @@ def load(scan: Scan, options: Options, classes: Mapping[int, str], digests: Dige
         parts = {name: [_picked(part, picks) for part in found] for name, found in parts.items()}
         image = None if image is None else image[picks]
         notes.append(f"its slices are uneven: measured on {grid.describe()}, each slice a copy of the nearest")
+    if model and image is not None:
+        parts = _segmented(model, Volume(image, grid), scan.subject, hardware)
+        notes.append(f"its masks are model-labelled, by {model.segmenter.name}")
     boxes = [box for found in parts.values() for box, _ in found]
     box = widened(union(boxes or [whole((1, 1, 1))]), _MARGIN_VOXELS, grid.shape)
     masks = {name: _merged(parts[name], box) for name in VALUES if name in parts}
-    return Inputs(scan.subject, grid, image, box, masks, notes)
+    return Inputs(scan.subject, grid, image, box, masks, notes, model.segmenter.name if model else "")
+
+
+def _segmented(model: Model, image: Volume, subject: str, hardware: Hardware) -> dict[str, list[Part]]:
+    """A map's liver includes its other structures, but for the portal vein, which models follow far outside it."""
+    parts: dict[str, list[Part]] = defaultdict(list)
+    for box, array, structures in model.segment(image, subject, hardware):
+        found = _parts_of(box, array, structures)
+        has_liver = any(structures[value] == "liver" for value in found)
+        for value, structure in structures.items():
+            for name in {structure, *["liver"] * (has_liver and structure != "portal")}:
+                parts[name] += [found[value]] if value in found else []
+    if not parts["liver"]:
+        remedy = "Check that the scan shows the liver, or supply its masks."
+        raise CaseError(subject, f"{model.segmenter.name} found no liver in it", remedy)
+    return parts
+
+
+def _parts_of(box: Box, array: Array, wanted: Container[int]) -> dict[int, Part]:
+    regions = measure_labels(array)
+    return {value: _part(box, array, regions, value) for value in regions.present.tolist() if value in wanted}
+
+
+def _part(box: Box, array: Array, regions: Regions, value: int) -> Part:
+    return within(box, regions.box(value)), array[regions.box(value)] == value
 
 
 class _Reader:
@@ -84,7 +122,8 @@ class _Reader:
         """A misspelt tumour must not pass for a liver without one."""
         if not self._scan.masks:
             remedy = "Add its masks: NIfTI files named liver, tumor, portal or hepatic, a label map, or a DICOM SEG."
-            raise CaseError(self._scan.subject, "it has no masks, and ctprep does not segment", remedy)
+            remedy += " Or have a model make them, with --segmenter vista3d."
+            raise CaseError(self._scan.subject, "it has no masks", remedy)
         for name in (name for mask in self._scan.masks for name in mask.structures):
             if self._options.structure_of(name):
                 continue
@@ -99,11 +138,7 @@ class _Reader:
             return
         box, array = self._aligned(mask)
         regions = measure_labels(array)
-        present = regions.present.tolist()
-
-        def part(value: int) -> Part:
-            return within(box, regions.box(value)), array[regions.box(value)] == value
-
+        present, part = regions.present.tolist(), partial(_part, box, array, regions)
         self.notes += mask.notes
         if structure and len(present) <= 1:
             self._parts[structure] += map(part, present)

@@ -1,22 +1,28 @@
 """`liver`, as the flow sees it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ...storage.cases import Case
+from ...storage.errors import CaseError
 from ...storage.files import Digests
 from ...storage.store import Store
 from ..flow import Execution, Inspection
 from ..guard import Choice
 from ..hardware import Hardware
-from ..series import chosen, inspect_series
+from ..segmenting.segmenter import Model
+from ..series import Wish, chosen, inspect_series
 from .execute import execute
 from .inputs import Inputs, load, used_masks
 from .options import Options
-from .plan import Plan, peak_bytes, resolve
+from .plan import Plan, peak_bytes, predicted, resolve
 from .verify import verify
+
+
+def lacks_masks(case: Case) -> bool:
+    return not case.problem and not any(scan.masks for scan in case.scans)
 
 
 @dataclass(frozen=True)
@@ -25,13 +31,19 @@ class Liver:
     classes: Mapping[int, str]
     """The data set's own names for the values of its label maps."""
     hardware: Hardware
+    model: Model | None = None
+    """For the cases that have no masks."""
 
     @property
     def identity(self) -> Any:
         return {**self.options.model_dump(mode="json"), "classes": sorted(self.classes.items())}
 
     def inspect(self, case: Case) -> Inspection:
-        return inspect_series(case)
+        """The model is among the facts of the cases that it segments, so another model leaves the rest as they are."""
+        if not (self.model and lacks_masks(case)):
+            return inspect_series(case)
+        found = inspect_series(case, Wish("abdomen"))
+        return replace(found, profile=found.profile | {"model": [self.model.segmenter.name, self.model.identity]})
 
     def files(self, case: Case, choice: Choice) -> list[Path]:
         scan = chosen(case, choice)
@@ -40,12 +52,15 @@ class Liver:
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
         scan = chosen(case, choice)
         self.hardware.admit(peak_bytes(scan.header()[0]), scan.subject)
-        return load(scan, self.options, self.classes, digests, self.hardware.threads)
+        return load(scan, self.options, self.classes, self.model, digests, self.hardware)
 
     def resolve(self, inputs: Inputs) -> Plan:
         return resolve(self.options, inputs)
 
     def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
+        if plan.predicted != predicted(inputs):
+            cause = f"{inputs.segmenter} gave other masks than in the original run"
+            raise CaseError("replay", cause, "Replay on the original's device, with its model.", "changed_result")
         self.hardware.admit(peak_bytes(plan.source, plan.box, plan.faces), inputs.subject)
         return execute(plan, inputs, store, self.hardware.device, self.hardware.threads)
 

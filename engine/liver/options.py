@@ -48,6 +48,10 @@ class Options(BaseModel):
     def structure_of(self, name: str) -> str | None:
         return self.names.get(name_key(name)) or structure_of(name)
 
+    def wanted(self, name: str) -> str | None:
+        """The same, or None if it is to be ignored."""
+        return found if (found := self.structure_of(name)) in VALUES else None
+
 
 def label_table(labels: Labels) -> dict[str, list[str]]:
     """The same labels as JSON."""

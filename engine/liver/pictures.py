@@ -29,7 +29,7 @@ def picture_shape(grid: Grid) -> list[int]:
 
 
 def draw(hu: Array | None, masks: Mapping[str, Array], lesions: Array, grid: Grid, caption: str) -> bytes:
-    """The arrays are one whole slice of `grid`. Contours run just outside the masks, and hide none of their own pixels."""
+    """The arrays are one whole slice of `grid`. A contour runs just outside its mask."""
     height, width = picture_shape(grid)
     grey = _without_scan(masks) if hu is None else windowed(hu, GREYS)
     page = Image.new("L", (max(width, _WIDTH), height + LEGEND_HEIGHT))

@@ -4,6 +4,7 @@ import math
 
 from pydantic import BaseModel, ConfigDict
 
+from ...storage.files import digest
 from ...storage.grid import Box, Grid, shape_of
 from ..hardware import PROCESS_BYTES
 from ..meshing import BYTES_PER_FACE, MOST_FACES, count_faces
@@ -32,6 +33,8 @@ class Plan(BaseModel):
     meshed: tuple[str, ...]
     faces: int
     """About how many voxel faces their meshes start from."""
+    predicted: str
+    """The digest of masks that a model made."""
 
     @property
     def box(self) -> Box:
@@ -42,6 +45,12 @@ def peak_bytes(source: Grid, box: Box | None = None, faces: int = 0) -> int:
     """A worker's memory: a float32 scan and two layers; in the box every mask; and their copies or their meshes."""
     spanned = math.prod(shape_of(box)) if box else _BOX_SHARE * source.voxels
     return PROCESS_BYTES + 6 * source.voxels + int(max(28 * spanned, 16 * spanned + BYTES_PER_FACE * faces))
+
+
+def predicted(inputs: Inputs) -> str:
+    if not inputs.segmenter:
+        return ""
+    return digest(repr([inputs.box, *((name, digest(mask.data)) for name, mask in inputs.masks.items())]))
 
 
 def resolve(options: Options, inputs: Inputs) -> Plan:
@@ -63,4 +72,5 @@ def resolve(options: Options, inputs: Inputs) -> Plan:
         review=options.review,
         meshed=tuple(faces),
         faces=sum(faces.values()),
+        predicted=predicted(inputs),
     )

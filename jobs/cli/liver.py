@@ -22,6 +22,13 @@ Labels = Annotated[
         help="The label values, or your own mask names, of liver, tumor, portal, hepatic and an unclassed vessel.",
     ),
 ]
+Segmenter = Annotated[
+    str | None,
+    Option(
+        metavar="NAME|FOLDER",
+        help="For scans without masks: vista3d or totalsegmentator, whose weights are downloaded, or a MONAI bundle.",
+    ),
+]
 
 
 def liver(
@@ -29,6 +36,7 @@ def liver(
     input: Masks,
     out: NewOut,
     labels: Labels = None,
+    segmenter: Segmenter = None,
     min_lesion_voxels: Annotated[int, Option(metavar="N", help="Smaller pieces of tumour are not lesions.")] = 10,
     bridging: Annotated[bool, Option(help="Also store each vessel with its short gaps mended.")] = True,
     review: Annotated[bool, Option(help="Also store key slices, meshes and a 3-D scene.")] = True,

@@ -1,0 +1,1 @@
+"""Masks for scans that have none, from models that other packages run."""

@@ -1,0 +1,91 @@
+"""What a segmenter supplies, and how one is run on a scan."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Protocol
+
+from ...storage import nifti
+from ...storage.cases import MaskVolume
+from ...storage.errors import CaseError, UsageError
+from ...storage.grid import Array, Box
+from ...storage.volume import Volume
+from ..hardware import SITE, Hardware
+from ..masks import align
+from .apart import call_apart
+
+MODEL_BYTES = 8 * 10**9
+"""A guess at what a model needs. It decides how many run at once, and refuses none."""
+
+Maps = list[tuple[Path, Mapping[int, str]]]
+"""Label map files, each with the structure of every value that is wanted."""
+
+
+class Segmenter(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def fetch(self, scratch: Path) -> str:
+        """Download the weights if they are missing, and return what identifies the model."""
+        ...
+
+    def predict(self, scan: Path, folder: Path) -> Maps:
+        """Segment a NIfTI file into `folder`, on the GPU if torch sees one. It is called in a process of its own."""
+        ...
+
+
+def require_packages(name: str, extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise UsageError(f"--segmenter {name} needs {', '.join(missing)}. Install ctprep's '{extra}' extra.")
+
+
+@dataclass(frozen=True)
+class Model:
+    """A segmenter whose weights are in place."""
+
+    segmenter: Segmenter
+    identity: str
+
+    @staticmethod
+    def fetched(segmenter: Segmenter) -> "Model":
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                return Model(segmenter, segmenter.fetch(Path(scratch)))
+            except ChildProcessError as error:
+                remedy = "Check the network, or put them in place as docs/review.md describes."
+                raise UsageError(f"The weights of {segmenter.name} could not be fetched ({error}). {remedy}") from None
+
+    def segment(
+        self, image: Volume, subject: str, hardware: Hardware
+    ) -> Iterator[tuple[Box, Array, Mapping[int, str]]]:
+        """Each label map, on a box of the image, with its structures."""
+        site, on_gpu = SITE.get(), hardware.device.is_gpu
+        site.reserve(MODEL_BYTES, site.device_memory or 0)
+        if home := site.scratch():
+            home.mkdir(parents=True)
+        environment = {"OMP_NUM_THREADS": str(hardware.threads)} | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
+        with tempfile.TemporaryDirectory(dir=home) as scratch:
+            folder = Path(scratch)
+            nifti.write_volume(folder / "scan.nii.gz", image, hardware.threads)
+            try:
+                maps = call_apart(partial(_predict, self.segmenter, folder, on_gpu), folder, environment)
+            except ChildProcessError as error:
+                raise ChildProcessError(f"{self.segmenter.name} failed on {subject}: {error}") from None
+            for path, structures in maps:
+                made = f"{self.segmenter.name}'s result for {subject}"
+                try:
+                    mask = MaskVolume(made, None, nifti.read_volume(path, made, "labels", {}))
+                    yield *align(mask, image.grid, []), structures
+                except CaseError as error:
+                    raise replace(error, remedy="Make the model save one label map, on its input's grid.") from None
+
+
+def _predict(segmenter: Segmenter, folder: Path, on_gpu: bool) -> Maps:
+    if on_gpu and not import_module("torch").cuda.is_available():
+        raise RuntimeError("this torch cannot use the GPU. Install a CUDA build of it, or use --device cpu")
+    (folder / "maps").mkdir()
+    return segmenter.predict(folder / "scan.nii.gz", folder / "maps")

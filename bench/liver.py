@@ -69,7 +69,7 @@ def analysis(lesions, copies=1):
         row(work, ours, {"SciPy, measuring only": call(lambda: with_scipy(masks, spacing), 0)})
 
 
-def cohort(count):
+def folder_of(count):
     folder = data.CACHE / f"livers-{count}"
     if not (folder / f"case_{count - 1:03}").exists():
         (first := folder / "case_000").mkdir(parents=True, exist_ok=True)
@@ -80,6 +80,11 @@ def cohort(count):
             sitk.WriteImage(image, first / f"{name}.nii.gz")
         for number in range(1, count):
             shutil.copytree(first, folder / f"case_{number:03}", dirs_exist_ok=True)
+    return folder
+
+
+def cohort(count):
+    folder = folder_of(count)
     result = command(lambda out: [Path(sys.executable).with_name("ctprep"), "liver", folder, out], repeats=2)
     print(f"| `ctprep liver`, {count} such cases | {result.seconds:.2f} s | {result.peak_bytes / 1e6:.0f} MB |")
 

@@ -129,7 +129,7 @@ def _named_sets(root: Path, files: Sequence[Path], knows: Knows) -> Iterator[Cas
     homes: dict[Path, dict[Path, str]] = defaultdict(dict)
     for file in files:
         home, name = _home(root, file), _stem(file)
-        rest = None if _is_structure(name, knows) else _without(name, home.name)
+        rest = None if _is_structure(name, knows) or name.casefold() in IMAGE_WORDS else _without(name, home.name)
         homes[home][file] = name if rest is None or rest[:1].isdigit() else rest
     for home, names in homes.items():
         splits = {file: list(_splits(name)) for file, name in names.items()}

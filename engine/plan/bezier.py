@@ -11,9 +11,9 @@ from ...kernels.teams import Array
 NODES = np.linspace(-1, 1, 4)
 """Where the control points stand, along each side."""
 
-_POWERS = np.array([[1, 3, 3, 1], [-3, -3, 3, 3], [3, -3, -3, 3], [-1, 3, -3, 1]]) / 8
+POWERS = np.array([[1, 3, 3, 1], [-3, -3, 3, 3], [3, -3, -3, 3], [-1, 3, -3, 1]]) / 8
 """From Bernstein coefficients over -1 to 1, to those of 1, t, t² and t³."""
-_THROUGH = np.linalg.inv(polynomial.polyvander(NODES, 3) @ _POWERS)
+_THROUGH = np.linalg.inv(polynomial.polyvander(NODES, 3) @ POWERS)
 _SIDES_MM = (1, 2000)
 _OFF_RECTANGLE_MM = 0.2
 
@@ -88,7 +88,7 @@ class Patch:
 
     @property
     def powers(self) -> Array:
-        return _POWERS @ np.array(self.heights) @ _POWERS.T
+        return POWERS @ np.array(self.heights) @ POWERS.T
 
     def lifted(self, millimetres: float) -> "Patch":
         return Patch(self.corners, _rounded(np.add(self.heights, millimetres)))

@@ -7,18 +7,19 @@ from numpy.polynomial import legendre, polynomial
 from scipy.optimize import minimize
 
 from ...kernels.teams import Array
-from .bezier import NODES, Frame, Patch
+from .bezier import NODES, POWERS, Frame, Patch
 from .candidates import Survey, directions
 
 _ROUNDS, _ITERATIONS = 2, 15
 _BINS = 20
 """Along each side. Only the most pressing point of each bin is a constraint."""
-_ORDERS = np.add.outer(np.arange(4) ** 2, np.arange(4) ** 2).ravel()
-_STIFFNESS = 0.02 * (1 + _ORDERS**2 / 16)
-"""The smoothness term: the share of the cost that each mode adds, if it moves the surface by half its width."""
 _SCALES = np.sqrt(2 * np.arange(4) + 1)
 _MODES = np.column_stack([np.pad(legendre.leg2poly(row), (0, 3 - n)) for n, row in enumerate(np.diag(_SCALES))])
 """Legendre polynomials of unit mean square, as columns of powers. They condition the search far better."""
+_NET = np.linalg.solve(POWERS, _MODES)
+_KINKS = np.vstack([np.kron(np.diff(_NET, 2, axis=0), _NET), np.kron(_NET, np.diff(_NET, 2, axis=0))])
+_STIFFNESS = 0.02 * np.eye(16) + 2e-4 * _KINKS.T @ _KINKS
+"""The smoothness term, as a share of the cost, for a change in half widths. It keeps the control net fit to edit."""
 _UPWARDS = directions(160)[80:]
 _RIM_GAP_MM = 1.0
 _LIFTS = 12
@@ -52,7 +53,7 @@ def refine(patch: Patch, survey: Survey, outline: Array, margin_mm: float) -> Re
 
     def objective(change: Array) -> tuple[float, Array]:
         cost, gradient, _ = price(start + unit * change)
-        return cost / scale + float(_STIFFNESS @ change**2), gradient * unit / scale + 2 * _STIFFNESS * change
+        return cost / scale + float(change @ _STIFFNESS @ change), gradient * unit / scale + 2 * _STIFFNESS @ change
 
     change, rows, bounds = np.zeros(16), np.zeros((0, 16)), np.zeros(0)
     for _ in range(_ROUNDS):

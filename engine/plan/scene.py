@@ -12,6 +12,7 @@ from ...storage.scenes import Legend, Line, to_scene
 from ..liver.anatomy import surfaces_of
 from .anatomy import Anatomy
 from .assessing import Resection
+from .bezier import NODES
 from .plan import Plan
 
 _MARGINS_SHOWN = 5
@@ -29,15 +30,21 @@ def scene(
         values = np.minimum(apart, legend.high)
         surfaces.append(Surface(f"surface: {name}", mesh, _GREY, values=values, is_shown=name == plan.selected))
     selected = resections[plan.selected]
-    net, gaps = selected.patch.control_points, np.full((8, 1, 3), np.nan)
-    strands = np.hstack([np.vstack([net, net.swapaxes(0, 1)]), gaps]).reshape(-1, 3)
+    patch, along = selected.patch, np.linspace(-1, 1, 40)
+    grid = _strands(patch.sample(NODES, along).points, patch.sample(along, NODES).points.swapaxes(0, 1))
+    net = _strands(patch.control_points, patch.control_points.swapaxes(0, 1))
     path = np.array([[step[f"{axis}_mm"] for axis in "lps"] for step in steps], float).reshape(-1, 3)
-    lines = [Line("control points", strands, _GREY, is_shown=not steps), Line("cutting path", path)]
-    tags = list(zip(POINTS, net.reshape(-1, 3).tolist(), strict=True))
+    lines = [Line("grid", grid, _GREY, not steps), Line("control points", net, _GREY, False), Line("cutting path", path)]
+    tags = list(zip(POINTS, patch.sample(NODES, NODES).points.reshape(-1, 3).tolist(), strict=True))
     figures = f"margin {selected.figures['margin_mm']:.2f} mm, remnant {selected.figures['remnant_ml']:.0f} mL"
     verdict = f"Not admissible: {'; '.join(selected.flaws)}" if selected.flaws else "Admissible"
     caption = f"{plan.selected.capitalize()} surface: {figures}. {verdict}."
     return to_scene(surfaces, lines, legend, [] if steps else tags, caption)
+
+
+def _strands(rows: Array, columns: Array) -> Array:
+    """Eight lines as one, with a break after each."""
+    return np.hstack([np.vstack([rows, columns]), np.full((8, 1, 3), np.nan)]).reshape(-1, 3)
 
 
 def cut_mesh(resection: Resection) -> Mesh:

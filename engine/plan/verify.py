@@ -64,7 +64,9 @@ class Net:
             radii = np.sqrt(np.square(nets - centres[:, None, None]).sum(axis=3).max(axis=(1, 2)))
             apart: Any = tree.query(centres, distance_upper_bound=best + radii.max())[0]
             best = min(best, apart.min())
-            nets = nets[(apart - radii < best) & (radii > _FINEST_MM)]
+            is_live, is_small = apart - radii < best, radii <= _FINEST_MM
+            ends: Any = tree.query(nets[is_live & is_small, ::3, ::3], distance_upper_bound=best)[0]  # for the rim
+            best, nets = ends.min(initial=best), nets[is_live & ~is_small]
             lengths = [
                 np.square(ends).sum(axis=(1, 2)) for ends in (nets[:, 3] - nets[:, 0], nets[:, :, 3] - nets[:, :, 0])
             ]

@@ -1,0 +1,103 @@
+"""Resection planning: surfaces on full-size and real livers, and cutting orders on generated sheets."""
+
+import runpy
+import shutil
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from ctprep import jobs
+from ctprep.engine.plan.anatomy import Anatomy
+from ctprep.engine.plan.assessing import Assessor
+from ctprep.engine.plan.cells import Sheet
+from ctprep.engine.plan.options import Rules
+from ctprep.engine.plan.ordering import ALLOWANCE_ML, baseline, shielded
+from ctprep.engine.plan.proposing import BEST, propose
+from ctprep.kernels.bits import Bits
+from ctprep.kernels.cutting import Simulator
+from ctprep.kernels.device import get_device
+from ctprep.storage.grid import Grid
+
+from . import data, liver
+from .measure import call, command, figure
+
+TARGET_SECONDS = 3
+SCENES = 256
+
+
+def surfaces(lesions, zoom=1):
+    masks, spacing = liver.case(lesions)
+    masks["liver"] |= masks["tumor"]
+    box = Bits.of(masks["liver"]).box(margin=8)
+    masks = {name: mask[box].repeat(zoom, 0).repeat(zoom, 1).repeat(zoom, 2) for name, mask in masks.items()}
+    grid = Grid.of(masks["liver"].shape, np.diag(spacing / zoom), np.zeros(3))
+    anatomy, found = Anatomy(grid, masks.pop("liver"), masks.pop("tumor"), masks, get_device("cpu")), []
+
+    def plan():
+        assess = Assessor(replace(anatomy), Rules())
+        found[:] = [assess(propose(assess)[BEST])]
+
+    result, best = call(plan), found[0]
+    missed = " missed" * (zoom == 1 and result.seconds > TARGET_SECONDS)
+    work = f"Three surfaces, {lesions} lesions in {grid.describe()} (target {TARGET_SECONDS} s{missed})"
+    outcome = f"remnant {best.figures['remnant_percent']}%{', flagged' * bool(best.flaws)}"
+    figure(work, f"{result.seconds:.2f} s, {result.peak_bytes / 1e6:.0f} MB; {outcome}")
+    if zoom == 1:
+        sheet = Sheet.of(anatomy, best)
+        before, after = order(Simulator(sheet.tissue, sheet.vessel))
+        outcome = f"{before[0]:.1f} to {after[0]:.1f} min, {before[1]:.0f} to {after[1]:.0f} mL"
+        figure(f"Its cutting order, {sheet.tissue.sum()} cells", f"{after[2]:.2f} s; {outcome}")
+
+
+def order(start):
+    """The serpentine's minutes and blood; and the search's, with the seconds that it took."""
+    began = time.perf_counter()
+    cells = shielded(start)
+    seconds, end = time.perf_counter() - began, start.copy()
+    end.follow(cells)
+    return baseline(start), (end.minutes, end.blood_ml, seconds)
+
+
+def scenes():
+    scene = runpy.run_path(Path(__file__).parents[1] / "tests" / "sheets.py")["scene"]
+    before, after = map(np.transpose, zip(*(order(Simulator(*scene(seed))) for seed in range(SCENES)), strict=True))
+    saved = before - after[:2]
+    figure(f"{SCENES} scenes: serpentine", f"{before[0].mean():.2f} min, {before[1].mean():.0f} mL")
+    figure("Time saved (target 1.2 min)", f"{saved[0].mean():.2f} min; slower in {(saved[0] < -1e-9).sum()} scenes")
+    figure("Blood saved (target 50%)", f"{saved[1].mean():.0f} mL, {saved[1].sum() / before[1].sum():.0%}")
+    figure("Budget overruns (target 0)", str((saved[1] < -ALLOWANCE_ML).sum()))
+    figure("Median plan (target 0.2 s)", f"{np.median(after[2]):.3f} s; slowest {after[2].max():.3f} s")
+
+
+def cohort(title, source, **options):
+    measured = data.CACHE / f"measured-{source.name}"
+    jobs.liver(source, measured, review=False, progress=False, **options)
+    margins = {}
+
+    def look(out):
+        for case in jobs.open_cohort(out):
+            found, rows = case.records["verification"]["true_margin_mm"], case.records["execution"]["surfaces"]
+            margins[case.name] = [found[row["surface"]] for row in rows if row["admissible"] == "yes"]
+
+    result = command(lambda out: [Path(sys.executable).with_name("ctprep"), "plan", measured, out], 2, look)
+    least = min(margin for own in margins.values() for margin in own)
+    outcome = f"admissible in {sum(map(bool, margins.values()))} of {len(margins)}, least true margin {least:.3f} mm"
+    figure(f"`ctprep plan`, {title}", f"{result.seconds:.2f} s, {result.peak_bytes / 1e6:.0f} MB; {outcome}")
+
+
+def real_livers():
+    (folder := data.CACHE / "tumour-labels").mkdir(parents=True, exist_ok=True)
+    for source in ("masks/msd_liver_tumour", "nifti/msd_liver_small/labelsTr"):
+        shutil.copytree(data.SHARED / source, folder, dirs_exist_ok=True)
+    cohort("the Decathlon's liver and tumour masks", folder, labels="liver=1,tumor=2")
+
+
+def run():
+    scenes()
+    for lesions, zoom in ((1, 1), (5, 1), (30, 1), (5, 2)):
+        surfaces(lesions, zoom)
+    real_livers()
+    for count in (1, 4, 16):
+        cohort(f"{count} full-size cases", liver.folder_of(count))

@@ -153,12 +153,12 @@ def test_only_a_confirmed_surface_is_sequenced_and_an_edit_voids_it(measured, ou
     jobs.confirm(out, "a", "second")
     steps, (row,) = table(path := jobs.sequence(out, "a", **QUIET)), table(out / "plans.csv")
     assert (row["surface"], row["confirmed"], row["sequence"]) == ("second", "yes", "done")
-    assert int(row["cells"]) * 0.16 == pytest.approx(float(row["area_cm2"]), rel=0.2) and int(row["vessel_cells"])
+    assert int(row["cells"]) * 0.16 == pytest.approx(float(row["area_cm2"]), rel=0.05) and int(row["vessel_cells"])
     assert float(steps[-1]["blood_ml"]) == float(row["blood_ml"]) <= float(row["serpentine_blood_ml"]) + 16.07
     points = np.array([[step[f"{axis}_mm"] for axis in "lps"] for step in steps if step["action"] != "lift"], float)
     net = jobs.open_cohort(out)["a"].records["execution"]["control_points"]["second"]
     assert KDTree(surface_points(net)).query(points)[0].max() < 0.6
-    assert np.median(np.linalg.norm(np.diff(points, axis=0), axis=1)) == pytest.approx(4, abs=0.1)
+    assert np.median(np.linalg.norm(np.diff(points, axis=0), axis=1)) == pytest.approx(4.5, abs=0.5)
 
     change(edit := jobs.edit(out, "a"), lambda height: height + 2)
     written = edit.read_bytes()

@@ -30,6 +30,8 @@ class Cut:
     samples: Samples
     is_cut: Array
     """Where the surface parts the piece from the rest of the liver."""
+    areas_mm2: Array
+    """What each of those samples stands for."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Assessor:
             "remnant_percent": round(share, 2),
             "resected_ml": round(bits.count() * ml, 3),
             "tumor_left_ml": round(left * ml, 6),
-            **_shape(anatomy, patch, cut),
+            **_shape(anatomy, cut),
         }
         flaws = []
         if left or margin < 0:
@@ -129,11 +131,12 @@ def _cut(anatomy: Anatomy, patch: Patch, piece: Array) -> Cut:
     counts = np.clip(2 * patch.frame.half / _SAMPLE_MM, *_SAMPLES).astype(int)
     u, v = ((2 * np.arange(count) + 1) / count - 1 for count in counts)
     samples = patch.sample(u, v)
-    return Cut(u, v, samples, parts_piece(anatomy, piece, samples))
+    is_cut = parts_piece(anatomy, piece, samples)
+    return Cut(u, v, samples, is_cut, samples.stretch[is_cut] * (2 * patch.frame.half / counts).prod())
 
 
-def _shape(anatomy: Anatomy, patch: Patch, cut: Cut) -> dict[str, float | None]:
-    areas = cut.samples.stretch[cut.is_cut] * 4 * patch.frame.half.prod() / cut.is_cut.size / 100
+def _shape(anatomy: Anatomy, cut: Cut) -> dict[str, float | None]:
+    areas = cut.areas_mm2 / 100
     curvature, exposed, nearest = cut.samples.curvature[cut.is_cut], None, None
     if anatomy.vessel_tree is not None and len(areas):
         points = cut.samples.points[cut.is_cut]

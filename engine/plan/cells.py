@@ -23,12 +23,17 @@ class Sheet:
 
     @staticmethod
     def of(anatomy: Anatomy, resection: Resection) -> "Sheet | None":
-        """Rows and columns are a cell apart along the surface, on average over the cut. None if nothing is cut."""
+        """Slopes skew the cells, so their sides are set to give them the nominal area on average. None if nothing is cut."""
         cut = resection.cut
         if not cut.is_cut.any():
             return None
-        u = _evenly(cut.u, cut.samples.points, cut.is_cut)
-        v = _evenly(cut.v, cut.samples.points.swapaxes(0, 1), cut.is_cut.T)
+        down, across = (
+            _lengths(cut.samples.points, cut.is_cut),
+            _lengths(cut.samples.points.swapaxes(0, 1), cut.is_cut.T),
+        )
+        if_square = np.outer([*down, down[-1]], [*across, across[-1]])[cut.is_cut].sum()
+        pitch = CELL_MM * np.sqrt(if_square / cut.areas_mm2.sum())
+        u, v = _evenly(cut.u, down, cut.is_cut, pitch), _evenly(cut.v, across, cut.is_cut.T, pitch)
         samples = resection.patch.sample(u, v)
         tissue, vessel = parts_piece(anatomy, resection.piece, samples), anatomy.near_vessel(samples.points)
         tissue |= vessel & ndimage.binary_fill_holes(tissue)  # a liver mask may leave out its vessels
@@ -49,10 +54,14 @@ class Sheet:
         return rows
 
 
-def _evenly(positions: Array, points: Array, is_cut: Array) -> Array:
+def _lengths(points: Array, is_cut: Array) -> Array:
+    """From each row of samples to the next, along the surface, on average over the cut."""
+    return np.average(np.linalg.norm(np.diff(points, axis=0), axis=2), 1, (is_cut[1:] | is_cut[:-1]) + 1e-9)
+
+
+def _evenly(positions: Array, lengths: Array, is_cut: Array, pitch: float) -> Array:
     """The positions of cell centres along the first axis."""
-    lengths = np.linalg.norm(np.diff(points, axis=0), axis=2)
-    travelled = np.cumsum([0, *np.average(lengths, 1, (is_cut[1:] | is_cut[:-1]) + 1e-9)])
+    travelled = np.cumsum([0, *lengths])
     first, last = travelled[np.flatnonzero(is_cut.any(axis=1))[[0, -1]]]
-    count = int((last - first) // CELL_MM) + 1
-    return np.interp((first + last) / 2 + CELL_MM * (np.arange(count) - (count - 1) / 2), travelled, positions)
+    count = int((last - first) // pitch) + 1
+    return np.interp((first + last) / 2 + pitch * (np.arange(count) - (count - 1) / 2), travelled, positions)

@@ -34,7 +34,11 @@ def scene(
     grid = _strands(patch.sample(NODES, along).points, patch.sample(along, NODES).points.swapaxes(0, 1))
     net = _strands(patch.control_points, patch.control_points.swapaxes(0, 1))
     path = np.array([[step[f"{axis}_mm"] for axis in "lps"] for step in steps], float).reshape(-1, 3)
-    lines = [Line("grid", grid, _GREY, not steps), Line("control points", net, _GREY, False), Line("cutting path", path)]
+    lines = [
+        Line("grid", grid, _GREY, not steps),
+        Line("control points", net, _GREY, False),
+        Line("cutting path", path),
+    ]
     tags = list(zip(POINTS, patch.sample(NODES, NODES).points.reshape(-1, 3).tolist(), strict=True))
     figures = f"margin {selected.figures['margin_mm']:.2f} mm, remnant {selected.figures['remnant_ml']:.0f} mL"
     verdict = f"Not admissible: {'; '.join(selected.flaws)}" if selected.flaws else "Admissible"

@@ -139,8 +139,8 @@ class Simulator:
     ) -> tuple[float, float]:
         """The minutes and blood at the end, if `cell` is cut next and the rest in serpentine order. Nothing changes.
 
-        For the first `detour` cuts, a target beside the tool goes before the serpentine's.
-        Both results are infinite if minutes + blood / `ml_a_minute` would exceed `bound`, which is quicker to find out.
+        For the first `detour` cuts, a target beside the tool goes before the serpentine's. Both results are
+        infinite if minutes + blood / `ml_a_minute` would exceed `bound`, which is quicker to find out.
         """
         self._check(cell)
         weight, limit = _ML / ml_a_minute * 60 / STEP_SECONDS, bound * 60 / STEP_SECONDS

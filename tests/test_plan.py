@@ -288,3 +288,10 @@ def test_the_command_names_the_reason_for_a_refusal(original, measured, out):
     assert result.returncode == 2 and "no surface has been confirmed" in result.stderr
     with pytest.raises(UsageError, match="ctprep liver"):
         jobs.plan(original / "in", out.with_name("other"))
+
+
+def test_the_scene_has_a_switch_for_each_surface_and_the_path(measured, out, visit):
+    jobs.confirm(out, "a", "third")
+    page = visit(jobs.sequence(out, "a", **QUIET).with_name("scene.html"))
+    shown = [page.get_by_label(name).is_checked() for name in ("surface: best", "surface: third", "cutting path")]
+    assert shown == [False, True, True] and "Third surface: margin" in page.inner_text("body")

@@ -23,7 +23,7 @@ class Sheet:
 
     @staticmethod
     def of(anatomy: Anatomy, resection: Resection) -> "Sheet | None":
-        """Slopes skew the cells, so their sides are set to give them the nominal area on average. None if nothing is cut."""
+        """None if nothing is cut. Slopes skew cells, so their sides are set to keep the mean area nominal."""
         cut = resection.cut
         if not cut.is_cut.any():
             return None

@@ -10,8 +10,9 @@ ALLOWANCE_ML = 16.07
 CANDIDATES = 4
 ML_A_MINUTE = 200.0
 """The search gives up a minute to save this much blood."""
-_DETOURS = (0, 2, 6)
-"""A rollout may keep to the cells beside the tool for this many cuts, before it rejoins the serpentine."""
+_DETOURS = ((0, 0), (2, 0), (6, 0), (60, 2))
+"""For how many cuts a rollout keeps to the cells beside the tool, before it rejoins the serpentine; and the minutes
+that this must gain. The shield often breaks a long detour off, which loses a small gain."""
 
 Ranker = Callable[[Simulator, list[int]], Iterable[int]]
 """Given a copy of the cut so far and some candidates, the cells to cut next, best first. Any target may be named."""
@@ -24,9 +25,9 @@ def serpentine(simulator: Simulator, candidates: list[int]) -> list[int]:
 def search(simulator: Simulator, candidates: list[int]) -> list[int]:
     """Rank by the time and blood of each candidate's best rollout. One stops once it cannot beat the best so far."""
     costs, bound = dict.fromkeys(candidates, float("inf")), float("inf")
-    for detour, cell in product(_DETOURS, candidates):
-        minutes, blood = simulator.finish(cell, detour, ML_A_MINUTE, bound)
-        costs[cell] = min(costs[cell], minutes + blood / ML_A_MINUTE)
+    for (detour, handicap), cell in product(_DETOURS, candidates):
+        minutes, blood = simulator.finish(cell, detour, ML_A_MINUTE, bound - handicap)
+        costs[cell] = min(costs[cell], minutes + blood / ML_A_MINUTE + handicap)
         bound = min(bound, costs[cell])
     return sorted(candidates, key=costs.__getitem__)
 

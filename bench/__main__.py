@@ -4,7 +4,7 @@ from importlib import import_module
 from .measure import heading
 
 SUITES = ("resampling", "cohort", "dicom", "masks", "liver", "bridging", "review", "registration")
-SUITES += ("planning", "scale", "training", "policies")
+SUITES += ("planning", "scale", "training", "policies", "nnunet", "variety")
 PACKAGES = ("ctprep", "numba", "numpy", "distributed", "SimpleITK", "torch", "nnunetv2", "dcm2niix")
 PACKAGES += ("edt", "connected-components-3d", "scikit-image", "itk-elastix", "monai", "blosc2", "nibabel")
 

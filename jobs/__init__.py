@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ..storage.errors import UsageError
     from .auditing import verify
+    from .benchmarking import bench
     from .cohort import Cohort, StoredCase, open_cohort
     from .deciding import confirm, edit, sequence
     from .exports.exporting import export
@@ -27,6 +28,7 @@ __all__ = [
     "UsageError",
     "confirm",
     "edit",
+    "bench",
     "export",
     "inspect",
     "liver",
@@ -49,6 +51,7 @@ _HOMES = {
     "UsageError": "..storage.errors",
     "confirm": ".deciding",
     "edit": ".deciding",
+    "bench": ".benchmarking",
     "export": ".exports.exporting",
     "inspect": ".inspecting",
     "liver": ".measuring",

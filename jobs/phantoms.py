@@ -1,5 +1,6 @@
 """A small generated cohort, so that ctprep can be tried without patient data."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -52,3 +53,14 @@ def write_cohort(folder: Path) -> None:
             if not path.exists():
                 nifti.write_volume(path, Volume(array, grid))
     write_json(folder / "dataset.json", {"name": "phantoms", "labels": {0: "background", **CLASSES}})
+
+
+def write_full_size(folder: Path, count: int) -> Path:
+    """Copies of one labelled phantom, of the size of a usual abdominal scan."""
+    shape, steps = np.array([120, 512, 512]), ZYX_TO_LPS * (1.6, 0.74, 0.74)
+    grid = Grid.of(shape, steps, -steps @ (shape - 1) / 2)
+    for role, array in zip(("imagesTr", "labelsTr"), phantom(grid, 0), strict=True):
+        nifti.write_volume(first := folder / role / "phantom_0.nii.gz", Volume(array, grid))
+        for number in range(1, count):
+            shutil.copy(first, folder / role / f"phantom_{number}.nii.gz")
+    return folder

@@ -11,6 +11,7 @@ from .cohort import Cohort
 from .slurm.state import Chain
 
 if TYPE_CHECKING:
+    from .benchmarking import Throughput
     from .inspecting import Forecast
 
 _LISTED = 30
@@ -116,6 +117,16 @@ def describe(forecast: "Forecast") -> Iterator[str]:
         yield f"  time         {_duration(forecast.seconds)} on {_count(forecast.workers, f'{forecast.device} worker')}"
         yield f"  memory       {_size(forecast.memory_bytes)} a worker"
         yield f"  disk         {_size(forecast.disk_bytes)} before cropping"
+
+
+def tabulate(speed: "Throughput") -> Iterator[str]:
+    yield f"{speed.machine}, on {speed.device}: {_count(speed.cases, 'case')} in {speed.seconds:.1f} s, with start-up."
+    yield f"  {speed.cases_per_hour:,.0f} cases an hour"
+    yield f"  {speed.voxels_per_second / 1e6:,.0f} million source voxels a second"
+    yield f"  {'stage':<10}{'ms a case':>10}{'share':>8}"
+    for stage, seconds in speed.stage_seconds.items():
+        yield f"  {stage:<10}{1000 * seconds:>10,.0f}{seconds / sum(speed.stage_seconds.values()):>8.0%}"
+    yield f"Bottleneck: {speed.bottleneck}, which is {speed.advice}."
 
 
 def _failure(row: Mapping[str, Any]) -> str:

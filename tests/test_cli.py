@@ -96,3 +96,13 @@ def test_a_wheel_runs_outside_the_checkout_and_caches_kernels_when_read_only(tmp
         assert result.returncode == 0, result.stderr
         assert ("Compiling kernels" in result.stderr) == compiles
     assert list((tmp_path / "cache").rglob("*.nbc"))
+
+
+def test_bench_reports_a_sample_and_keeps_nothing(source, tmp_path):
+    for n in range(7):
+        add_case(source, f"c{n}")
+    (tmp_path / "scratch").mkdir()
+    speed = json.loads(ctprep("bench", source, "--cases", 3, "--scratch", tmp_path / "scratch", "--json").stdout)
+    assert (speed["cases"], list((tmp_path / "scratch").iterdir())) == (3, [])
+    assert speed["voxels_per_second"] * 3600 / speed["cases_per_hour"] == pytest.approx(36 * 30 * 16)
+    assert {"survey", "load", "execute", "verify", speed["bottleneck"]} <= set(speed["stage_seconds"])

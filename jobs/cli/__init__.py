@@ -39,6 +39,7 @@ for command in (
     results.report,
     results.export,
     results.restore,
+    prepare.bench,
 ):
     app.command()(command)
 app.command(context_settings=slurm.PASS_THROUGH)(slurm.submit)

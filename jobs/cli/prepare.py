@@ -1,4 +1,4 @@
-"""`demo`, `inspect` and `prepare`."""
+"""`demo`, `inspect`, `prepare` and `bench`."""
 
 import json
 from dataclasses import asdict
@@ -107,3 +107,26 @@ def prepare(
     """Reorient, crop, resample, normalise, store and verify every scan. Run it again to resume."""
     warm_up(input, device, scheduler)
     conclude(jobs.prepare(**context.params))
+
+
+def bench(
+    context: typer.Context,
+    input: Annotated[Path | None, Argument(metavar="[INPUT]", help="Your scans. By default, generated ones.")] = None,
+    cases: Annotated[int | None, Option(metavar="N", help="How many to take. By default six a worker.")] = None,
+    scratch: Annotated[Path | None, Option(metavar="FOLDER", help="On the disk that results would go to.")] = None,
+    task: Task = None,
+    spacing: Spacing = None,
+    intensity: Intensity = None,
+    interpolation: Interpolation = "linear",
+    crop: Crop = True,
+    calibration: Calibration = True,
+    device: Device = "auto",
+    workers: Workers = None,
+    memory_limit: MemoryLimit = None,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Measure how fast this machine prepares scans, and what holds it back. Keeps nothing."""
+    from ..summary import tabulate
+
+    speed = jobs.bench(**{name: value for name, value in context.params.items() if name != "as_json"})
+    show(json.dumps(asdict(speed), indent=1).splitlines() if as_json else tabulate(speed))

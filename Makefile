@@ -27,4 +27,5 @@ gpu-check:
 	$(PYTHON) -m pytest -q tests/kernels && \
 	$(PYTHON) -m bench.gpu && \
 	{ $(PYTHON) -c "import dask_cuda" || { echo 'The kernels pass. The cohort check needs: pip install ".[cu13]"'; exit 1; }; } && \
-	$(PYTHON) -m pytest -q tests/test_cuda_cohort.py
+	$(PYTHON) -m pytest -q tests/test_cuda_cohort.py && \
+	$(PYTHON) -m bench.gpu_cohort

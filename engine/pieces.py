@@ -10,26 +10,29 @@ import numpy as np
 
 from ..kernels import Sampling
 from ..kernels.device import Device, to_host
+from ..kernels.images import spline_coefficients
 from ..kernels.sampling import PREFILTER_TAPS
 from ..kernels.teams import Array
 from ..storage.grid import Box, Grid, shape_of, whole, widened
+from ..storage.spill import allocate, folder_of, spilling, split
 from ..storage.volume import Volume
 from .geometry import covering, sampling
 
 PIECE_BYTES = 2**26
-_CUBIC_HALO = PREFILTER_TAPS // 2 + 2
 _WORTH_A_COPY = 3
 """Whole planes need no copy. They are taken unless they hold this many times what is needed."""
 
 
 def resampled(
-    source: Volume, target: Grid, sample: Callable[[Array, Sampling], Array], device: Device, order: int = 1
+    source: Volume, target: Grid, sample: Callable[[Array, Sampling], Array], device: Device, halo: int = 1
 ) -> Array:
-    """`sample` of a source on the target grid, on the host. The source may be on either side, or spilled."""
-    is_filtered = order == 3 and sampling(source.grid, target).separate(source.grid.shape) is None
-    limit = PIECE_BYTES // (max(source.array.dtype.itemsize, 2) + 4 * is_filtered)
+    """`sample` of a source on the target grid, on the host. The source may be on either side, or spilled.
+
+    `halo` is how far `sample` reads from the nearest voxel.
+    """
+    limit = PIECE_BYTES // max(source.array.dtype.itemsize, 2)
     out = None
-    for piece, box in _pieces(source.grid, target, whole(target.shape), _CUBIC_HALO if order == 3 else 1, limit):
+    for piece, box in _pieces(source.grid, target, whole(target.shape), halo, limit):
         where = sampling(source.grid.crop(box), target.crop(piece))
         values = to_host(sample(device.xp.asarray(source.array[box]), where))
         if values.shape == target.shape:
@@ -37,6 +40,17 @@ def resampled(
         out = np.empty(target.shape, values.dtype) if out is None else out
         out[piece] = values
     assert out is not None
+    return out
+
+
+def coefficients(source: Array, device: Device) -> Array:
+    """`spline_coefficients` of a volume, a slab at a time. They are spilled if the volume is."""
+    with spilling(folder_of(source)):
+        out = allocate(source.shape, np.float32)
+    for slab in split(whole(source.shape)):
+        box = widened(slab, PREFILTER_TAPS // 2, source.shape)
+        own = slice(slab[0].start - box[0].start, slab[0].stop - box[0].start)
+        out[slab] = to_host(spline_coefficients(device.xp.asarray(source[box]))[own])
     return out
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .device import as_volume, device_of, to_host
+from .device import as_volume, device_of, row_parts, to_host
 from .regions import Regions, enclose
 from .teams import Array, Crew, bits_above, items, kernel, lanes, leading_zeros, lowest_bit, share
 
@@ -26,8 +26,9 @@ class Bits:
         device, source = as_volume(array, ("uint8", "int16", "uint16", "float32"), "float32")
         depth, height, width = source.shape
         bits = Bits(device.xp.empty((depth, height, -(-width // 64)), np.uint64), width)
-        teams = device.teams(depth * height)
-        device.launch(_pack, teams, source.reshape(-1, width), np.float32(threshold), bits.rows)
+        parts = row_parts(device, width)
+        teams = device.teams(depth * height * parts)
+        device.launch(_pack, teams, source.reshape(-1, width), np.float32(threshold), parts, bits.rows)
         return bits
 
     @staticmethod
@@ -124,13 +125,14 @@ class Bits:
 
 
 @kernel
-def _pack(crew: Crew, source: Array, threshold: Any, words: Array) -> None:
-    whole = source.shape[1] // 64
-    for row in items(crew, words.shape[0]):
+def _pack(crew: Crew, source: Array, threshold: Any, parts: int, words: Array) -> None:
+    whole, span = source.shape[1] // 64, words.shape[1] // parts
+    for item in items(crew, words.shape[0] * parts):
+        row, first = (item, 0) if parts == 1 else (item // parts, item % parts * span)
         values = source[row]
-        for w in range(whole):
+        for w in range(first, min(first + span, whole)):
             words[row, w] = bits_above(values, w * 64, threshold)
-        if whole < words.shape[1]:
+        if whole < first + span:
             rest, word = values[whole * 64 :], np.uint64(0)
             for bit in range(rest.size):
                 word |= np.uint64(np.float32(rest[np.uint64(bit)]) > threshold) << np.uint64(bit)

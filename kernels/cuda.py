@@ -101,4 +101,9 @@ class Cuda:
     def launch(self, body: Body, teams: int, *args: Any) -> None:
         pointer = self.xp.cuda.get_current_stream().ptr
         stream = cuda.external_stream(pointer) if pointer else 0
-        compiler.get(body, args)[teams, LANES, stream]((0, teams), *args)
+        compiler.get(body, args)[teams, LANES, stream]((0, teams), *map(_unsynchronised, args))
+
+
+def _unsynchronised(arg: Any) -> Any:
+    """Numba would wait for an array's stream before each launch. The launch is on that stream, so it need not."""
+    return cuda.as_cuda_array(arg, sync=False) if hasattr(arg, "__cuda_array_interface__") else arg

@@ -77,6 +77,11 @@ def scratch(device: Device, rows: int, size: int) -> Array:
     return memory[skip : skip + rows * size].reshape(rows, size)
 
 
+def row_parts(device: Device, width: int) -> int:
+    """Into how many items a row is cut. On a GPU it is 64 voxels each, so that a warp reads one stretch of memory."""
+    return -(-width // 64) if device.is_gpu else 1
+
+
 def get_threads() -> int:
     return _threads
 

@@ -49,18 +49,34 @@ def sample_image(
     if order not in (1, 3):
         raise ValueError(f"order must be 1 (linear) or 3 (cubic), got {order}")
     device, source = as_volume(array, IMAGE_TYPES, "float32")
-    out = device.xp.empty(sampling.shape, np.float32)
     if separated := sampling.separate(source.shape):
-        lines, strides = separated
+        (lines, strides), out = separated, device.xp.empty(sampling.shape, np.float32)
         table = linear_table if order == 1 else spline_table
         _filter(device, source, list(map(table, lines, source.shape)), knots, out, strides)
         return out
     if order == 3:
-        samples, source = source, device.xp.empty(source.shape, np.float32)
-        strides = (source.shape[1] * source.shape[2], source.shape[2], 1)
-        _filter(device, samples, list(map(coefficient_table, source.shape)), None, source, strides)
+        return sample_spline(spline_coefficients(source), sampling, knots, outside)
+    return _sample_oblique(device, source, sampling, 1, knots, outside)
+
+
+def spline_coefficients(array: Array) -> Array:
+    """The cubic B-spline through a volume's voxels, with mirrored edges. Each depends on those within 16 voxels."""
+    device, source = as_volume(array, IMAGE_TYPES, "float32")
+    out, strides = device.xp.empty(source.shape, np.float32), (source.shape[1] * source.shape[2], source.shape[2], 1)
+    _filter(device, source, list(map(coefficient_table, source.shape)), None, out, strides)
+    return out
+
+
+def sample_spline(coefficients: Array, sampling: Sampling, knots: Knots | None = None, outside: float = 0.0) -> Array:
+    """As `sample_image` of order 3, from `spline_coefficients`."""
+    return _sample_oblique(*as_volume(coefficients, (), "float32"), sampling, 3, knots, outside)
+
+
+def _sample_oblique(
+    device: Device, source: Array, sampling: Sampling, order: int, knots: Knots | None, outside: float
+) -> Array:
+    out, position = device.xp.empty(sampling.shape, np.float32), sampling.fixed_point(device.xp)
     teams = device.teams(out.shape[0] * out.shape[1])
-    position = sampling.fixed_point(device.xp)
     device.launch(_oblique, teams, source, *position, order, np.float32(outside), ramps(knots), out)
     return out
 

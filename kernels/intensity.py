@@ -8,7 +8,7 @@ import numpy as np
 
 from .bits import Bits
 from .device import as_volume, to_host
-from .teams import Array, Crew, items, kernel, lanes, lowest_bit, share, tally, team
+from .teams import Array, Crew, kernel, lanes, share, tally, team
 
 IMAGE_TYPES = ("uint8", "int16", "uint16", "float32")
 Knots = Sequence[tuple[float, float]]
@@ -66,13 +66,12 @@ def map_intensity(array: Array, knots: Knots) -> Array:
 @kernel
 def _count_values(crew: Crew, source: Array, words: Array, copies: Array) -> None:
     counts = copies[team(crew) % copies.shape[0]]
-    for row in items(crew, words.shape[0]):
+    for row in share(crew, words.shape[0]):
         for w in range(words.shape[1]):
-            word = words[row, w]
-            while word:
-                value = np.float32(source[row, w * 64 + lowest_bit(word)])
-                word &= word - np.uint64(1)
-                if value == value:
+            word, part = words[row, w], source[row][w * 64 : w * 64 + 64]
+            for bit in lanes(part.size if word else 0):
+                value = np.float32(part[bit])
+                if word >> np.uint64(bit) & np.uint64(1) and value == value:
                     value = min(max(value, np.float32(-32768)), np.float32(32767))
                     tally(counts, np.int64(math.floor(value + np.float32(0.5))) - HISTOGRAM_START)
 

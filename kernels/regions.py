@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .device import Device, as_volume, to_host
+from .device import Device, as_volume, row_parts, to_host
 from .teams import Array, Crew, atomic_add, atomic_min, items, kernel
 
 _FAR = 2**31 - 1
@@ -59,12 +59,13 @@ def enclose(bounds: Array, label: Any, z: int, y: int, start: Any, stop: Any) ->
 
 
 @kernel
-def _measure_labels(crew: Crew, labels: Array, sizes: Array, bounds: Array) -> None:
-    depth, height, width = labels.shape
-    for task in items(crew, depth * height):
+def _measure_labels(crew: Crew, labels: Array, parts: int, sizes: Array, bounds: Array) -> None:
+    depth, height, length = labels.shape
+    span = length if parts == 1 else 64
+    for item in items(crew, depth * height * parts):
+        task, start = (item, 0) if parts == 1 else (item // parts, item % parts * span)
         z, y = task // height, task % height
-        row = labels[z, y]
-        start = 0
+        row, width = labels[z, y], min(start + span, length)
         while start < width:
             label, stop = row[start], start + 1
             while stop + 32 <= width and _all_equal(row, stop, label):
@@ -90,5 +91,6 @@ def measure_labels(labels: Array) -> Regions:
         raise TypeError(f"expected a uint8 or uint16 label map, got {labels.dtype}")
     device, source = as_volume(labels, ("uint8",), "uint16")
     tables = Regions.tables(device, np.iinfo(source.dtype).max)
-    device.launch(_measure_labels, device.teams(source.shape[0] * source.shape[1]), source, *tables)
+    parts = row_parts(device, source.shape[2])
+    device.launch(_measure_labels, device.teams(source.shape[0] * source.shape[1] * parts), source, parts, *tables)
     return Regions.from_tables(*tables)

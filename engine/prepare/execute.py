@@ -8,6 +8,8 @@ import numpy as np
 
 from ...kernels import map_intensity, measure_labels, sample_image, sample_labels
 from ...kernels.device import to_host
+from ...kernels.images import sample_spline
+from ...kernels.sampling import SPLINE_TAPS
 from ...kernels.teams import Array
 from ...storage.errors import CaseError
 from ...storage.files import Digests
@@ -17,9 +19,9 @@ from ...storage.spill import slabs, split
 from ...storage.store import MAIN_LAYER, Store
 from ...storage.volume import AIR_HU, Volume
 from ..flow import Execution
-from ..geometry import covering
+from ..geometry import covering, sampling
 from ..hardware import each
-from ..pieces import resampled
+from ..pieces import coefficients, resampled
 from . import anchors
 from .derive import derive
 from .inputs import Inputs
@@ -35,7 +37,8 @@ def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution
     for layer, array in inputs.layers.items():
         layouts[layer] = store.declare_layer(layer, plan.target, array.dtype, names[layer])
     sizes = {layer: Counter[int]() for layer in inputs.layers}
-    work = partial(_write_slab, plan, inputs, store, layouts, threads)
+    spline = coefficients(inputs.device_image, inputs.device) if _needs_coefficients(plan) else None
+    work = partial(_write_slab, plan, inputs, spline, store, layouts, threads)
     samples: dict[int, list[tuple[int, Array]]] = defaultdict(list)
     for written, counted, sampled in each(inputs.image.array, work, layouts[None].slabs):
         digests |= written
@@ -73,12 +76,27 @@ def _focus(samples: dict[int, list[tuple[int, Array]]]) -> tuple[int, ...] | Non
     return tuple(voxels[np.abs(voxels - np.median(voxels, axis=0)).sum(axis=1).argmin()].tolist())
 
 
+def _needs_coefficients(plan: Plan) -> bool:
+    """Where the axes align, the spline's prefilter is folded into the sampling weights."""
+    is_cubic = plan.resampled and plan.recipe.interpolation == "cubic"
+    return is_cubic and sampling(plan.source, plan.target).separate(plan.source.shape) is None
+
+
 def _write_slab(
-    plan: Plan, inputs: Inputs, store: Store, layouts: dict[str | None, Layout], threads: int, slab: Box
+    plan: Plan,
+    inputs: Inputs,
+    spline: Array | None,
+    store: Store,
+    layouts: dict[str | None, Layout],
+    threads: int,
+    slab: Box,
 ) -> tuple[Digests, dict[str, dict[int, int]], dict[int, Array]]:
     """Write one shard of every array. Count each layer's classes in it, and sample the main layer's."""
     samples = {}
-    digests, sizes = write_shard(store.array_path(), layouts[None], slab, _image(plan, inputs, slab), threads), {}
+    digests, sizes = (
+        write_shard(store.array_path(), layouts[None], slab, _image(plan, inputs, spline, slab), threads),
+        {},
+    )
     for layer in inputs.layers:
         labels = _labels(plan, inputs, layer, slab)
         digests |= write_shard(store.array_path(layer), layouts[layer], slab, labels, threads)
@@ -95,11 +113,15 @@ def _own_voxels(plan: Plan, array: Array, slab: Box) -> Array:
     return Volume(array, plan.source).turned(within(window, slab))
 
 
-def _image(plan: Plan, inputs: Inputs, slab: Box) -> Array:
-    knots, order = plan.recipe.knots, 1 if plan.recipe.interpolation == "linear" else 3
+def _image(plan: Plan, inputs: Inputs, spline: Array | None, slab: Box) -> Array:
+    knots, part = plan.recipe.knots, plan.target.crop(slab)
+    if spline is not None:
+        source = Volume(spline, plan.source)
+        return resampled(source, part, lambda a, s: sample_spline(a, s, knots, AIR_HU), inputs.device, 2)
     if plan.resampled:
-        source, part = Volume(inputs.device_image, plan.source), plan.target.crop(slab)
-        return resampled(source, part, lambda a, s: sample_image(a, s, order, knots, AIR_HU), inputs.device, order)
+        order, halo = (1, 1) if plan.recipe.interpolation == "linear" else (3, SPLINE_TAPS // 2 + 1)
+        source = Volume(inputs.device_image, plan.source)
+        return resampled(source, part, lambda a, s: sample_image(a, s, order, knots, AIR_HU), inputs.device, halo)
     if knots is None:
         return _own_voxels(plan, inputs.image.array, slab)
     return to_host(map_intensity(inputs.device.xp.asarray(_own_voxels(plan, inputs.device_image, slab)), knots))

@@ -43,15 +43,16 @@ def uncropped(source: Grid, spacing: float | Literal["native"]) -> Grid:
 def peak_bytes(scan: Scan, target: Grid | None, derives: bool = False) -> tuple[int, int]:
     """A worker's memory with the source in memory, and with it spilled. The result is always made in slabs.
 
-    In memory, the worst source is float32 with 16-bit labels, while a mask is being turned.
+    In memory, the worst source is float32 with 16-bit labels, while a mask is being turned; or with the
+    coefficients of a cubic spline, which take the place of that mask.
     """
     source = scan.header()[0]
     result = target.voxels if target else 0
     slab = min(result, max(SHARD_VOXELS, result // target.shape[0] if target else 0))
     sampling = min(PIECE_BYTES, 8 * source.voxels) + (14 if derives else 8) * slab
-    scanning = 10 * max(SLAB_VOXELS, 10 * source.voxels // source.shape[0])
+    scanning = 12 * max(SLAB_VOXELS, 22 * source.voxels // source.shape[0])
     base = PROCESS_BYTES + scan.traits.held_bytes * source.voxels
-    return base + 8 * source.voxels + sampling + 8 * result * derives, base + max(sampling, scanning)
+    return base + 10 * source.voxels + sampling + 8 * result * derives, base + max(sampling, scanning)
 
 
 def resolve(recipe: Recipe, inputs: Inputs) -> Plan:

@@ -46,5 +46,7 @@ def mesh_of(mask: Array, grid: Grid, coarsest_mm: float = 0) -> Mesh:
 def _placed(indices: Array, faces: Array, shape: tuple[int, ...], grid: Grid) -> Mesh:
     """The indices are of an array of `shape` that spans `grid`."""
     scale, faces = np.divide(grid.shape, shape), to_host(faces)
-    vertices = to_host(indices) @ (grid.steps * scale).T + grid.world((scale - 1) / 2)
-    return Mesh(vertices.astype(np.float32), faces if np.linalg.det(grid.steps) > 0 else faces[:, ::-1].copy())
+    steps, origin = (grid.steps * scale).astype(np.float32), grid.world((scale - 1) / 2)[0].tolist()
+    z, y, x = np.ascontiguousarray(to_host(indices).T)
+    vertices = np.stack([a * z + b * y + c * x + start for (a, b, c), start in zip(steps, origin, strict=True)], axis=1)
+    return Mesh(vertices, faces if np.linalg.det(grid.steps) > 0 else faces[:, ::-1].copy())

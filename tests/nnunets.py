@@ -24,8 +24,9 @@ class Bands(torch.nn.Module):
 def write_weights(root):
     """Every folder that it looks for is there, so it downloads nothing."""
     modes = TASK_CONFIGS["total"]["sub_modes"]
-    for task, part in maps.map_taskid_to_partname_ct.items():
-        _write(root, modes["default"] | {"task_id": task}, maps.class_map_5_parts.get(part, {}))
+    for task in modes["default"]["task_id"]:
+        part = maps.map_taskid_to_partname_ct[task]
+        _write(root, modes["default"] | {"task_id": task}, maps.class_map_5_parts[part])
     for mode in ("fast", "fastest"):
         _write(root, modes[mode], maps.class_map["total"])
     for task in ("liver_lesions", "liver_vessels"):

@@ -123,7 +123,7 @@ def test_a_model_ends_with_its_worker(tmp_path):
     assert all(child.status() == "zombie" for child in psutil.wait_procs(children, 2)[1])
 
 
-@pytest.mark.skipif(not os.environ.get("CTPREP_TEST_TOTALSEGMENTATOR"), reason="takes minutes, and needs its extra")
+@pytest.mark.skipif(not os.environ.get("CTPREP_TEST_TOTALSEGMENTATOR"), reason="takes a minute, and needs its extra")
 def test_totalsegmentator_itself_with_tiny_networks(monkeypatch, source, out, tmp_path):
     import nnunets
 

@@ -74,7 +74,8 @@ class Model:
             try:
                 maps = call_apart(partial(_predict, self.segmenter, folder, on_gpu), folder, environment)
             except ChildProcessError as error:
-                raise ChildProcessError(f"{self.segmenter.name} failed on {subject}: {error}") from None
+                remedy = "Check that the model has the packages and the memory that it needs, or supply the masks."
+                raise CaseError(subject, f"{self.segmenter.name} failed on it ({error})", remedy) from None
             for path, structures in maps:
                 made = f"{self.segmenter.name}'s result for {subject}"
                 try:

@@ -77,7 +77,7 @@ def liver(
         dataset = _discover(batch, Path(os.path.abspath(input)), options, chosen is not None)
         model = None
         if chosen and any(map(lacks_masks, dataset.cases)):
-            batch.display.once(f"Getting {chosen.name} ready. Weights that are missing are downloaded.")
+            batch.display.once(f"Getting the weights of {chosen.name} ready.")
             model = Model.fetched(chosen)
         flow = Flow(Liver(options, dataset.classes, resources.hardware, model), POLICIES["auto"], _NO_OTHER_SERIES)
         for name in _TABLES:  # an interrupted run must not leave an earlier one's rows

@@ -1,4 +1,4 @@
-"""`liver`: find the masks, run every case, and gather the lesions and links of all into tables."""
+"""`liver`: find or make the masks, run every case, and gather the lesions and links of all into tables."""
 
 import os
 from collections.abc import Iterator, Mapping

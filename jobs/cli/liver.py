@@ -46,5 +46,5 @@ def liver(
     time_limit: TimeLimit = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Mend vessel masks, and measure the liver, its lesions and their distances to vessels."""
+    """Mend vessels, measure the liver and its lesions, and make slices, meshes and a scene to review."""
     conclude(jobs.liver(**context.params))

@@ -43,7 +43,7 @@ def surfaces(lesions, zoom=1):
     missed = " missed" * (zoom == 1 and result.seconds > TARGET_SECONDS)
     work = f"Three surfaces, {lesions} lesions in {grid.describe()} (target {TARGET_SECONDS} s{missed})"
     outcome = f"remnant {best.figures['remnant_percent']}%{', flagged' * bool(best.flaws)}"
-    figure(work, f"{result.seconds:.2f} s, {result.peak_bytes / 1e6:.0f} MB; {outcome}")
+    figure(work, f"{result.seconds:.2f} s; {outcome}")
     if zoom == 1:
         sheet = Sheet.of(anatomy, best)
         before, after = order(Simulator(sheet.tissue, sheet.vessel))

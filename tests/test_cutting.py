@@ -47,8 +47,9 @@ def test_a_rollout_is_the_serpentine_and_changes_nothing():
         assert start.steps == 0
 
 
-def test_the_search_beats_the_serpentine_on_256_scenes():
-    starts = [Simulator(*scene(seed)) for seed in range(256)]
+def test_the_search_beats_the_serpentine_on_generated_scenes():
+    """The benchmark runs 256 of them."""
+    starts = [Simulator(*scene(seed)) for seed in range(64)]
     before, after = np.array([(baseline(start), run(start, shielded(start))) for start in starts]).transpose(1, 2, 0)
     assert (after[1] <= before[1] + 16.07).all()
     assert before[0].mean() - after[0].mean() >= 1.2

@@ -4,20 +4,40 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from ctprep.storage import nifti
+from ctprep.storage.grid import Grid
+
 from . import data
 from .cohort import CASES, CTPREP
 from .measure import command, row
 
 
-def run():
-    source, script, planning = data.cohort(CASES), Path(__file__).with_name("nnunet_cohort.py"), []
-    options = ("--spacing", "1.5", "--interpolation", "cubic", "--no-crop", "--device", "cpu")
+def thin_cohort():
+    """The same voxels, declared 1.6 mm apart. On slices over three times its pixels, nnU-Net is not cubic along z."""
+    folder, thick = data.CACHE / "cohort-thin", data.cohort(CASES)
+    for path in sorted(thick.glob("*/*.nii.gz")):
+        if not (target := folder / path.relative_to(thick)).exists():
+            volume = nifti.read_volume(path, path.name, "image" if "images" in path.parent.name else "labels", {})
+            grid = volume.grid
+            nifti.write_slabs(
+                target, Grid.of(grid.shape, grid.steps * (1.6 / grid.spacing[0], 1, 1), grid.origin), [volume.array]
+            )
+    return folder
+
+
+def compare(source, slices):
+    script, planning = Path(__file__).with_name("nnunet_cohort.py"), []
+    options = ("--spacing", "1.5", "--task", "abdomen", "--interpolation", "cubic", "--device", "cpu")
     ours = command(lambda out: [CTPREP, "prepare", source, out, *options])
 
     def note(out):
         planning.append(float((out / "planning_seconds").read_text()))
 
     peer = command(lambda out: [sys.executable, script, source, out, 1.5], 1, note)
-    row(
-        f"{CASES} cases, statistics and cubic", ours, {"nnU-Net": replace(peer, seconds=peer.seconds - planning[0])}, 20
-    )
+    peers = {"nnU-Net": replace(peer, seconds=peer.seconds - planning[0])}
+    row(f"{CASES} cases of {slices} slices, statistics and cubic", ours, peers, 20)
+
+
+def run():
+    compare(thin_cohort(), "1.6 mm")
+    compare(data.cohort(CASES), "2.5 mm")

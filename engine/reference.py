@@ -49,13 +49,20 @@ def cubic(array: Array, index: Array) -> tuple[Array, Array]:
     solve = np.linalg.inv(_basis(offsets[:, None] - offsets))
     weights = _basis((index % 1)[..., None] - offsets) @ solve
     mirrors = [np.pad(np.arange(n), _SPLINE_REACH + 1, "reflect") for n in array.shape]
-    values, spreads = np.empty(len(index)), np.empty(len(index))
-    for n, (low, (wz, wy, wx)) in enumerate(zip(np.floor(index).astype(int), weights, strict=True)):
-        z, y, x = (mirror[at + offsets + _SPLINE_REACH + 1] for mirror, at in zip(mirrors, low, strict=True))
-        patch = array[tuple(slice(line.min(), line.max() + 1) for line in (z, y, x))]
-        patch = patch[z - z.min()][:, y - y.min()][..., x - x.min()].astype(float)
-        values[n], spreads[n] = patch @ wx @ wy @ wz, np.ptp(patch)
-    return values, spreads
+    taps = np.floor(index).astype(int)[..., None] + offsets + _SPLINE_REACH + 1
+    z, y, x = (mirror[taps[:, axis]] for axis, mirror in enumerate(mirrors))
+    is_plain = np.all([line[:, -1] - line[:, 0] == len(offsets) - 1 for line in (z, y, x)], axis=0)
+    patches = np.empty((len(index), *[len(offsets)] * 3), np.float32)
+    for n, (zs, ys, xs) in enumerate(zip(z, y, x, strict=True)):
+        if is_plain[n]:
+            patches[n] = array[zs[0] : zs[-1] + 1, ys[0] : ys[-1] + 1, xs[0] : xs[-1] + 1]
+        else:
+            patch = array[tuple(slice(line.min(), line.max() + 1) for line in (zs, ys, xs))]
+            patches[n] = patch[zs - zs.min()][:, ys - ys.min()][..., xs - xs.min()]
+    flat = patches.reshape(len(index), len(offsets) ** 2, len(offsets))
+    rows = np.einsum("nrx,nx->nr", flat, weights[:, 2]).reshape(len(index), len(offsets), len(offsets))
+    values = np.einsum("nzy,nz,ny->n", rows, weights[:, 0], weights[:, 1])
+    return values, np.ptp(flat, axis=(1, 2)).astype(float)
 
 
 def _basis(distance: Array) -> Array:

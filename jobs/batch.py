@@ -73,6 +73,11 @@ class Batch:
     def index(self) -> Index:
         return Index(Ledger(self.workspace.root / ".cache" / "headers"), header_readers(self.runner, self.display))
 
+    @property
+    def spare_bytes(self) -> int:
+        """How much scratch can be left for a later step, and still be in this machine's page cache then."""
+        return min((self.runner.memory or 0) // 4, shutil.disk_usage(self.workspace.root).free // 10)
+
     def discover(self, source: Path) -> Dataset:
         """Find the cases at `source`, and take over the notes on them."""
         dataset = self._find(source)

@@ -32,8 +32,9 @@ class Runner(ExitStack):
         self.is_lone = False
         """Set for a run of one case. Nothing else can be hurt by it, so it needs no cluster."""
         self._resources, self._display = resources, display
-        self._memory = None if resources.scheduler else usable_memory()
-        seconds, memory = resources.time_limit or DEFAULT_SECONDS, resources.memory_limit or self._memory
+        self.memory = None if resources.scheduler else usable_memory()
+        """For all workers together, if they are on this machine."""
+        seconds, memory = resources.time_limit or DEFAULT_SECONDS, resources.memory_limit or self.memory
         self._terms = Terms(1, scratch, seconds, memory, resources.device != "cpu")
         self._client: Any = None
         self._team: Team | None = None
@@ -101,10 +102,10 @@ class Runner(ExitStack):
 
     def _fit(self, peaks: list[int], slots: int) -> bool:
         """Whether this machine holds the largest of these tasks at once. Each worker also guards its own limit."""
-        if self._memory is None or self._team is None:
+        if self.memory is None or self._team is None:
             return True
         voxels = sum(max(peak - PROCESS_BYTES, 0) for peak in nlargest(slots, peaks))
-        return voxels + self._team.processes * PROCESS_BYTES <= self._memory
+        return voxels + self._team.processes * PROCESS_BYTES <= self.memory
 
     def _result(self, future: Any, is_overdue: bool) -> Any:
         try:

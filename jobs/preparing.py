@@ -27,6 +27,7 @@ from ..engine.prepare.recipe import (
     patch_size,
     resolve_recipe,
 )
+from ..engine.prepare.stash import Stash
 from ..engine.records import link, versions
 from ..engine.series import candidates, every_series
 from ..storage.cases import Case, Dataset, Scan
@@ -36,6 +37,10 @@ from ..storage.ledger import Ledger
 from .batch import ORIGINAL, Batch, Request, open_batch
 from .cohort import Cohort, read_run
 from .resources import Resources
+
+_STASHED_BYTES = 5
+"""For each voxel of a float32 scan with its labels."""
+_SMALLEST_STASH = 2**24
 
 
 def prepare(
@@ -155,7 +160,8 @@ def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: 
     early = decide(options, flow.policy, profile)[0] if isinstance(flow.policy, Rules) else None
     if not early or is_calibrated(options, early) or early["geometry"] == "planner_isotropic":
         training = [case for case in dataset.cases if case.split == "train" or case.name not in preview.scans]
-        profile = _survey(batch, flow, options, training, *preview.peaks(kind, None))
+        kind = replace(kind, stash=_stash(batch, training, preview))
+        profile = _survey(batch, replace(flow, kind=kind), options, training, *preview.peaks(kind, None))
         if not any(outcome.state == "pending" for outcome in batch.outcomes.values()):
             return
     choice, trail = decide(options, flow.policy, profile)
@@ -175,6 +181,17 @@ def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: 
     kind = replace(kind, recipe=recipe)
     flow = replace(flow, kind=kind, after_fallback=trail.fell_back)
     batch.run("Preparing", flow, dataset.cases, *preview.peaks(kind, recipe.spacing))
+
+
+def _stash(batch: Batch, training: Sequence[Case], preview: Preview) -> Stash:
+    """As many cases as the page cache has room for."""
+    room, names = batch.spare_bytes, []
+    for case in training:
+        with suppress(KeyError, CaseError, OSError):
+            size = _STASHED_BYTES * preview.scans[case.name].header()[0].voxels if room else 0
+            if _SMALLEST_STASH <= size <= room:
+                room, names = room - size, [*names, case.name]
+    return Stash(batch.workspace.scratch / "stash", frozenset(names))
 
 
 def _earlier_recipe(root: Path) -> tuple[dict[str, Any], dict[str, Any]] | None:

@@ -136,7 +136,7 @@ def _window(line: Array, width: int = SPLINE_TAPS) -> Array:
 
 
 def _prefilter(distance: Array) -> Array:
-    return np.sqrt(3) * (np.sqrt(3) - 2) ** np.abs(distance).astype(np.int64)
+    return (np.sqrt(3) * (np.sqrt(3) - 2) ** np.arange(PREFILTER_TAPS))[np.abs(distance).astype(np.int64)]
 
 
 def _mirror(taps: Array, weights: Array, count: int) -> tuple[Array, Array]:

@@ -5,10 +5,14 @@ import json
 import numpy as np
 import pytest
 import references
+from ctprep import jobs
 from ctprep.engine.guard import Catalog, guard
 from ctprep.engine.policies import Rules
+from ctprep.engine.prepare import stash
 from ctprep.engine.prepare.recipe import patch_size, planner_spacing
-from ctprep.jobs import UsageError
+from ctprep.jobs import UsageError, preparing
+from ctprep.jobs.batch import Batch
+from ctprep.storage.cases import ImageFile
 from ctprep.storage.errors import CaseError
 from helpers import PLAIN, add_case, prepare, save, scan, stored
 
@@ -116,3 +120,17 @@ def test_the_guard_refuses(answer, category):
     with pytest.raises(CaseError) as refusal:
         guard(Catalog({"geometry": ("fixed",)}), answer)
     assert refusal.value.category == category
+
+
+def test_a_case_is_decoded_once_unless_it_changes_after_its_survey(inline, source, tmp_path, monkeypatch):
+    for name in "ab":
+        add_case(source, name)
+    reads, real, run = [], ImageFile.read, Batch.run
+    monkeypatch.setattr(ImageFile, "read", lambda self, *args: reads.append(self.path.name) or real(self, *args))
+    monkeypatch.setattr(preparing, "_SMALLEST_STASH", 1)
+    monkeypatch.setattr(stash, "_SECONDS_A_VOXEL", 0)
+    monkeypatch.setattr(Batch, "run", lambda *args: add_case(source, "b", seed=3) and run(*args))
+    cohort = prepare(source, tmp_path / "stashed", task="abdomen")
+    assert sorted(reads) == ["a.nii.gz", "b.nii.gz", "b.nii.gz"]
+    monkeypatch.undo()
+    assert [o.columns["replay"] for o in jobs.replay(cohort.path, tmp_path / "again").outcomes] == ["identical"] * 2

@@ -1,5 +1,6 @@
 """`prepare`, as the flow sees it."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from .execute import execute
 from .inputs import Inputs
 from .plan import Plan, peak_bytes, resolve, uncropped
 from .recipe import Recipe
+from .stash import Stash, put, take
 from .verify import verify
 
 
@@ -27,6 +29,7 @@ class Prepare:
     wish: Wish = Wish()  # noqa: RUF009
     recipe: Recipe | None = None
     """None while the cohort is being surveyed."""
+    stash: Stash | None = None
 
     @property
     def identity(self) -> Any:
@@ -56,8 +59,15 @@ class Prepare:
         scan, hardware = chosen(case, choice), self.hardware
         peak, is_spilled = self.peak(scan, self.recipe.spacing if self.recipe else None)
         hardware.admit(peak, scan.subject)
+        slot = self.stash and not is_spilled and self.stash.slot(case.name, choice["series"], self.files(case, choice))
+        if slot and self.recipe and (inputs := take(slot, scan, hardware.device, digests)):
+            return inputs
+        start = time.perf_counter()
         with spilling(SITE.get().scratch() if is_spilled else None):
-            return Inputs.load(scan, self.structures, hardware.device, digests, hardware.threads)
+            inputs = Inputs.load(scan, self.structures, hardware.device, digests, hardware.threads)
+        if slot and not self.recipe:
+            put(slot, inputs, digests, time.perf_counter() - start)
+        return inputs
 
     def resolve(self, inputs: Inputs) -> Plan:
         assert self.recipe is not None

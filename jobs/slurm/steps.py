@@ -86,6 +86,10 @@ class _Step(Batch):
         self._step, self._chain = step, Chain(self.workspace.root)
         self.started = self._chain.facts["submitted"]
 
+    @property
+    def spare_bytes(self) -> int:
+        return 0
+
     def _find(self, source: Path) -> Dataset:
         """Every step sees the cases that the first one found."""
         path = self._chain.folder / f"found-{digest(os.path.abspath(source))}"

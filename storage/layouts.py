@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,10 @@ from .tables import read_table
 IMAGE_WORDS = {"ct", "image", "images", "imaging", "img", "scan", "scans", "volume", "volumes", "vol"}
 MASK_WORDS = {"label", "labels", "mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt"}
 _ROLE_FOLDER = re.compile(rf"({'|'.join(IMAGE_WORDS | MASK_WORDS)})[ _-]?({'|'.join(SPLITS)})?")
+_NOT_STRUCTURES = {*IMAGE_WORDS, *SPLITS, "pet", "mr", "mri", "dose", "phase", "arterial", "venous", "delayed"}
+_DERIVED = re.compile(r"(distance|instances)_\d+|.+_mended")
+OVERLAP = re.compile(r"overlap_\d+")
+"""With `_DERIVED`, the folders of an export that add no structure to its label maps."""
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 _USE_MANIFEST = "Rename the files so that they pair up, or list them in a CSV manifest."
 
@@ -59,9 +63,73 @@ def role_of(folder: str) -> tuple[str, Split | None]:
     return "", None
 
 
+def without(name: str, part: str) -> str | None:
+    """What is left of a name that starts or ends with the words of `part`."""
+    pattern = r"[\W_]*".join(map(re.escape, words_of(part)))
+    match = pattern and re.fullmatch(rf"{pattern}(?!\d)[\W_]*(.*)|(.*?)[\W_]+{pattern}", name, re.IGNORECASE)
+    return (match[1] or match[2] or "") if match else None
+
+
+def is_derived(file: Path) -> bool:
+    return bool(_DERIVED.fullmatch(file.parent.name))
+
+
+def across_folders(
+    root: Path, files: Iterable[Path], is_known: Callable[[str], object]
+) -> Iterator[dict[str, list[Path]]]:
+    """Where sibling folders each hold a file for every case, as liver/a.nii and tumor/a.nii do: each case's files.
+
+    A folder counts if its name `is_known`, or if most of its cases are also in such a folder.
+    """
+    homes: dict[Path, dict[Path, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    for file in sorted(files):
+        if (folder := file.parent) != root and _key(_stem(file)):
+            is_nested = folder.parent != root and role_of(folder.parent.name)[0] == "mask"
+            homes[folder.parents[is_nested]][folder].append(file)
+    for folders in homes.values():
+        if known := [folder for folder in folders if is_known(folder.name)]:
+            others = [f for f in folders if not is_known(f.name) and _NOT_STRUCTURES.isdisjoint(words_of(f.name))]
+            ways = (_rows(folders, known, others, name_of) for name_of in (_stem, _bare_stem))
+            rows = max(ways, key=_pairs_in)
+            if _pairs_in(rows):
+                yield rows
+
+
+def _bare_stem(file: Path) -> str:
+    """Of liver/p1_liver_mask.nii, p1."""
+    name = _stem(file)
+    for part in (*(word for word in words_of(name) if word in IMAGE_WORDS | MASK_WORDS), file.parent.name):
+        name = without(name, part) or name
+    return name
+
+
+def _rows(
+    folders: dict[Path, list[Path]], known: list[Path], others: list[Path], name_of: Callable[[Path], str]
+) -> dict[str, list[Path]]:
+    names = {name_of(file) for folder in known for file in folders[folder]}
+    alike = [f for f in others if 2 * sum(name_of(file) in names for file in folders[f]) > len(folders[f])]
+    rows = defaultdict(list)
+    for file in (file for folder in known + alike for file in folders[folder]):
+        rows[name_of(file)].append(file)
+    return rows
+
+
+def _pairs_in(rows: dict[str, list[Path]]) -> int:
+    """How many files join a case from another folder. 0 if a folder has two files of one case."""
+    is_clear = all(len({file.parent for file in row}) == len(row) for row in rows.values())
+    return is_clear * sum(len(row) - 1 for row in rows.values())
+
+
 class _Arrangement:
     def __init__(self, root: Path, files: Sequence[Path]) -> None:
         self.root = root
+        # For a file in an image or mask folder, its case's files in the folders of single structures.
+        self.beside: dict[Path, list[Path]] = {}
+        for rows in across_folders(root, files, lambda folder: role_of(folder)[0]):
+            for row in rows.values():
+                parts = [file for file in row if not role_of(file.parent.name)[0]]
+                self.beside |= {file: parts for file in row if parts and file not in parts}
+        files = list({*files}.difference(*self.beside.values()))
         self.classes: dict[int, str] = {}
         # A home is a folder together with its image and mask folders of one split.
         self.homes: dict[tuple[Path, Split | None], list[Path]] = defaultdict(list)
@@ -92,7 +160,7 @@ class _Arrangement:
         numbered = any(
             re.search(r"\d{3}|^\d", _stem(f)) or IMAGE_WORDS & {*words_of(_stem(f))} for f in {*images} - {*plain}
         )
-        if len(plain) == 1 and not numbered:
+        if len(plain) == 1 and not numbered and self.beside.keys().isdisjoint(files):
             yield self._case(home.name, plain[0], [file for file in files if file != plain[0]]), plain[0]
             return
         named, notes = self._channels(home, images)
@@ -109,7 +177,7 @@ class _Arrangement:
             rest = key[len(prefix) :] if _stem(mask) not in owners else ()
             if rest and (rest[0].isdigit() or not prefix[-1].isdigit()):
                 matches, rest = [], ()
-            if not matches and len(named) == 1 and not any(word.isdigit() for word in key):
+            if not matches and len(named) == 1 and mask not in self.beside and not any(word.isdigit() for word in key):
                 matches, rest = list(named), key if len(masks) > 1 else ()
             if not matches:
                 problem = CaseError(self._subject(mask), "this mask has no image", f"Add it. {_USE_MANIFEST}")
@@ -118,8 +186,15 @@ class _Arrangement:
                 paired[image].append(mask)
             structures[mask] = "_".join(rest)
         for image, name in named.items():
-            case = self._case(name, image, paired[image], structures)
-            lacking = ("no mask was found for this image",) if masks and not paired[image] else ()
+            beside = self.beside.get(image, [])
+            parts = (
+                [] if paired[image] else [f for f in beside if not (is_derived(f) or OVERLAP.fullmatch(f.parent.name))]
+            )
+            structures |= {file: file.parent.name for file in parts}
+            case = self._case(name, image, paired[image] or parts, structures)
+            lacking = ("no mask was found for this image",) if masks and not (paired[image] or parts) else ()
+            if unused := ", ".join(f"{file.parent.name}/" for file in beside if file not in parts):
+                lacking += (f"its files in {unused} were left out{' in favour of its label map' * (not parts)}",)
             yield replace(case, notes=case.notes + lacking + notes.get(name, ())), image
 
     def _case(self, name: str, image: Path, masks: list[Path], names: dict[Path, str] | None = None) -> Case:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from .discovery import with_loose_masks
 from .errors import CaseError
 from .files import Digests
 from .grid import Grid
-from .layouts import IMAGE_WORDS, MASK_WORDS, role_of, split_of, words_of
+from .layouts import IMAGE_WORDS, MASK_WORDS, OVERLAP, across_folders, is_derived, role_of, split_of, without, words_of
 from .walking import walk
 
 Knows = Callable[[str], object]
@@ -45,8 +45,10 @@ def with_mask_sets(source: Path, dataset: Dataset, knows: Knows, wants_scans: bo
     """Regroup what discovery found at `source` around its masks. With `wants_scans`, scans that have none stay."""
     root = source if source.is_dir() else source.parent
     files = [Path(file) for file in walk(root, []) if volume_stem(Path(file).name)] if source.is_dir() else []
-    sets = list(_named_sets(root, files, knows))
-    taken, unlabelled = {file for case in sets for file in case.files}, 0
+    filed = list(_filed_sets(root, files, knows, dataset.classes))
+    taken, unlabelled = {file for _, row in filed for file in row}, 0
+    sets = [case for case, _ in filed] + list(_named_sets(root, [f for f in files if f not in taken], knows))
+    taken.update(file for case in sets for file in case.files)
     studies = [case for case in dataset.cases if _is_study(case)]
     cases = [_around_masks(root, case, knows) for case in _on_studies(studies, sets, taken)]
     for case in dataset.cases:
@@ -117,11 +119,37 @@ def _is_structure(name: str, knows: Knows) -> bool:
     return bool(knows(name)) and not (re.search(r"\d", name) and knows(re.sub(r"\d", "", name)))
 
 
-def _without(name: str, part: str) -> str | None:
-    """What is left of a name that starts or ends with the words of `part`."""
-    pattern = r"[\W_]*".join(map(re.escape, words_of(part)))
-    match = pattern and re.fullmatch(rf"{pattern}(?!\d)[\W_]*(.*)|(.*?)[\W_]+{pattern}", name, re.IGNORECASE)
-    return (match[1] or match[2] or "") if match else None
+def _filed_sets(
+    root: Path, files: Sequence[Path], knows: Knows, classes: Mapping[int, str]
+) -> Iterator[tuple[Case, list[Path]]]:
+    """A case for each file name in folders named like liver/ and tumor/, with all of its files, used or not."""
+
+    def is_known(folder: str) -> bool:
+        return bool(role_of(folder)[0]) or _is_structure(folder, knows)
+
+    mapped = {knows(name) for name in classes.values()} - {None}
+    for rows in across_folders(root, (file for file in files if not _is_structure(_stem(file), knows)), is_known):
+        folders = {file.parent.name for row in rows.values() for file in row}
+        has_all = bool(mapped) and mapped <= set(map(knows, folders))
+        for name, row in rows.items():
+            if any(knows(file.parent.name) or OVERLAP.fullmatch(file.parent.name) for file in row):
+                left = _repeats(row, knows, has_all)
+                case = _case(root, name, {file: _content(file.parent.name) for file in row if file not in left}, knows)
+                note = f"its files in {', '.join(f'{file.parent.name}/' for file in left)} were left out, as repeats"
+                yield replace(case, notes=(note,) * bool(left)), row
+
+
+def _repeats(row: list[Path], knows: Knows, has_all: bool) -> list[Path]:
+    """What an export makes from a case's masks. With `has_all`, each class of its label maps has a folder too."""
+    folders = {file.parent.name for file in row}
+    made = {"labels"} if has_all and any(map(knows, folders)) else set()
+    made |= {"lesions"} if "tumor" in folders else set()
+    return [file for file in row if file.parent.name in made or is_derived(file)]
+
+
+def _content(folder: str) -> str:
+    """What a folder's files hold, as a file's own name would say it."""
+    return "labels" if OVERLAP.fullmatch(folder) else role_of(folder)[0] or folder
 
 
 def _named_sets(root: Path, files: Sequence[Path], knows: Knows) -> Iterator[Case]:
@@ -129,7 +157,7 @@ def _named_sets(root: Path, files: Sequence[Path], knows: Knows) -> Iterator[Cas
     homes: dict[Path, dict[Path, str]] = defaultdict(dict)
     for file in files:
         home, name = _home(root, file), _stem(file)
-        rest = None if _is_structure(name, knows) or name.casefold() in IMAGE_WORDS else _without(name, home.name)
+        rest = None if _is_structure(name, knows) or name.casefold() in IMAGE_WORDS else without(name, home.name)
         homes[home][file] = name if rest is None or rest[:1].isdigit() else rest
     for home, names in homes.items():
         splits = {file: list(_splits(name)) for file, name in names.items()}
@@ -169,7 +197,7 @@ def _case(root: Path, name: str, named: dict[Path, str], knows: Knows) -> Case:
     if len(scans) > 1:
         cause = f"it is one of several scans beside the same masks ({', '.join(image.name for image in images)})"
         return Case(name, tuple(scans), split, CaseError(scans[0].subject, cause, "Keep the one that was segmented."))
-    return Case(name, tuple(scans) or (MaskSet(max(wanted, key=_extent), tuple(masks)),), split)
+    return Case(name, tuple(scans) or (MaskSet(max(wanted or masks, key=_extent), tuple(masks)),), split)
 
 
 def _extent(mask: MaskFile) -> tuple[int, bool]:

@@ -80,6 +80,21 @@ def found(source):
             "train/img/img01.nii train/label/label01.nii test/img/img61.nii",
             {"img01": "train train/img/img01.nii train/label/label01.nii", "img61": "test test/img/img61.nii"},
         ),
+        (
+            "images/a.nii images/b.nii liver/a.nii liver/b.nii masks/tumor/b_tumor.nii",
+            {
+                "a": "train images/a.nii liver/a.nii=liver",
+                "b": "train images/b.nii liver/b.nii=liver masks/tumor/b_tumor.nii=tumor",
+            },
+        ),
+        (
+            "images/a.nii labels/a.nii overlap_1/a.nii distance_2/a.nii instances_2/a.nii labels/b.nii liver/b.nii",
+            {"a": "train images/a.nii labels/a.nii", "b": "this mask has no image"},
+        ),
+        (
+            "ct/a.nii pet/a.nii more/b.nii",
+            {"ct_a": "train ct/a.nii", "pet_a": "train pet/a.nii", "b": "train more/b.nii"},
+        ),
         ("a/x.nii b/X.nii", {"a_x": "train a/x.nii", "b_X": "train b/X.nii"}),
         ("c/ct.nii c/seg.nii c/mask.nii", {"c": "it has more than one label map (c/mask.nii, c/seg.nii)"}),
     ],

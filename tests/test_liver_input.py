@@ -57,6 +57,44 @@ def test_cases_in_one_folder(source, out):
     assert_is_the_phantom(cohort["c11"].records["execution"])
 
 
+@pytest.mark.parametrize("path", ["{structure}/{case}", "masks/{structure}/{case}_{structure}_mask"])
+def test_a_folder_for_each_structure(source, out, path):
+    masks = phantom() | {"spleen": phantom()["liver"]}
+    for case in ("p1", "p11"):
+        write(source, {path.format(case=case, structure=name): mask for name, mask in masks.items()})
+    save(source / "images" / "p1.nii.gz", livers.scan(masks), AFFINE)
+    cohort = liver(source, out)
+    assert [o.case for o in cohort.outcomes] == ["p1", "p11"]
+    assert [case.store.has_image for case in cohort] == [True, False]
+    for case in cohort:
+        assert_is_the_phantom(case.records["execution"])
+
+
+def test_case_folders_may_be_named_like_structures(source, out):
+    for name in ("hcc", "metastasis"):
+        write(source / name, phantom())
+    assert [o.case for o in liver(source, out, review=False).outcomes] == ["hcc", "metastasis"]
+
+
+def test_an_export_measures_as_its_source_did(source, out, tmp_path):
+    masks = phantom()
+    masks["portal"][55:, 6:9, 5:8] = True  # out of the liver, which a label map cannot show
+    write(source / "liver_1", masks)
+    write(source / "b", {name: masks[name] for name in ("liver", "tumor", "portal")})
+    save(source / "liver_1" / "ct.nii.gz", livers.scan(masks), AFFINE)
+    liver(source, out, review=False)
+    export(out, tmp_path / "nifti", progress=False)
+    again = liver(tmp_path / "nifti", tmp_path / "again", review=False)
+    assert [(o.case, o.reason) for o in again.outcomes] == [("b", ""), ("liver_1", "")]
+    assert again["liver_1"].store.has_image
+    for case in liver(source, out, review=False):
+        assert again[case.name].records["execution"]["measurements"] == case.records["execution"]["measurements"]
+    for name in ("lesions.csv", "bridges.csv"):
+        assert table(tmp_path / "again" / name) == table(out / name) != []
+    prepared = prepare(tmp_path / "nifti", tmp_path / "prepared", spacing="native")
+    assert ([o.case for o in prepared.outcomes], [case.name for case in prepared]) == (["b", "liver_1"], ["liver_1"])
+
+
 def test_names_of_ones_own(source, out):
     masks = phantom()
     write(source / "a", {"GTV 1" if n == "tumor" else n: m for n, m in masks.items()} | {"liver2": masks["portal"]})
@@ -91,10 +129,12 @@ def test_a_prepared_cohort_keeps_overlapping_structures_whole(source, tmp_path, 
     masks["vessel"][31, 22, :] = True
     write(source / "a", masks)
     save(source / "a" / "ct.nii.gz", livers.scan(masks), AFFINE)
-    prepare(source, tmp_path / "prepared", spacing="native")
-    record = measured(tmp_path / "prepared", out)[1]
-    assert_is_the_phantom(record)
-    assert record["lesions"][0]["vessel_contact"] == "contact"
+    prepare(source, tmp_path / "prepared", spacing="native", intensity="hu")
+    export(tmp_path / "prepared", tmp_path / "nifti", progress=False)
+    for name in ("prepared", "nifti"):
+        record = measured(tmp_path / name, out / name)[1]
+        assert_is_the_phantom(record)
+        assert record["lesions"][0]["vessel_contact"] == "contact"
 
 
 def test_masks_in_any_axis_order_or_cropped(source, out):

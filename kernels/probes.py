@@ -49,6 +49,21 @@ def _span(centre: Any, reach: Any, start: Any, stop: Any) -> range:
     return range(max(np.int64(centre - reach), start), min(np.int64(centre + reach) + 1, stop))
 
 
+def _runs_near(offsets: Array, edges: Array, row: Any, centre: Any, reach: Any) -> range:
+    """The runs of a row that may be within `reach` voxels of a position. A row of speckle has many more."""
+    first, stop = np.int64(offsets[row]), np.int64(offsets[row + 1])
+    low, high, above = np.int64(centre - reach), np.int64(centre + reach) + 1, stop
+    while first < above:
+        middle = (first + above) >> 1
+        if edges[2 * middle + 1] < low:
+            first = middle + 1
+        else:
+            above = middle
+    while above < stop and edges[2 * above] <= high:
+        above += 1
+    return range(first, above)
+
+
 @kernel
 def _sum_balls(
     crew: Crew, offsets: Array, edges: Array, owners: Array, shape: Any, mm: Any, balls: Array, whose: Array, out: Array
@@ -59,7 +74,9 @@ def _sum_balls(
             for y in _span(cy, radius / mm[1], 0, shape[1]):
                 k, j, row = z - np.int64(cz), y - np.int64(cy), z * shape[1] + y
                 left = radius * radius - _square(np.float32(k) * mm[0]) - _square(np.float32(j) * mm[1])
-                for run in range(offsets[row], offsets[row + 1] if left >= np.float32(0) else 0):
+                if left < np.float32(0):
+                    continue
+                for run in _runs_near(offsets, edges, row, cx, radius / mm[2]):
                     if owners[run] == whose[n]:
                         count = first = second = 0
                         for x in _span(cx, radius / mm[2], edges[2 * run], edges[2 * run + 1]):
@@ -101,7 +118,9 @@ def _search_balls(
         for z in _span(cz, reach / mm[0] + slack, 0, shape[0]):
             for y in _span(cy, reach / mm[1] + slack, 0, shape[1]):
                 across, row = _apart(z, cz, slack, mm[0]) + _apart(y, cy, slack, mm[1]), z * shape[1] + y
-                for run in range(offsets[row], offsets[row + 1] if across < best else 0):
+                if across >= best:
+                    continue
+                for run in _runs_near(offsets, edges, row, cx, reach / mm[2] + slack):
                     if owners[run] == wanted if wanted > 0 else owners[run] != -wanted:
                         x = min(max(np.int64(cx + np.float32(0.5)), edges[2 * run]), edges[2 * run + 1] - 1)
                         distance = across + _apart(x, cx, slack, mm[2])

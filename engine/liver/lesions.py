@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 from ...kernels.bits import Bits
 from ...kernels.components import Components
-from ...kernels.device import device_of, to_host
+from ...kernels.device import to_host
 from ...kernels.distance import distances
 from ...kernels.teams import Array
 from ...storage.grid import Box, Grid, corner
@@ -18,6 +18,7 @@ from ..geometry import union
 _PERPENDICULAR = 1e-5
 """Axes whose cosine is below this make a distance transform exact to a micron in 100 mm."""
 _PASSES = 4
+_STRIDES = (16_381, 509, 17, 1)
 _FEW_POINTS = 500
 _ROWS_AT_ONCE = 512
 _NEIGHBOURS = np.array([(z, y, 1) for z, y in product((-1, 0, 1), repeat=2)])
@@ -73,15 +74,25 @@ class Lesions:
 
     def _sheared_distances(self, vessel: Bits) -> Array:
         labels = to_host(self.runs.labels())
-        voxels, tree = np.argwhere(labels), KDTree(self.grid.world(vessel.voxels()))
-        field = np.zeros(labels.shape, np.float32)
-        field[labels > 0] = tree.query(self.grid.world(voxels + corner(self.box)))[0]
-        return self.runs.least(device_of(self.runs.edges).xp.asarray(field), np.zeros(3, int))
+        voxels, tree = np.argwhere(labels), KDTree(self.grid.world(vessel.voxels()), balanced_tree=False)
+        owners = labels[tuple(voxels.T)]
+        order = np.argsort(owners, kind="stable")
+        lesions = _by_owner(self.grid.world(voxels[order] + corner(self.box)), owners[order], len(self.sizes))
+        return np.array([_least_distance(points, tree) for points in lesions])
 
     def touch(self, vessel: Bits) -> Array:
         """Whether each lesion has a voxel in a mask, or at least a corner against it."""
         apart = ~vessel.dilate(_NEIGHBOURS).crop(self.box)
         return self.runs.least(apart.unpack().view(np.uint8), np.zeros(3, int)) == 0
+
+
+def _least_distance(points: Array, tree: KDTree) -> float:
+    """An unbounded search is slow far from the tree's points, so ever denser samples each bound the next."""
+    least = np.inf
+    for stride in _STRIDES:
+        if least > 0:
+            least = min(least, float(np.min(tree.query(points[::stride], distance_upper_bound=least)[0])))
+    return least
 
 
 def _bulging(ends: Array, owners: Array, way: int) -> tuple[Array, Array]:

@@ -46,7 +46,7 @@ def once_loaded(copies, folder):
     masks = {name: np.tile(mask[:, box[1], box[2]], (copies, 1, 1)) for name, mask in masks.items()}
     box, attach = (slice(0, len(scan)), *box[1:]), partial(Store(folder).attach, digests={})
     lesions = connected_components(masks["tumor"], 6)[0].astype(np.uint8)
-    slices = call(lambda: list(attach_slices(attach, scan, grid, box, masks, lesions)))
+    slices = call(lambda: list(attach_slices(attach, scan[box[0]], grid, box, masks, lesions)))
     meshes = call(lambda: list(attach_meshes(attach, grid.crop(box), masks, [])))
     work = f"Meshes of four structures as STL, glTF and a scene, {grid.describe()}"
     if copies > 1:

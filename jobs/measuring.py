@@ -10,7 +10,6 @@ from typing import Any
 from ..engine.flow import Flow, Recovery
 from ..engine.liver.kind import Liver, lacks_masks
 from ..engine.liver.options import Labels, Options, label_table
-from ..engine.liver.plan import peak_bytes
 from ..engine.liver.structures import VESSELS, mended
 from ..engine.policies import POLICIES
 from ..engine.segmenting.choosing import choose, settled
@@ -79,11 +78,12 @@ def liver(
         if chosen and any(map(lacks_masks, dataset.cases)):
             batch.display.once(f"Getting the weights of {chosen.name} ready.")
             model = Model.fetched(chosen)
-        flow = Flow(Liver(options, dataset.classes, resources.hardware, model), POLICIES["auto"], _NO_OTHER_SERIES)
+        kind = Liver(options, dataset.classes, resources.hardware, model)
+        flow = Flow(kind, POLICIES["auto"], _NO_OTHER_SERIES)
         for name in _TABLES:  # an interrupted run must not leave an earlier one's rows
             (batch.workspace.root / name).unlink(missing_ok=True)
         batch.enrol(dataset.cases)
-        batch.run("Measuring", flow, dataset.cases, {case.name: _peak(case, model) for case in dataset.cases})
+        batch.run("Measuring", flow, dataset.cases, {case.name: _peak(case, kind) for case in dataset.cases})
         cohort = batch.finish()
         write_tables(cohort)
         return cohort
@@ -123,9 +123,9 @@ def _discover(batch: Batch, source: Path, options: Options, wants_scans: bool) -
     return dataset
 
 
-def _peak(case: Case, model: Model | None) -> int:
-    peaks = [MODEL_BYTES if model and lacks_masks(case) else 0]
+def _peak(case: Case, kind: Liver) -> int:
+    peaks = [MODEL_BYTES if kind.model and lacks_masks(case) else 0]
     for scan in (scan for scan in case.scans if scan.masks):
         with suppress(CaseError, OSError):
-            peaks.append(peak_bytes(scan.header()[0]))
+            peaks.append(kind.peak(scan)[0])
     return max(peaks)

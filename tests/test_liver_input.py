@@ -7,7 +7,10 @@ import livers
 import nibabel as nib
 import numpy as np
 import pytest
+from ctprep.engine.liver import plan
+from ctprep.engine.liver.kind import Liver
 from ctprep.jobs import UsageError, export, replay, verify
+from ctprep.storage import shards, spill
 from dicoms import series, uid
 from dicoms import write as write_dicom
 from helpers import ctprep, prepare, save, table
@@ -154,20 +157,54 @@ def dicom_masks(depth=12):
     return masks
 
 
-@pytest.mark.parametrize("gaps", [(2.5,) * 11, (2.5, 2.5, 2.5, 2.5, 5, 2.5, 2.5, 2.5, 2.5, 2.5, 2.5)])
-def test_dicom_with_seg(source, out, gaps):
+def write_with_seg(folder, gaps):
     slices, code = series(gaps), Code("85756007", "SCT", "Tissue")
     names = enumerate(("Liver", "Mass", "Portal vein"), 1)
     described = [highdicom.seg.SegmentDescription(n, name, code, code, "MANUAL") for n, name in names]
     for d in slices:
         d.ReferringPhysicianName = ""
     seg = highdicom.seg.Segmentation(slices, dicom_masks(), "BINARY", described, uid(), 300, uid(), 1, *"abcd")
-    write_dicom(source, [*slices, seg])
+    write_dicom(folder, [*slices, seg])
+
+
+@pytest.mark.parametrize("gaps", [(2.5,) * 11, (2.5, 2.5, 2.5, 2.5, 5, 2.5, 2.5, 2.5, 2.5, 2.5, 2.5)])
+def test_dicom_with_seg(source, out, gaps):
+    write_with_seg(source, gaps)
     case, record = measured(source, out)
     (lesion,) = record["lesions"]
     assert lesion["volume_ml"] == pytest.approx(16 * 1.25 * 0.75 * sum(gaps[3:6]) / 1000)
     assert lesion["portal_distance_mm"] == pytest.approx(11 * 0.75)
     assert case.store.has_image
+
+
+def test_a_spilled_case_has_the_same_bytes(source, tmp_path, monkeypatch):
+    masks = {name: np.pad(mask, ((0, 0), (0, 0), (30, 20))) for name, mask in phantom().items()}
+    image = np.pad(livers.scan(phantom()), ((0, 0), (0, 0), (30, 20)), constant_values=-1000)
+    write(source / "bare", masks)
+    write(source / "sagittal", {"labels": as_map(masks)}, AFFINE[[2, 0, 1, 3]])
+    save(source / "sagittal" / "ct.nii.gz", image, AFFINE[[2, 0, 1, 3]])
+    write_with_seg(source / "uneven", (2.5,) * 4 + (5,) + (2.5,) * 6)
+    monkeypatch.setattr(shards, "SHARD_VOXELS", 20_000)
+    held = liver(source, tmp_path / "held", labels=LABELS)
+    monkeypatch.setattr(spill, "SLAB_VOXELS", 7_000)
+    monkeypatch.setattr(Liver, "peak", lambda *_: (4 * 10**8, True))
+    spilled = liver(source, tmp_path / "spilled", labels=LABELS)
+    assert [o.reason for o in (*held.outcomes, *spilled.outcomes)] == [""] * 6
+    assert_is_the_phantom(spilled["sagittal"].records["execution"])
+    for first, second in zip(held, spilled, strict=True):
+        for key in ("measurements", "lesions", "links", "key_slices"):
+            assert first.records["execution"][key] == second.records["execution"][key]
+        assert [f.read_bytes() for f in first.store.files] == [f.read_bytes() for f in second.store.files]
+
+
+def test_a_spilled_case_needs_room_only_for_its_masks(source, out, monkeypatch):
+    monkeypatch.setattr(plan, "SLAB_VOXELS", 10_000)
+    masks = {name: np.pad(mask, ((0, 0), (0, 0), (0, 1500))) for name, mask in phantom().items()}
+    write(source / "small", masks)
+    write(source / "large", masks | {"liver": np.ones_like(masks["liver"])})
+    cohort = liver(source, out, memory_limit=315 * 10**6, review=False)
+    assert_is_the_phantom(cohort["small"].records["execution"])
+    assert [(o.case, "the limit is 315 MB" in o.reason) for o in cohort.quarantined] == [("large", True)]
 
 
 def test_masks_beside_dicom_join_it_and_its_folder_stays_private(source, out):

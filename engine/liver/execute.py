@@ -8,6 +8,7 @@ from ...kernels.device import Device, to_host
 from ...kernels.teams import Array
 from ...storage.files import Digests
 from ...storage.grid import Box, shape_of, within
+from ...storage.shards import write_shard
 from ...storage.store import MAIN_LAYER, NO_IMAGE, Store
 from ...storage.volume import Volume
 from ..flow import Execution
@@ -29,15 +30,17 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     result = analyse(on_device, grid, plan.bridged, plan.min_lesion_voxels)
 
     def write(layer: str, part: Array, box: Box, classes: dict[int, str]) -> None:
-        array = np.zeros(plan.target.shape, part.dtype)
-        array[box] = part
-        store.write_layer(layer, Volume(array, plan.target), classes, digests, threads)
+        layout = store.declare_layer(layer, plan.target, part.dtype, classes)
+        for slab in layout.slabs:
+            digests.update(write_shard(store.array_path(layer), layout, slab, _placed(part, box, slab), threads))
 
-    if inputs.image is None:
-        image = Volume(np.zeros(plan.target.shape, np.uint8), plan.target)
-    else:
-        image = Volume(inputs.image, plan.source).reorient()
-    store.write_image(image, {"intensity": "hu" if plan.has_image else NO_IMAGE, "knots": None}, digests, threads)
+    image = Volume(
+        np.broadcast_to(np.uint8(0), plan.source.shape) if inputs.image is None else inputs.image, plan.source
+    )
+    details = {"intensity": "hu" if plan.has_image else NO_IMAGE, "knots": None}
+    layout = store.declare_image(plan.target, image.array.dtype, details)
+    for slab in layout.slabs:
+        digests.update(write_shard(store.array_path(), layout, slab, image.turned(slab), threads))
     write(MAIN_LAYER, _combined(originals), plan.box, {VALUES[name]: name for name in plan.structures})
     for name, mask in result.masks.items():
         write(name, to_host(mask).view(np.uint8), plan.box, {})
@@ -48,8 +51,8 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     record = {"measurements": result.summary, "lesions": result.lesion_rows, "links": result.link_rows}
     notes = list(inputs.notes)
     if plan.review:
-        attach, scan = partial(store.attach, digests=digests), image.array if plan.has_image else None
-        record["key_slices"] = list(attach_slices(attach, scan, plan.target, plan.box, originals, numbers))
+        attach, planes = partial(store.attach, digests=digests), image.turned(plan.planes) if plan.has_image else None
+        record["key_slices"] = list(attach_slices(attach, planes, plan.target, plan.box, originals, numbers))
         record["meshes"] = list(attach_meshes(attach, grid, _meshed(plan, originals, result), result.lesion_rows))
         notes += (f"{name} is too rough to be meshed" for name in plan.structures if name not in plan.meshed)
     columns = {
@@ -61,6 +64,14 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     signature = {key: value for key, value in result.summary.items() if isinstance(value, int)}
     record["device"] = "cuda" if device.is_gpu else "cpu"
     return Execution(record, columns, tuple(notes), digests, signature)
+
+
+def _placed(part: Array, box: Box, slab: Box) -> Array:
+    """A slab of whole planes, of a layer that is `part` in `box` and zero elsewhere."""
+    out, offset = np.zeros(shape_of(slab), part.dtype), box[0].start - slab[0].start
+    planes = part[max(-offset, 0) : max(len(out) - offset, 0)]
+    out[max(offset, 0) :][: len(planes), box[1], box[2]] = planes
+    return out
 
 
 def _meshed(plan: Plan, originals: dict[str, Array], result: Analysis) -> dict[str, Array]:

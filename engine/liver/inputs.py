@@ -1,14 +1,12 @@
 """A case's masks in memory: named, checked, on one grid, and cropped to the box that they share."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from ...kernels import measure_labels
-from ...kernels.regions import Regions
 from ...kernels.teams import Array
 from ...storage.cases import Mask, MaskVolume, Scan
 from ...storage.errors import CaseError
@@ -16,6 +14,7 @@ from ...storage.files import Digests
 from ...storage.grid import Box, Grid, corner, shape_of, whole, widened, within
 from ...storage.mask_sets import MaskSet
 from ...storage.prepared import StoredScan
+from ...storage.spill import allocate, discard, slabs
 from ...storage.volume import Volume
 from ..geometry import union
 from ..hardware import Hardware
@@ -31,6 +30,8 @@ _LISTED = 5
 _KNOWN = f"The structures are {', '.join(VALUES)}"
 
 Part = tuple[Box, Array]
+Admit = Callable[[Box], None]
+"""Called with the box that the masks span, each time it grows and before it is held."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,14 @@ class Inputs:
     grid: Grid
     """Evenly spaced, in the source's axis order."""
     image: Array | None
+    """Or a `Spill` in its place."""
     box: Box
     masks: dict[str, Array]
     """Booleans for the box. A structure that was not supplied is absent; one that was may be empty."""
     notes: list[str]
     segmenter: str = ""
     """The name of the model that made the masks, if one did."""
+    is_spilled: bool = False
 
 
 def used_masks(scan: Scan, options: Options) -> list[Mask]:
@@ -53,13 +56,19 @@ def used_masks(scan: Scan, options: Options) -> list[Mask]:
 
 
 def load(
-    scan: Scan, options: Options, classes: Mapping[int, str], model: Model | None, digests: Digests, hardware: Hardware
+    scan: Scan,
+    options: Options,
+    classes: Mapping[int, str],
+    model: Model | None,
+    digests: Digests,
+    hardware: Hardware,
+    admit: Admit,
 ) -> Inputs:
     """`classes` are the data set's names for the values of its label maps. `model` is for a scan without masks."""
     (grid, told), model = scan.header(), None if scan.masks else model
     parts, notes, image = {}, list(dict.fromkeys(told)), None
     if not model:
-        reader = _Reader(scan, grid, options, classes, notes)
+        reader = _Reader(scan, grid, options, classes, notes, admit)
         reader.check_names()
         for mask in used_masks(scan, options):
             for volume in mask.read(grid, digests):
@@ -72,13 +81,14 @@ def load(
     if grid.slices is not None:
         grid, picks = _evened(grid)
         parts = {name: [_picked(part, picks) for part in found] for name, found in parts.items()}
-        image = None if image is None else image[picks]
+        image = None if image is None else _repeated(image, picks)
         notes.append(f"its slices are uneven: measured on {grid.describe()}, each slice a copy of the nearest")
     if model and image is not None:
         parts = _segmented(model, Volume(image, grid), scan.subject, hardware)
         notes.append(f"its masks are model-labelled, by {model.segmenter.name}")
     boxes = [box for found in parts.values() for box, _ in found]
     box = widened(union(boxes or [whole((1, 1, 1))]), _MARGIN_VOXELS, grid.shape)
+    admit(box)
     masks = {name: _merged(parts[name], box) for name in VALUES if name in parts}
     return Inputs(scan.subject, grid, image, box, masks, notes, model.segmenter.name if model else "")
 
@@ -87,31 +97,38 @@ def _segmented(model: Model, image: Volume, subject: str, hardware: Hardware) ->
     """A map's liver includes its other structures, but for the portal vein, which models follow far outside it."""
     parts: dict[str, list[Part]] = defaultdict(list)
     for box, array, structures in model.segment(image, subject, hardware):
-        found = _parts_of(box, array, structures)
+        found = _parts_of(box, array, _boxes_of(array), structures)
         has_liver = any(structures[value] == "liver" for value in found)
         for value, structure in structures.items():
             for name in {structure, *["liver"] * (has_liver and structure != "portal")}:
-                parts[name] += [found[value]] if value in found else []
+                parts[name] += found.get(value, [])
     if not parts["liver"]:
         remedy = "Check that the scan shows the liver, or supply its masks."
         raise CaseError(subject, f"{model.segmenter.name} found no liver in it", remedy)
     return parts
 
 
-def _parts_of(box: Box, array: Array, wanted: Container[int]) -> dict[int, Part]:
-    regions = measure_labels(array)
-    return {value: _part(box, array, regions, value) for value in regions.present.tolist() if value in wanted}
+def _boxes_of(array: Array) -> dict[int, list[Box]]:
+    """The box around each value of a label map, in each slab that has it."""
+    boxes = defaultdict(list)
+    for slab in slabs(array):
+        regions = measure_labels(array[slab])
+        for value in regions.present.tolist():
+            boxes[value].append(within(slab, regions.box(value)))
+    return dict(sorted(boxes.items()))
 
 
-def _part(box: Box, array: Array, regions: Regions, value: int) -> Part:
-    return within(box, regions.box(value)), array[regions.box(value)] == value
+def _parts_of(box: Box, array: Array, boxes: dict[int, list[Box]], wanted: Container[int]) -> dict[int, list[Part]]:
+    return {v: [(within(box, own), array[own] == v) for own in found] for v, found in boxes.items() if v in wanted}
 
 
 class _Reader:
     """Sorts the voxels of masks and label maps by structure."""
 
-    def __init__(self, scan: Scan, grid: Grid, options: Options, classes: Mapping[int, str], notes: list[str]) -> None:
-        self.notes = notes
+    def __init__(
+        self, scan: Scan, grid: Grid, options: Options, classes: Mapping[int, str], notes: list[str], admit: Admit
+    ) -> None:
+        self.notes, self._admit = notes, admit
         self._scan, self._grid, self._options, self._classes = scan, grid, options, classes
         self._numbers = options.numbers or {n: s for n, name in classes.items() if (s := options.structure_of(name))}
         self._parts: dict[str, list[Part]] = defaultdict(list)
@@ -137,11 +154,19 @@ class _Reader:
         if mask.structure and structure not in VALUES:
             return
         box, array = self._aligned(mask)
-        regions = measure_labels(array)
-        present, part = regions.present.tolist(), partial(_part, box, array, regions)
+        boxes = _boxes_of(array)
+        present = list(boxes)
+
+        def take(values: list[int]) -> dict[int, list[Part]]:
+            if new := [within(box, own) for value in values for own in boxes[value]]:
+                self._admit(union([*new, *(held for found in self._parts.values() for held, _ in found)]))
+            parts = _parts_of(box, array, boxes, values)
+            discard(array)
+            return parts
+
         self.notes += mask.notes
         if structure and len(present) <= 1:
-            self._parts[structure] += map(part, present)
+            self._parts[structure] += (part for found in take(present).values() for part in found)
         elif structure and not (self._options.numbers and sum(len(m.structures) for m in self._scan.masks) == 1):
             cause = f"it is named as one structure but holds several values ({_list(present)})"
             remedy = "Make it binary or, if it is a map of several classes, name it labels.nii.gz and give --labels."
@@ -151,14 +176,14 @@ class _Reader:
             remedy = "Give --labels, such as liver=1,tumor=2, or name a binary mask after its structure."
             raise CaseError(mask.subject, f"nothing says which structures its values are ({_list(names)})", remedy)
         else:
-            self._add_map({value: part(value) for value in present if self._numbers.get(value) in VALUES})
+            self._add_map(take([value for value in present if self._numbers.get(value) in VALUES]))
             self._unknown += (self._classes.get(v, f"label {v}") for v in present if v not in self._numbers)
 
-    def _add_map(self, parts: dict[int, Part]) -> None:
+    def _add_map(self, parts: dict[int, list[Part]]) -> None:
         """Maps after the first hold whole copies of structures that others cover in it."""
         for value, structure in self._numbers.items():
             if structure in VALUES:
-                self._parts[structure] += [parts[value]] if value in parts else []
+                self._parts[structure] += parts.get(value, [])
             if structure == "liver" and value in parts:
                 self._liver_is_covered = not self._has_map
         self._has_map = True
@@ -184,7 +209,7 @@ class _Reader:
         return self._parts
 
 
-def _list(items: list[object] | list[str]) -> str:
+def _list(items: Sequence[object]) -> str:
     more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
     return ", ".join(map(str, items[:_LISTED])) + more
 
@@ -196,6 +221,14 @@ def _evened(grid: Grid) -> tuple[Grid, Array]:
     even, step = np.linspace(levels[0], levels[-1], max(round(np.ptp(levels) / finest), 1) + 1, retstep=True)
     picks = np.searchsorted((levels[1:] + levels[:-1]) / 2, even)
     return Grid.of((len(even), *grid.shape[1:]), grid.steps * [step, 1, 1], grid.world([0, 0, 0])[0]), picks
+
+
+def _repeated(image: Array, picks: Array) -> Array:
+    out = allocate((len(picks), *image.shape[1:]), image.dtype)
+    for n, pick in enumerate(picks.tolist()):
+        out[n : n + 1] = image[pick : pick + 1]
+    discard(image)
+    return out
 
 
 def _picked(part: Part, picks: Array) -> Part:

@@ -5,19 +5,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...storage.cases import Case
+from ...storage.cases import Case, Scan
 from ...storage.errors import CaseError
 from ...storage.files import Digests
+from ...storage.grid import Box
+from ...storage.spill import spilling
 from ...storage.store import Store
 from ..flow import Execution, Inspection
 from ..guard import Choice
-from ..hardware import Hardware
+from ..hardware import SITE, Hardware
 from ..segmenting.segmenter import Model
 from ..series import Wish, chosen, inspect_series
 from .execute import execute
 from .inputs import Inputs, load, used_masks
 from .options import Options
-from .plan import Plan, peak_bytes, predicted, resolve
+from .plan import Plan, peak_bytes, predicted, resolve, spilled_bytes
 from .verify import verify
 
 
@@ -49,10 +51,24 @@ class Liver:
         scan = chosen(case, choice)
         return [file for part in (scan, *used_masks(scan, self.options)) for file in part.files]
 
+    def peak(self, scan: Scan) -> tuple[int, bool]:
+        """The memory to read a scan, and whether it is spilled. One for the model to segment never is."""
+        grid = scan.header()[0]
+        held, spilled = peak_bytes(grid), spilled_bytes() + scan.traits.held_bytes * grid.voxels
+        return (held, False) if self.hardware.holds(held) or held <= spilled or not scan.masks else (spilled, True)
+
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
         scan = chosen(case, choice)
-        self.hardware.admit(peak_bytes(scan.header()[0]), scan.subject)
-        return load(scan, self.options, self.classes, self.model, digests, self.hardware)
+        peak, is_spilled = self.peak(scan)
+
+        def admit(box: Box) -> None:
+            if is_spilled:
+                self.hardware.admit(max(peak, spilled_bytes(box)), scan.subject)
+
+        self.hardware.admit(peak, scan.subject)
+        with spilling(SITE.get().scratch() if is_spilled else None):
+            inputs = load(scan, self.options, self.classes, self.model, digests, self.hardware, admit)
+        return replace(inputs, is_spilled=is_spilled)
 
     def resolve(self, inputs: Inputs) -> Plan:
         return resolve(self.options, inputs)
@@ -61,7 +77,12 @@ class Liver:
         if plan.predicted != predicted(inputs):
             cause = f"{inputs.segmenter} gave other masks than in the original run"
             raise CaseError("replay", cause, "Replay on the original's device, with its model.", "changed_result")
-        self.hardware.admit(peak_bytes(plan.source, plan.box, plan.faces), inputs.subject)
+        peak = peak_bytes(plan.source, plan.box, plan.faces)
+        if inputs.is_spilled:
+            peak = spilled_bytes(plan.box, plan.faces)
+            if plan.review and inputs.image is not None:  # key slices are chosen among whole planes
+                peak += inputs.image.dtype.itemsize * plan.target.crop(plan.planes).voxels
+        self.hardware.admit(peak, inputs.subject)
         return execute(plan, inputs, store, self.hardware.device, self.hardware.threads)
 
     def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:

@@ -90,7 +90,7 @@ def _least_distance(points: Array, tree: KDTree) -> float:
     """An unbounded search is slow far from the tree's points, so ever denser samples each bound the next."""
     least = np.inf
     for stride in _STRIDES:
-        if least > 0:
+        if least > 0 and stride <= len(points):
             least = min(least, float(np.min(tree.query(points[::stride], distance_upper_bound=least)[0])))
     return least
 

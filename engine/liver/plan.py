@@ -5,7 +5,8 @@ import math
 from pydantic import BaseModel, ConfigDict
 
 from ...storage.files import digest
-from ...storage.grid import Box, Grid, shape_of
+from ...storage.grid import Box, Grid, shape_of, whole
+from ...storage.spill import SLAB_VOXELS
 from ..hardware import PROCESS_BYTES
 from ..meshing import BYTES_PER_FACE, MOST_FACES, count_faces
 from .inputs import Inputs
@@ -40,11 +41,25 @@ class Plan(BaseModel):
     def box(self) -> Box:
         return tuple(slice(*ends) for ends in self.kept)
 
+    @property
+    def planes(self) -> Box:
+        """The whole slices that the box lies in."""
+        return (self.box[0], *whole(self.target.shape[1:]))
+
 
 def peak_bytes(source: Grid, box: Box | None = None, faces: int = 0) -> int:
     """A worker's memory: a float32 scan and two layers; in the box every mask; and their copies or their meshes."""
     spanned = math.prod(shape_of(box)) if box else _BOX_SHARE * source.voxels
-    return PROCESS_BYTES + 6 * source.voxels + int(max(28 * spanned, 16 * spanned + BYTES_PER_FACE * faces))
+    return PROCESS_BYTES + 6 * source.voxels + _box_bytes(spanned, faces)
+
+
+def spilled_bytes(box: Box | None = None, faces: int = 0) -> int:
+    """The same with the source on disk, and a slab of it in place of the scan and the layers."""
+    return PROCESS_BYTES + 8 * SLAB_VOXELS + _box_bytes(math.prod(shape_of(box)) if box else 0, faces)
+
+
+def _box_bytes(spanned: float, faces: int) -> int:
+    return int(max(28 * spanned, 16 * spanned + BYTES_PER_FACE * faces))
 
 
 def predicted(inputs: Inputs) -> str:

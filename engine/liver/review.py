@@ -20,10 +20,9 @@ Attach = Callable[[str, bytes], None]
 
 
 def attach_slices(
-    attach: Attach, image: Array | None, grid: Grid, box: Box, masks: Mapping[str, Array], lesions: Array
+    attach: Attach, planes: Array | None, grid: Grid, box: Box, masks: Mapping[str, Array], lesions: Array
 ) -> Iterator[Row]:
-    """`image` is on `grid`. The masks and the lesions' numbers are on the host, for `box`."""
-    planes = None if image is None else image[box[0]]
+    """The masks and the lesions' numbers are on the host, for `box`. `planes` are the scan's whole slices there."""
     found = scores(masks, lesions.max(axis=(1, 2)) > 0, planes, grid.shape[1] * grid.shape[2])
     for rank, n in enumerate(best(found), 1):
 
@@ -34,7 +33,7 @@ def attach_slices(
 
         index, score = box[0].start + n, round(min(float(found[n]), 1), 3)
         level = round(float(grid.world([index, (grid.shape[1] - 1) / 2, (grid.shape[2] - 1) / 2])[0, 2]), 2)
-        window = "no scan" if image is None else "{} to {} HU".format(*WINDOW_HU)
+        window = "no scan" if planes is None else "{} to {} HU".format(*WINDOW_HU)
         caption = f"slice {index},  S {level:.1f} mm,  score {score:.2f},  {window}"
         cut = {name: plane(mask) for name, mask in masks.items()}
         attach(

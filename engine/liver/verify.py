@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 from ...storage.errors import CaseError
 from ...storage.files import Digests, digest
 from ...storage.grid import Array, Grid, corner
-from ...storage.shards import DamagedStore, read_array
+from ...storage.shards import DamagedStore, Shards
 from ...storage.store import MAIN_LAYER, Store
 from ..flow import Execution
 from ..reference import Wrong, require
@@ -56,29 +56,40 @@ def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> di
 
 
 def _at(array: Array, grid: Grid, world: Array) -> Array:
+    return array[tuple(_voxels_at(grid, world).T)]
+
+
+def _voxels_at(grid: Grid, world: Array) -> Array:
     index = grid.index(world)
     nearest = np.rint(index).astype(int)
-    is_on_grid = (np.abs(index - nearest) < 1e-3) & (nearest >= 0) & (nearest < array.shape)
+    is_on_grid = (np.abs(index - nearest) < 1e-3) & (nearest >= 0) & (nearest < grid.shape)
     require(is_on_grid.all(), "a point lies off the stored voxels")
-    return array[tuple(nearest.T)]
+    return nearest
 
 
 def _image(plan: Plan, inputs: Inputs, store: Store, digests: Digests, rng: np.random.Generator) -> None:
     require(store.grid() == plan.target, "the stored shape or affine is not the planned one")
     require(plan.target.axes_along() == ([0, 1, 2], [False] * 3), "the axes are not z, y, x in LPS")
     index = rng.integers(inputs.grid.shape, size=(SAMPLES, 3))
-    found = _at(read_array(store.array_path(), digests), plan.target, inputs.grid.world(index))
+    shards, at = Shards(store.array_path()), _voxels_at(plan.target, inputs.grid.world(index))
+    found = np.zeros(SAMPLES, shards.dtype)
+    for slab in shards.layout.slabs:
+        here = (at[:, 0] >= slab[0].start) & (at[:, 0] < slab[0].stop)
+        found[here] = shards.read(slab, digests)[tuple((at[here] - corner(slab)).T)]
     expected = 0 if inputs.image is None else inputs.image[tuple(index.T)]
     require((found == expected).all(), "sampled voxels of the image differ from the source")
 
 
 def _layer(plan: Plan, store: Store, layer: str, digests: Digests) -> Array:
     require(store.grid(layer) == plan.target, f"{layer} is not on the planned grid")
-    array = read_array(store.array_path(layer), digests)
-    part = array[plan.box].copy()
-    array[plan.box] = 0
-    require(not array.max(), f"{layer} has voxels far from every mask")
-    return part
+    shards, (planes, *area), parts = Shards(store.array_path(layer)), plan.box, []
+    for slab in shards.layout.slabs:
+        array, top = shards.read(slab, digests), slab[0].start
+        inside = (slice(max(planes.start - top, 0), max(planes.stop - top, 0)), *area)
+        parts.append(array[inside].copy())
+        array[inside] = 0
+        require(not array.max(), f"{layer} has voxels far from every mask")
+    return np.concatenate(parts)
 
 
 def _sample(mask: Array, rng: np.random.Generator) -> Array:

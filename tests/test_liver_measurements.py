@@ -136,6 +136,19 @@ def test_real_lesions(out):
     assert summary["tumor_ml"] == pytest.approx(1380 * 12 / 1000)
 
 
+def test_speckled_lesions_within_a_shell_on_a_tilted_scan(source, out):
+    radii = np.linalg.norm(np.indices((48, 48, 48)).T - 23.5, axis=-1)
+    tumour = (radii < 18) & (np.random.default_rng(0).random(radii.shape) < 0.33)
+    write(source / "a", {"tumor": tumour, "portal": (radii > 20) & (radii < 23)}, affine(STEPS["sheared"]))
+    rows = measured(source, out, review=False)[1]["lesions"]
+    labels = ndimage.label(tumour)[0]
+    tree = KDTree(np.argwhere((radii > 20) & (radii < 23)) @ STEPS["sheared"].T)
+    pieces = [np.argwhere(labels == n + 1) for n in np.flatnonzero(np.bincount(labels[tumour])[1:] >= 10)]
+    expected = sorted(tree.query(piece @ STEPS["sheared"].T)[0].min() for piece in pieces)
+    assert rows[0]["voxels"] > 1000
+    assert sorted(row["portal_distance_mm"] for row in rows) == pytest.approx(expected, abs=1e-3)
+
+
 def test_speckle_gets_no_links(source, out):
     write(source / "a", {"vessel": np.random.default_rng(0).random((90, 90, 90)) < 0.05})
     summary = measured(source, out)[1]["measurements"]

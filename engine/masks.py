@@ -81,7 +81,6 @@ def gather(masks: Iterable[MaskVolume], image: Grid, values: Mapping[str, int], 
         box, array = align(mask, image, notes)
         notes += mask.notes
         if mask.structure is None:
-            _refuse_shared_values(mask.subject, array, values)
             return {MAIN_LAYER: _padded(array, box, image.shape)}
         layers = layers or {MAIN_LAYER: allocate(image.shape, np.uint8 if max(values.values()) < 256 else np.uint16)}
         structures += _pack(mask.subject, values[mask.structure], box, array)
@@ -90,14 +89,6 @@ def gather(masks: Iterable[MaskVolume], image: Grid, values: Mapping[str, int], 
         names = ", ".join(name for name, value in values.items() if value in covered)
         notes.append(f"structures overlap; the smaller is in the label map, and these are also stored whole: {names}")
     return layers
-
-
-def _refuse_shared_values(subject: str, array: Array, values: Mapping[str, int]) -> None:
-    for slab in slabs(array) if values else ():
-        present = measure_labels(array[slab]).present
-        if name := next((name for name, value in values.items() if value in present), None):
-            cause = f"its label {values[name]} has no name, and in this cohort that value stands for {name}"
-            raise CaseError(subject, cause, "Name every label in a dataset.json, or prepare such cases on their own.")
 
 
 def _padded(array: Array, box: Box, shape: tuple[int, ...]) -> Array:

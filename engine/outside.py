@@ -24,13 +24,13 @@ def find_policy(given: str | Policy, llm_url: str | None = None, llm_model: str 
         raise UsageError("--llm-url and --llm-model go with --policy llm. Add that, or drop them.")
     if word in POLICIES:
         return POLICIES[word]
-    found: Any = given
-    if isinstance(given, str) and ":" in given:
-        try:
-            found = pkgutil.resolve_name(given.strip())
-        except (ImportError, AttributeError, ValueError) as error:
-            raise UsageError(f"The policy {given!r} cannot be loaded ({error}). Put it on PYTHONPATH.") from None
-    found = found() if isinstance(found, type) else found
+    found: Any
+    try:
+        found = pkgutil.resolve_name(given.strip()) if isinstance(given, str) and ":" in given else given
+        found = found() if isinstance(found, type) else found
+    except Exception as error:
+        remedy = "It must be on PYTHONPATH, and a class must need no arguments."
+        raise UsageError(f"The policy {given!r} cannot be loaded ({error}). {remedy}") from None
     if not (isinstance(name := getattr(found, "name", None), str) and hasattr(found, "choose")) or name in POLICIES:
         ours = ", ".join([*POLICIES, "llm"])
         raise UsageError(f"{given!r} is not a valid policy. Choose {ours}, or one with a name of its own and choose().")

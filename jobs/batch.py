@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from ..storage.dicom.index import Index
 from ..storage.dicom.privacy import file_tag
 from ..storage.discovery import discover
 from ..storage.errors import CaseError, UsageError
+from ..storage.files import digest_json
 from ..storage.ledger import Ledger
 from ..storage.owned import claim
 from ..storage.tables import write_table
@@ -66,6 +67,8 @@ class Batch:
         self.notes: list[str] = []
         self.records: Mapping[str, Any] = {}
         self.started = time.time()
+        self.has_earlier_results = self.is_writing = False
+        self._unlisted: Sequence[Case] | None = None
         self._next_save = 0.0
         self._patients: dict[str, str] = {}
 
@@ -77,6 +80,18 @@ class Batch:
     def spare_bytes(self) -> int:
         """How much scratch can be left for a later step, and still be in this machine's page cache then."""
         return min((self.runner.memory or 0) // 4, shutil.disk_usage(self.workspace.root).free // 10)
+
+    def follow(self, run: Mapping[str, Any]) -> None:
+        """Take note of the run that the folder already holds."""
+        self.has_earlier_results = any(case["state"].startswith("complete") for case in run["cases"])
+        if self.original is not None and self.has_earlier_results and run.get("replay_of") != self._replay_of:
+            raise UsageError(
+                f"{self.workspace.root} holds other results, which a replay would replace. Choose another."
+            )
+
+    @cached_property
+    def _replay_of(self) -> str | None:
+        return None if self.original is None else digest_json([case.seal for case in self.original])
 
     def discover(self, source: Path) -> Dataset:
         """Find the cases at `source`, and take over the notes on them."""
@@ -97,15 +112,21 @@ class Batch:
                 for case in self.original
             }
         self._patients = _patients(cases)
-        splits = {(self._patients[case.name], case.split) for case in cases if case.name in self._patients}
-        if mixed := len(splits) - len(set(self._patients.values())):
-            self.notes.append(
-                f"Patients with cases in several splits: {mixed}. Datasets and exports keep them together."
-            )
         self.runner.is_lone = len(self.outcomes) == 1
-        inputs = ({"file": os.path.abspath(path), "scan": name} for name, path in self.request.inputs.items() if path)
-        write_table(self.workspace.root / SOURCES_FILE, ["case", "file", "scan", "tag"], chain(inputs, _sources(cases)))
-        self.save()
+        self._unlisted = cases
+        if not self.has_earlier_results:
+            self._take_over()
+
+    def _take_over(self) -> dict[str, Any]:
+        """From here on the tables are this run's. A run that stops sooner leaves the earlier one's as they were."""
+        if self._unlisted is not None:
+            given = (
+                {"file": os.path.abspath(path), "scan": name} for name, path in self.request.inputs.items() if path
+            )
+            rows, self._unlisted = chain(given, _sources(self._unlisted)), None
+            write_table(self.workspace.root / SOURCES_FILE, ["case", "file", "scan", "tag"], rows)
+        self.is_writing = True
+        return self.save()
 
     def each(
         self,
@@ -129,7 +150,7 @@ class Batch:
                     self.outcomes[case.name] = _compact(outcome)
                 else:
                     todo.append(case)
-        self.save()
+        self._take_over()
         work = flow.run if self.original is None else partial(flow.replay, Workspace(self.original.path))
         for _, outcome in self._produce(title, work, todo, peaks, splits):
             self.report(outcome)
@@ -147,7 +168,7 @@ class Batch:
 
     def report(self, outcome: Outcome) -> None:
         self.outcomes[outcome.case] = _compact(outcome)
-        if time.monotonic() >= self._next_save:
+        if self.is_writing and time.monotonic() >= self._next_save:
             self.save()
 
     def finish(self) -> Cohort:
@@ -156,7 +177,7 @@ class Batch:
         retired = sum(self.workspace.retire(name) for name in self.workspace.stored_cases() if name not in kept)
         if retired:
             self.notes.append(f"Moved to retired/: {retired} earlier results whose input is gone or now fails.")
-        run = self.save()
+        run = self._take_over()
         cohort = Cohort(self.workspace.root, run, list(self.outcomes.values()))
         write_report(cohort)
         return cohort
@@ -167,7 +188,7 @@ class Batch:
                 self.outcomes[name] = replace(self.outcomes[name], patient=patient)
         start, root, outcomes = time.monotonic(), self.workspace.root, self.outcomes.values()
         run = {"job": self.request.job, "options": self.request.options, "notes": self.notes, "records": self.records}
-        run["seconds"] = round(time.time() - self.started, 2)
+        run |= {"replay_of": self._replay_of, "seconds": round(time.time() - self.started, 2)}
         write_run(root, run, outcomes)
         extra = dict.fromkeys(column for outcome in outcomes for column in outcome.columns)
         extra |= {"patient": None} if self._patients else {}
@@ -227,14 +248,14 @@ def holding(batch: Batch) -> Iterator[Batch]:
     is_new = not os.path.lexists(root)
     with claim(root, batch.request.job):
         if (root / RUN_FILE).exists():
-            read_run(root)  # refuses a newer format
+            batch.follow(read_run(root))
         batch.workspace.sweep()
         try:
             with batch.runner:
                 yield batch
         except BaseException as error:
             batch.workspace.sweep()  # on a full disk, this makes room for the tables
-            if batch.outcomes:
+            if batch.is_writing:
                 batch.save()
             elif is_new and isinstance(error, UsageError):
                 shutil.rmtree(root)

@@ -14,6 +14,7 @@ from ..engine.series import candidates, chosen, every_series
 from ..storage.cases import Case, ImageFile, Scan
 from ..storage.dicom.index import Index
 from ..storage.discovery import discover
+from ..storage.layouts import with_lone_masks_named
 from .cluster import Runner
 from .display import Display
 from .indexing import header_readers
@@ -58,7 +59,7 @@ def inspect(input: str | Path, *, paths: bool = False, progress: bool = True, **
     asked = Options.parse(**options, policy=policy.name)
     display = Display(progress)
     with Runner(resources, display) as runner:
-        dataset = discover(Path(input), Index(spread=header_readers(runner, display)))
+        dataset = with_lone_masks_named(discover(Path(input), Index(spread=header_readers(runner, display))))
     dataset = every_series(dataset, asked.wish) if asked.all_series else dataset
     kind = Prepare(dataset.structure_values(), resources.hardware, asked.wish)
     preview = Preview.of(dataset, kind)

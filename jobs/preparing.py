@@ -33,6 +33,7 @@ from ..engine.series import candidates, every_series
 from ..storage.cases import Case, Dataset, Scan
 from ..storage.errors import CaseError, UsageError
 from ..storage.files import digest_json, stamp
+from ..storage.layouts import with_lone_masks_named
 from ..storage.ledger import Ledger
 from .batch import ORIGINAL, Batch, Request, open_batch
 from .cohort import Cohort, read_run
@@ -91,16 +92,19 @@ def prepare(
     )
     resources = Resources.parse(device, workers, memory_limit, scheduler, time_limit)
     frozen = ORIGINAL.get() if recipe is None else _frozen(recipe)
-    options = options if frozen is None else options.under(Options.model_validate(frozen.options))
+    if frozen is not None:
+        is_same = frozen.path.resolve() == Path(out).resolve()
+        series = {} if is_same else {"phase": None, "all_series": False}
+        options = options.under(Options.model_validate(frozen.options | series))
     if options.policy != chooser.name:
         if options.policy not in POLICIES:
             raise UsageError(f"The recipe was made with the policy {options.policy}. Give that --policy again.")
         chooser = POLICIES[options.policy]
     request = Request("prepare", {"input": input}, options.model_dump(mode="json"), surveys=frozen is None)
     with open_batch(request, out, resources, progress) as batch:
-        dataset = batch.discover(Path(input))
+        dataset = with_lone_masks_named(batch.discover(Path(input)))
         dataset = every_series(dataset, options.wish) if options.all_series else dataset
-        kind = Prepare(dataset.structure_values(), resources.hardware, options.wish)
+        kind = Prepare(dataset.structure_values(), resources.hardware, options.wish, named=frozenset(dataset.classes))
         flow = Flow(kind, contained(chooser, batch.workspace.root / ".cache" / "decisions"))
         if frozen is None:
             class_values([*options.distances, *options.instances], class_names(dataset.classes, kind.structures))
@@ -168,7 +172,7 @@ def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: 
     if trail.fell_back:
         again = "To ask it again, delete .cache/decisions in the output folder."
         batch.notes.append(f"The expert rules decided, since the policy failed: {trail.failures[-1].cause}. {again}")
-    recipe = resolve_recipe(options, choice, profile, dataset.classes, kind.structures)
+    recipe = resolve_recipe(options, choice, profile, dataset)
     typical = np.median(profile.spacings or [[1.0] * 3], axis=0) if recipe.spacing == "native" else recipe.spacing
     decision = {"policy": options.policy, "choice": choice, **trail.audit}
     decision |= {"run": trail.record(trail.state), "patch_size": patch_size(typical)}
@@ -210,7 +214,7 @@ def _frozen(folder: str | Path) -> Cohort:
 
 
 def _run_frozen(batch: Batch, dataset: Dataset, kind: Prepare, flow: Flow, frozen: Cohort) -> None:
-    recipe = Recipe.model_validate(frozen.recipe).extended(dataset.classes, kind.structures)
+    recipe = Recipe.model_validate(frozen.recipe).extended(dataset)
     decision = frozen.records["decision"] | {"recipe": recipe.model_dump(mode="json")}
     batch.records = link(frozen.records | {"decision": decision})
     batch.enrol(dataset.cases)

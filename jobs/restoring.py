@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def restore(out: str | Path, predictions: str | Path, dest: str | Path, *, progr
         raise UsageError(f"{given} holds no predictions. Name a folder of files called <case>.nii.gz.")
     if root.resolve() == files[0].parent.resolve():
         raise UsageError("The results would replace the predictions. Choose another DEST.")
-    names, table = {case.name.casefold(): case for case in cohort}, _values(files[0].parent / "dataset.json")
+    names, table = {case.name.casefold(): case for case in cohort}, _values(files[0])
     owners = {file: names.get((volume_stem(file.name) or "").casefold()) for file in files}
     claimed: dict[str, list[Path]] = {}
     for file, case in owners.items():
@@ -57,10 +58,14 @@ def restore(out: str | Path, predictions: str | Path, dest: str | Path, *, progr
             if (case := owners[file]) is None:
                 raise CaseError(file.name, "no complete case has this name", "Name it <case>.nii.gz, as in cases.csv.")
             for ending in (".nii.gz", ".slices.json"):
-                (root / f"{case.name}{ending}").unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    (root / ".retired").mkdir(exist_ok=True)
+                    (root / f"{case.name}{ending}").replace(root / ".retired" / f"{case.name}{ending}")
             if len(claimed[case.name]) > 1:
                 raise CaseError(file.name, f"there are several predictions for {case.name}", "Keep one.")
             _restore(case, file, table, root, max(1, usable_cores() // len(files)))
+            for ending in (".nii.gz", ".slices.json"):
+                (root / ".retired" / f"{case.name}{ending}").unlink(missing_ok=True)
         except CaseError as error:
             return str(error)
         except (FileNotFoundError, ValueError) as error:
@@ -75,15 +80,19 @@ def restore(out: str | Path, predictions: str | Path, dest: str | Path, *, progr
         ThreadPoolExecutor(usable_cores()) as pool,
     ):
         problems = {file.name: problem for file, problem in zip(files, pool.map(one, files), strict=True) if problem}
+    with suppress(OSError):
+        (root / ".retired").rmdir()
     done = {c.name: root / f"{c.name}.nii.gz" for file, c in owners.items() if c and file.name not in problems}
     uneven = "its slices are unevenly spaced, which NIfTI cannot say; their true positions are in"
     notes = [f"{name}: {uneven} {name}.slices.json" for name in done if (root / f"{name}.slices.json").exists()]
-    notes += ["Labels were numbered back from nnU-Net's, by the dataset.json beside them."] * (table is not None)
+    notes += ["Labels were numbered back from nnU-Net's, by the export's dataset.json."] * (table is not None)
     return Restored(done, problems, notes)
 
 
-def _values(path: Path) -> Array | None:
-    """nnU-Net copies the exported dataset.json beside its predictions."""
+def _values(prediction: Path) -> Array | None:
+    """nnU-Net copies the exported dataset.json beside its predictions, and two folders above its validation's."""
+    places = [folder / "dataset.json" for folder in prediction.parents[:3]]
+    path = next((place for place in places if place.is_file()), places[0])
     try:
         values = read_json(path).get(VALUES_KEY)
         return None if values is None else np.array(values, np.uint8 if max(values) < 256 else np.uint16)

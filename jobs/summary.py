@@ -35,7 +35,7 @@ def summarise(cohort: Cohort) -> Iterator[str]:
     counts, resumed = cohort.counts, sum(outcome.resumed for outcome in cohort.outcomes)
     states = ", ".join(f"{counts[state]} {words}" for state, words in _STATES.items() if counts[state])
     earlier = f" ({resumed} kept from an earlier run)" if resumed else ""
-    yield f"{_count(len(cohort.outcomes), 'case')} in {cohort.seconds:.1f} s: {states}{earlier}."
+    yield f"{_count(len(cohort.outcomes), 'case')} in {cohort.seconds:.1f} s: {states or 'none yet'}{earlier}."
     yield from settings(cohort)
     yield from cohort.notes
     for state in ("quarantined", "failed_system"):
@@ -65,6 +65,9 @@ def settings(cohort: Cohort) -> Iterator[str]:
 def on_slurm(cohort: Cohort) -> Iterator[str]:
     chain = Chain(cohort.path)
     if not chain.facts:
+        return
+    if error := chain.facts.get("error"):
+        yield error
         return
     try:
         queue = chain.queue()

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from types import ModuleType
 from typing import Literal, NoReturn, Protocol
@@ -99,6 +100,8 @@ class MaskFile:
     path: Path
     subject: str
     structure: str | None = None
+    lone_name: str | None = None
+    """For a label map that may really be one structure: what that would be called."""
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -181,21 +184,31 @@ class Dataset:
     """The names of the values in label maps, where the data set gives them."""
     notes: tuple[str, ...] = ()
 
-    def structure_values(self) -> dict[str, int]:
-        """A label value for each separately stored structure, the same in every case.
+    @property
+    def map_values(self) -> int:
+        """The highest value that belongs to label maps: the last named one or, if they name none, 255."""
+        masks = (mask for case in self.cases for scan in case.scans for mask in scan.masks)
+        return max(self.classes, default=255 * any(not mask.structures for mask in masks))
 
-        They follow the named classes. Label maps that name none are left the values up to 255.
-        """
-        masks = [mask for case in self.cases for scan in case.scans for mask in scan.masks]
-        taken = max(self.classes, default=255 * any(not mask.structures for mask in masks))
-        names = sorted({name for mask in masks for name in mask.structures})
-        return {name: value for value, name in enumerate(names, taken + 1)}
+    def structure_values(self) -> dict[str, int]:
+        """A label value for each separately stored structure, the same in every case."""
+        names = {name for case in self.cases for scan in case.scans for mask in scan.masks for name in mask.structures}
+        return number_structures(names, self.classes, self.map_values)
+
+
+def number_structures(names: Iterable[str], classes: Mapping[int, str], taken: int) -> dict[str, int]:
+    """A name that is known, in any letter case, keeps its value. Others follow `taken` in alphabetical order."""
+    values = {name.casefold(): value for value, name in classes.items()}
+    free = count(max([taken, *classes]) + 1)
+    for key in sorted({name.casefold() for name in names} - set(values)):
+        values[key] = next(free)
+    return {name: values[name.casefold()] for name in sorted(names)}
 
 
 def volume_stem(name: str) -> str | None:
     """A file name without its ending, if that is a volume format's."""
-    stem, count = _VOLUME_SUFFIX.subn("", name)
-    return stem if count and stem and not name.startswith(".") else None
+    stem, found = _VOLUME_SUFFIX.subn("", name)
+    return stem if found and stem and not name.startswith(".") else None
 
 
 def safe_name(text: str) -> str:
@@ -210,7 +223,7 @@ def with_unique_names(cases: Sequence[Case], longer: Sequence[str]) -> list[Case
     """Sort cases by name. Those that share a name, whatever its letter case, take their `longer` one."""
     names = [safe_name(case.name) for case in cases]
     counts = Counter(name.casefold() for name in names)
-    taken = {name for name, count in counts.items() if count == 1}
+    taken = {name for name, uses in counts.items() if uses == 1}
     named = []
     for case, name, long in zip(cases, names, longer, strict=True):
         if counts[name.casefold()] > 1:

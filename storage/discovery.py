@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .cases import Case, Dataset, ImageFile, MaskFile, SetAside, safe_name, volume_stem, with_unique_names
+from .cases import Case, Dataset, ImageFile, MaskFile, SetAside, Split, safe_name, volume_stem, with_unique_names
 from .dicom.index import Index
 from .dicom.patients import with_patients
 from .dicom.privacy import file_tag, name_file
@@ -39,7 +39,7 @@ def discover(source: Path, index: Index | None = None) -> Dataset:
     if not dataset.cases:
         looked = "ctprep looks for DICOM, NIfTI, NRRD and MetaImage files."
         raise UsageError(" ".join([f"{source} holds no scans.", looked, *dataset.notes]))
-    return dataset
+    return _together(dataset)
 
 
 def _from_folder(root: Path, index: Index) -> Dataset:
@@ -50,7 +50,7 @@ def _from_folder(root: Path, index: Index) -> Dataset:
     dataset = arrange(root, list(map(Path, volumes)))
     studies = with_patients(find_studies(*index.read([others])), index.ledger)
     studies = [replace(case, split=split_of(root, next(iter(case.scans[0].files)).parent)) for case in studies]
-    cases = list(with_loose_masks(studies, list(dataset.cases)))
+    cases = [_unnamed(case) if studies else case for case in with_loose_masks(studies, list(dataset.cases))]
     for error in closed:
         cause = f"this folder cannot be listed ({error.strerror})"
         problem = CaseError(f"folder {file_tag(error.filename)} in sources.csv", cause, "Check its permissions.")
@@ -58,6 +58,28 @@ def _from_folder(root: Path, index: Index) -> Dataset:
     archives = sum(file.casefold().endswith(_ARCHIVES) for file in others)
     notes = (f"Archives were not opened ({archives} found): unpack any that hold scans.",) * bool(archives)
     return replace(dataset, cases=with_unique_names(cases, [case.name for case in cases]), notes=dataset.notes + notes)
+
+
+def _unnamed(case: Case) -> Case:
+    """Among DICOM, the path of a mask that fits no series may name a patient."""
+    if not (case.loose_mask and case.problem):
+        return case
+    problem = replace(case.problem, subject=f"file {file_tag(case.loose_mask)} in sources.csv")
+    scans = (SetAside(problem, (case.loose_mask,)),)
+    return replace(case, name=f"mask-{file_tag(case.loose_mask)}", scans=scans, problem=problem)
+
+
+def _together(dataset: Dataset) -> Dataset:
+    """A patient with cases in several splits belongs to test, or else to validation."""
+    order: list[Split] = ["train", "val", "test"]
+    splits = defaultdict(set)
+    for case in dataset.cases:
+        splits[case.patient].add(case.split)
+    if not (mixed := {who: max(own, key=order.index) for who, own in splits.items() if who and len(own) > 1}):
+        return dataset
+    note = f"Patients with cases in several splits: {len(mixed)}. All their cases went to test, or else to val."
+    cases = [replace(case, split=mixed.get(case.patient, case.split)) for case in dataset.cases]
+    return replace(dataset, cases=cases, notes=(*dataset.notes, note))
 
 
 def with_loose_masks(studies: list[Case], others: list[Case]) -> Iterator[Case]:
@@ -84,7 +106,8 @@ def with_loose_masks(studies: list[Case], others: list[Case]) -> Iterator[Case]:
         if scan.masks:
             notes = [f"{name_file(path)} was left out in favour of the DICOM labels" for path in paths]
             return replace(scan, notes=(*scan.notes, *notes))
-        named = [MaskFile(path, name_file(path), volume_stem(path.name) if len(paths) > 1 else None) for path in paths]
+        role = "structure" if len(paths) > 1 else "lone_name"
+        named = [MaskFile(path, name_file(path), **{role: scan.scrub(volume_stem(path.name) or "")}) for path in paths]
         return replace(scan, masks=tuple(named))
 
     for case in studies:

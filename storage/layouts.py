@@ -30,6 +30,27 @@ def arrange(root: Path, files: Sequence[Path]) -> Dataset:
     return _Arrangement(root, files).dataset()
 
 
+def with_lone_masks_named(dataset: Dataset) -> Dataset:
+    """A case's only mask, such as liver_mask, is a label map; unless other cases show that it is one of several."""
+
+    def words(name: str | None) -> tuple[str, ...]:
+        return tuple(word for word in _key(name or "") if not word.isdigit())
+
+    masks = [mask for case in dataset.cases for scan in case.scans for mask in scan.masks]
+    lone = {words(m.lone_name): m.lone_name for m in masks if isinstance(m, MaskFile) and words(m.lone_name)}
+    known = {words(name): name for name in {name for mask in masks for name in mask.structures}} if lone else {}
+    if not (names := {key: known.get(key, name) for key, name in lone.items() if key in known or len(lone) > 1}):
+        return dataset
+
+    def named(scan: Any) -> Any:
+        name = (
+            len(scan.masks) == 1 and isinstance(scan.masks[0], MaskFile) and names.get(words(scan.masks[0].lone_name))
+        )
+        return replace(scan, masks=(replace(scan.masks[0], structure=name),)) if name else scan
+
+    return replace(dataset, cases=[replace(case, scans=tuple(map(named, case.scans))) for case in dataset.cases])
+
+
 def split_of(root: Path, folder: Path) -> Split:
     """The split that the nearest folder under `root` is named after."""
     for part in reversed(folder.relative_to(root).parts):
@@ -204,9 +225,12 @@ class _Arrangement:
             if names is not None:
                 return names[mask]
             is_map = _key(_stem(mask)) in ((), _key(name), ("combined",), ("all",))
-            return "" if is_map or (len(masks) == 1 and _named_as_mask(mask)) else _stem(mask)
+            own = re.sub(rf"^{re.escape(name)}[\W_]+(?=[^\W\d_])", "", _stem(mask), flags=re.IGNORECASE)
+            return "" if is_map else own
 
         found = [MaskFile(mask, self._subject(mask), structure(mask) or None) for mask in masks]
+        if names is None and len(masks) == 1 and _named_as_mask(masks[0]):
+            found = [replace(found[0], structure=None, lone_name=found[0].structure)]
         maps, parts = [m for m in found if m.structure is None], [m for m in found if m.structure is not None]
         scan = ImageFile(image, self._subject(image), tuple(parts or maps))
         if len(maps) > 1 and not parts:

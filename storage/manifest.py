@@ -35,7 +35,7 @@ _COLUMNS = {
     ],
     "label": headings("label", "mask", "segmentation", "seg"),
     "split": SPLIT_HEADINGS,
-    "patient": ("patient", "patientid", "mrn", "group"),
+    "patient": ("patient", "patientid", "mrn"),
 }
 
 
@@ -104,11 +104,13 @@ def _case(manifest: Path, row: Row, studies: list[Case]) -> Case:
         cause = f"'{row.cells['split']}' is not a split"
         return Case(name, (), problem=CaseError(where, cause, "Write train, val or test."))
     masks, location = [], locate(manifest, label)
+    is_renamed = name.casefold() not in image.casefold()  # so its paths may be what the new name hides
+    image, shown = (f"the image on {where}", f"the label on {where}") if is_renamed else (image, label)
     if label and location.is_dir():
         files = [file for file in sorted(location.iterdir()) if volume_stem(file.name)]
-        masks = [MaskFile(file, f"{label}/{file.name}", volume_stem(file.name)) for file in files]
+        masks = [MaskFile(file, f"{shown}/{file.name}", volume_stem(file.name)) for file in files]
     if volume_stem(path.name):
-        masks = masks or [MaskFile(location, label)] * bool(label)
+        masks = masks or [MaskFile(location, shown)] * bool(label)
         return Case(name, (ImageFile(path, image, tuple(masks)),), SPLITS[split])
     if len(studies) != 1:
         cause = f"its image and label cells lead to {len(studies) or 'no'} DICOM studies, and a row is one case"
@@ -116,9 +118,13 @@ def _case(manifest: Path, row: Row, studies: list[Case]) -> Case:
     scans = studies[0].scans
     masks = masks or [MaskFile(location, label)] * bool(label and volume_stem(location.name))
     if masks:
-        private = tuple(replace(mask, subject=name_file(mask.path)) for mask in masks)
-        scans = tuple(replace(scan, masks=private) if isinstance(scan, Series) else scan for scan in scans)
+        scans = tuple(_labelled(scan, masks) if isinstance(scan, Series) else scan for scan in scans)
     elif label and not any(scan.masks for scan in scans):
         cause = "its label cell leads to no mask, SEG or RTSTRUCT of a usable series"
         return Case(name, scans, problem=CaseError(where, cause, "Check the path, or empty the cell."))
     return replace(studies[0], name=name, scans=scans, split=SPLITS[split])
+
+
+def _labelled(scan: Series, masks: Sequence[MaskFile]) -> Series:
+    private = (MaskFile(m.path, name_file(m.path), m.structure and scan.scrub(m.structure)) for m in masks)
+    return replace(scan, masks=tuple(private))

@@ -172,4 +172,4 @@ def test_a_mask_file_beside_a_dicom_folder(source, out, ending):
     cohort = prepare(source, out, spacing="native", intensity="hu", crop=False)
     (labels,) = [case.labels for case in cohort if case.labels is not None]
     np.testing.assert_array_equal(labels[:], mask)
-    assert [outcome.reason for outcome in cohort.quarantined] == ["b/mask.nii.gz: this mask has no image"]
+    assert [o.reason.partition(" in ")[2] for o in cohort.quarantined] == ["sources.csv: this mask has no image"]

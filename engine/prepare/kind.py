@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...storage.cases import Case, Scan
+from ...storage.errors import CaseError
 from ...storage.files import Digests
 from ...storage.spill import spilling
-from ...storage.store import Store
+from ...storage.store import MAIN_LAYER, Store
 from ..flow import Execution, Inspection
 from ..guard import Choice
 from ..hardware import SITE, Hardware
@@ -30,13 +31,17 @@ class Prepare:
     recipe: Recipe | None = None
     """None while the cohort is being surveyed."""
     stash: Stash | None = None
+    named: frozenset[int] = frozenset()
+    """The values that this input's label maps have names for."""
 
     @property
     def identity(self) -> Any:
         """Structures that only other cases have do not count. A case's own are in its profile."""
         if self.recipe is None:
             return None
-        numbered = sorted(item for item in self.recipe.classes.items() if item[0] not in self.structures.values())
+        numbered = [
+            item for item in self.recipe.classes.items() if item[0] <= self.recipe.map_values or item[0] in self.named
+        ]
         is_wide = max(self.structures.values(), default=0) > 255
         return [self.recipe.model_dump(mode="json", exclude={"classes", "structures"}), numbered, is_wide]
 
@@ -56,6 +61,18 @@ class Prepare:
         return (held, False) if self.hardware.holds(held) or held <= spilled else (spilled, True)
 
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
+        inputs, masks = self._read(case, choice, digests), chosen(case, choice).masks
+        if self.recipe and self.structures and masks and not masks[0].structures:
+            for value in set(inputs.regions[MAIN_LAYER].present.tolist()) & set(self.structures.values()) - self.named:
+                if value > self.recipe.map_values:
+                    cause = (
+                        f"its label {value} has no name, and here that value stands for {self.recipe.classes[value]}"
+                    )
+                    remedy = "Name every label in a dataset.json, or prepare such cases on their own."
+                    raise CaseError(inputs.subject, cause, remedy)
+        return inputs
+
+    def _read(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
         scan, hardware = chosen(case, choice), self.hardware
         peak, is_spilled = self.peak(scan, self.recipe.spacing if self.recipe else None)
         hardware.admit(peak, scan.subject)

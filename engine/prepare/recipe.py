@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, ConfigDict
 
+from ...storage.cases import Dataset, number_structures
 from ...storage.errors import UsageError
 from ..flow import Inspection
 from ..guard import Catalog, Choice
@@ -38,17 +39,22 @@ class Recipe(BaseModel):
     distances: tuple[int, ...] = ()
     """The classes that get a signed distance map."""
     instances: tuple[int, ...] = ()
+    map_values: int = 0
+    """The highest value that belongs to label maps."""
 
-    def extended(self, classes: Mapping[int, str], structures: Mapping[str, int]) -> "Recipe":
+    def extended(self, dataset: Dataset) -> "Recipe":
         """For more cases. Every known class keeps its value, and new structures follow them."""
-        for value, name in classes.items():
-            if self.classes.get(value, name) != name:
+        known = {name.casefold(): value for value, name in self.classes.items()}
+        for value, name in dataset.classes.items():
+            if known.get(name.casefold(), value) != value:
+                cause = f"'{name}' is label {value} here, and {known[name.casefold()]} in the recipe."
+                raise UsageError(f"{cause} Renumber the labels, or drop --recipe.")
+            if self.classes.get(value, name).casefold() != name.casefold():
                 cause = f"Label {value} is '{name}' here, and '{self.classes[value]}' in the recipe."
                 raise UsageError(f"{cause} Renumber the labels, or drop --recipe.")
-        names, new = {**self.classes, **classes}, sorted(set(structures) - set(self.structures))
-        first = max(max(names, default=0) + 1, min(structures.values(), default=0))
-        values = self.structures | {name: value for value, name in enumerate(new, first)}
-        return self.model_copy(update={"classes": class_names(names, values), "structures": values})
+        names = {**dataset.classes, **self.classes}
+        added = number_structures(dataset.structure_values(), names, max(self.map_values, dataset.map_values))
+        return self.model_copy(update={"classes": class_names(names, added), "structures": self.structures | added})
 
 
 @dataclass
@@ -126,8 +132,7 @@ def resolve_recipe(
     options: Options,
     choice: Choice,
     profile: Profile,
-    classes: Mapping[int, str],
-    structures: Mapping[str, int],
+    dataset: Dataset,
 ) -> Recipe:
     spacing, knots, calibration = (
         resolve_spacing(options, choice, profile),
@@ -141,7 +146,8 @@ def resolve_recipe(
                 "Add one, or give --no-calibration."
             )
         knots, calibration = profile.foreground.calibrate(choice["intensity"])
-    names = class_names(classes, structures)
+    structures = dataset.structure_values()
+    names = class_names(dataset.classes, structures)
     return Recipe(
         spacing=spacing,
         intensity=choice["intensity"],
@@ -150,14 +156,15 @@ def resolve_recipe(
         interpolation=options.interpolation,
         crop=options.crop,
         classes=names,
-        structures=dict(structures),
+        structures=structures,
+        map_values=dataset.map_values,
         distances=class_values(options.distances, names),
         instances=class_values(options.instances, names),
     )
 
 
 def class_names(classes: Mapping[int, str], structures: Mapping[str, int]) -> dict[int, str]:
-    return {**classes, **{value: name for name, value in structures.items()}}
+    return dict(sorted({**{value: name for name, value in structures.items()}, **classes}.items()))
 
 
 def class_values(asked: Sequence[str], names: Mapping[int, str]) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ _BLOCK, _CHUNK = (1, 16, 32, 32), (1, 64, 128, 128)
 def check(cohort: Cohort, root: Path, is_raw: bool) -> None:
     if cohort.job != "prepare" or not (recipe := cohort.recipe):
         raise UsageError(f"nnU-Net's formats are made from the output of prepare, and {cohort.path} is not that.")
-    if not _training(cohort):
+    if is_raw and not _training(cohort):
         raise UsageError(f"{cohort.path} has no training case with labels, and nnU-Net needs some.")
     if not re.match(r"Dataset\d{3}_.", root.name):
         raise UsageError(f"nnU-Net finds a data set by its folder's name. Name it like {root.parent}/Dataset001_Name.")
@@ -104,6 +104,9 @@ def _plain(cohort: Cohort, folder: Path, display: Display) -> Cohort:
     if not (inputs := recorded_inputs(cohort.path)):
         remedy = "Restore it, or prepare with --spacing native --intensity hu."
         raise UsageError(f"The raw format needs the source scans, and sources.csv is missing. {remedy}")
+    if not Path(inputs["input"]).exists():
+        remedy = f"Put them back, or correct the first row of {cohort.path / 'sources.csv'}."
+        raise UsageError(f"The raw format needs the source scans, and {inputs['input']} is gone. {remedy}")
     options = {name: cohort.options[name] for name in ("task", "phase", "all_series")}
     prepare = import_module("..preparing", __package__).prepare
     return prepare(
@@ -112,10 +115,10 @@ def _plain(cohort: Cohort, folder: Path, display: Display) -> Cohort:
 
 
 def _same_scan(case: StoredCase, plain: Cohort) -> StoredCase:
-    digests = (
-        [c.records["execution"]["input"]["digest"] for c in (case, plain[case.name])] if case.name in plain else []
-    )
-    if len(set(digests)) != 1:
+    def source(records: dict[str, Any]) -> tuple[str, list[str]]:
+        return records["execution"]["input"]["digest"], list(records["profile"]["structures"])
+
+    if case.name not in plain or source(case.records) != source(plain[case.name].records):
         remedy = "Run prepare again, with --spacing native --intensity hu."
         raise CaseError(case.name, "its source has changed, or is not the series that the usual rules choose", remedy)
     return plain[case.name]

@@ -37,6 +37,12 @@ class Chain:
         self.folder.mkdir(0o700, exist_ok=True)
         write_json(self.folder / "chain.json", self.facts | facts)
 
+    def fail(self, error: str) -> None:
+        """Keep only the reason, for `status`."""
+        facts = self.facts
+        self.forget()
+        self.remember(**facts, error=error)
+
     def forget(self) -> None:
         for folder in (self.root / ".progress", self.folder):
             shutil.rmtree(folder, ignore_errors=True)

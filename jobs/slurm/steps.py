@@ -58,9 +58,15 @@ def _open(step: str, request: Request, root: Path, resources: Resources, display
         with claim(root, request.job, shared=True):
             _run_share(chain, step, int(os.environ["SLURM_ARRAY_TASK_ID"]), resources, display)
         raise _HandedOver
-    with holding(_Step(step, request, root, replace(resources, device="cpu"), display)) as batch:
-        yield batch
-        chain.forget()
+    if error := chain.facts.get("error"):
+        raise UsageError(error)
+    try:
+        with holding(_Step(step, request, root, replace(resources, device="cpu"), display)) as batch:
+            yield batch
+            chain.forget()
+    except Exception as error:
+        chain.fail(f"Step {step} failed: {error}")
+        raise
 
 
 def _run_share(chain: Chain, step: str, number: int, resources: Resources, display: Display) -> None:

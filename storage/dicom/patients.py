@@ -14,9 +14,12 @@ _PLACEHOLDERS = {"", "0", "anon", "anonymous", "anonymized", "anonymised", "unkn
 
 
 def with_patients(cases: Sequence[Case], ledger: Ledger) -> list[Case]:
-    """Give studies that share a patient ID the same `patient`. That takes one header of each, on the first run."""
+    """Give studies that share a patient ID the same `patient`, whatever else was said of them.
+
+    That takes one header of each, on the first run.
+    """
     firsts = [next((scan for scan in case.scans if isinstance(scan, Series)), None) for case in cases]
-    studies = {n: scan for n, scan in enumerate(firsts) if scan and not cases[n].patient}
+    studies = {n: scan for n, scan in enumerate(firsts) if scan}
     if len(studies) < 2:
         return list(cases)
     key = digest_json([(n, cases[n].name, scan.traits.key, scan.traits.content) for n, scan in studies.items()])
@@ -24,8 +27,16 @@ def with_patients(cases: Sequence[Case], ledger: Ledger) -> list[Case]:
         seen: dict[str | int, int] = {}
         leaders = [seen.setdefault(_patient_id(scan) or n, n) for n, scan in studies.items()]
         ledger.put(key, leaders)
-    patients = {n: f"dicom {leader}" for n, leader in zip(studies, leaders, strict=True)}
-    return [replace(case, patient=patients[n]) if n in patients else case for n, case in enumerate(cases)]
+    patients = [case.patient or f"case {n}" for n, case in enumerate(cases)]
+    aliases: dict[str, str] = {}
+
+    def root(patient: str) -> str:
+        return root(aliases[patient]) if patient in aliases else patient
+
+    for n, leader in zip(studies, leaders, strict=True):
+        if (own := root(patients[n])) != (other := root(patients[leader])):
+            aliases[own] = other
+    return [replace(case, patient=root(patient)) for case, patient in zip(cases, patients, strict=True)]
 
 
 def _patient_id(scan: Series) -> str | None:

@@ -39,6 +39,14 @@ def scrub(text: str, tags: "Tags") -> str:
     return re.sub(rf"\d*(?:{_DATE.pattern})\d*", "x", text)
 
 
+def scrub_for(text: str, dicom: str) -> str:
+    """As `scrub`, for the patient of a DICOM file. If that cannot be read, nothing of the text is kept."""
+    reader = import_module(".tags", __package__)
+    with suppress(Exception), open(dicom, "rb") as file, reader.quietly():
+        return re.sub(r"^(x[\W_]+)+(?=\w)", "", scrub(text, reader.read_tags(file, _IDENTIFIERS)[0]))
+    return "mask"
+
+
 def name_file(path: Path | str) -> str:
     """How messages name a file: by its tag, and by its own name too where that is plainly harmless."""
     name, tagged = os.path.basename(path), f"{file_tag(path)} in sources.csv"

@@ -16,7 +16,7 @@ from ..grid import Array, Grid
 from ..volume import Collector, Volume
 from .parts import Encoding
 from .pixels import IN_PLACE, NoDecoder, open_frames, read_frame, to_hu
-from .privacy import name_file
+from .privacy import name_file, scrub_for
 
 AGAIN = "Copy or export the file again."
 _FRAMES_AT_ONCE = 32
@@ -64,6 +64,10 @@ class Series:
     @property
     def files(self) -> tuple[Path, ...]:
         return tuple(map(Path, self.paths.values()))
+
+    def scrub(self, text: str) -> str:
+        """The name of a file that lies beside this series, without its patient's name or ID, or a date."""
+        return scrub_for(text, next(iter(self.paths.values())))
 
     def header(self) -> tuple[Grid, tuple[str, ...]]:
         return self.grid, self.notes

@@ -22,7 +22,7 @@ from .preparing import Preview, contained, decide
 from .resources import Resources
 
 # From the cohort benchmark. They are meant to be right within a factor of two.
-_START_SECONDS = 1.5
+_START_SECONDS = 1.0
 _SOURCE_VOXEL_SECONDS = 6e-9
 _TARGET_VOXEL_SECONDS = 9e-9
 _COMPRESSED_SHARE = 0.65

@@ -1,12 +1,16 @@
 """The verifiers' arithmetic: plain float64 NumPy at single points, sharing no code with the kernels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from ..storage.errors import CaseError
 from ..storage.grid import Array
+from ..storage.shards import DamagedStore
 
 _CORNERS = np.array(list(product((0, 1), repeat=3)))
 _SPLINE_REACH = 10
@@ -20,6 +24,16 @@ class Wrong(Exception):
 def require(condition: Any, finding: str) -> None:
     if not condition:
         raise Wrong(finding)
+
+
+@contextmanager
+def verifying(subject: str) -> Iterator[None]:
+    """A finding, or a store that cannot be read back, fails the case."""
+    try:
+        yield
+    except (Wrong, DamagedStore, FileNotFoundError) as finding:
+        remedy = "Nothing was stored. Run the command again; if this repeats, report it as a fault in ctprep."
+        raise CaseError(subject, f"verification failed: {finding}", remedy, "verification") from None
 
 
 def depth_inside(index: Array, shape: tuple[int, ...]) -> Array:

@@ -215,7 +215,7 @@ def run_cases(
 
 
 def _compact(outcome: Outcome) -> Outcome:
-    """Each outcome arrives with its own copy of every word. Sharing them halves what a case costs here."""
+    """Each outcome arrives with its own copy of every word. Share one copy among them."""
 
     def shared(value: Any) -> Any:
         if isinstance(value, dict):
@@ -278,7 +278,6 @@ OPENER: ContextVar[Opener] = ContextVar("opener", default=_open_here)
 
 
 def open_batch(
-    request: Request | str, out: str | Path, resources: Resources, progress: bool
+    request: Request, out: str | Path, resources: Resources, progress: bool
 ) -> AbstractContextManager[Batch]:
-    request = Request(request) if isinstance(request, str) else request
     return OPENER.get()(request, Path(os.path.abspath(out)), resources, Display(progress))

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from ...storage.errors import CaseError
 from ...storage.files import Digests, digest
 from ...storage.grid import Array, Grid, corner
-from ...storage.shards import DamagedStore, Shards
+from ...storage.shards import Shards
 from ...storage.store import MAIN_LAYER, Store
 from ..flow import Execution
-from ..reference import Wrong, require
+from ..reference import require, verifying
 from .analysis import Row
 from .inputs import Inputs
 from .plan import Plan
@@ -29,7 +28,7 @@ _WIDTH_POINTS = 20_000
 def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
     rng, digests = np.random.default_rng(int(digest(plan.model_dump_json()), 16)), Digests()
     record, grid = execution.record, plan.target.crop(plan.box)
-    try:
+    with verifying(inputs.subject):
         names = [*plan.structures, *map(mended, plan.bridged)]
         layers = [MAIN_LAYER, *names, *[LESION_LAYER] * ("tumor" in names)]
         require(store.layers == layers, "a label layer is missing")
@@ -49,9 +48,6 @@ def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> di
         if plan.review:
             verify_review(plan, inputs, masks, record, store, digests, rng)
         require(digests == execution.digests, "the stored bytes are not the ones that were written")
-    except (Wrong, DamagedStore, FileNotFoundError) as finding:
-        remedy = "Nothing was stored. Run the command again; if this repeats, report it as a fault in ctprep."
-        raise CaseError(inputs.subject, f"verification failed: {finding}", remedy, "verification") from None
     return {"masks": len(masks), "links": links, "lesions": len(record["lesions"])}
 
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...storage.errors import CaseError
 from ...storage.files import Digests, digest
 from ...storage.grid import ZYX_TO_LPS, Array, Box, Grid, corner, shape_of, within
-from ...storage.shards import DamagedStore, Shards
+from ...storage.shards import Shards
 from ...storage.spill import slabs
 from ...storage.store import Store
 from ...storage.volume import AIR_HU, Volume
@@ -18,7 +17,7 @@ from .. import reference
 from ..flow import Execution
 from ..geometry import spacing_zyx
 from ..hardware import each
-from ..reference import Wrong, require
+from ..reference import require, verifying
 from .plan import Plan
 from .verify_derived import verify_derived
 
@@ -38,7 +37,7 @@ def verify(
     plan: Plan, subject: str, source: Volume, layers: dict[str, Array], execution: Execution, store: Store
 ) -> dict[str, Any]:
     seed, digests, findings = int(digest(plan.model_dump_json()), 16), Digests(), Counter[str]()
-    try:
+    with verifying(subject):
         grid, knots = _geometry(plan, store, None), plan.recipe.knots
         require(store.attributes["knots"] == (knots and [list(knot) for knot in knots]), "the stored map differs")
         stored, errors = Shards(store.array_path()), []
@@ -61,9 +60,6 @@ def verify(
         for claim in execution.record.get("derived", ()):
             verify_derived(claim, source.array, store, digests)
         require(digests == execution.digests, "the stored bytes are not the ones that were written")
-    except (Wrong, DamagedStore, FileNotFoundError) as finding:
-        remedy = "Nothing was stored. Run the command again; if this repeats, report it as a fault in ctprep."
-        raise CaseError(subject, f"verification failed: {finding}", remedy, "verification") from None
     return {"label_samples": 0, **findings, "largest_error": max(errors), **_describe(source, seed)}
 
 

@@ -11,7 +11,7 @@ from ...kernels.bits import Bits
 from ...kernels.body import BODY_HU, LARGE_SHARE
 from ...kernels.components import Components
 from ...kernels.device import Device, to_host
-from ...kernels.points import BOTH_BODIES, FIXED_BODY, MOVING_BODY, Lattice, Points, scatter
+from ...kernels.points import BOTH_BODIES, Lattice, Points, scatter
 from ...kernels.pyramid import Level, Window
 from ...kernels.teams import Array
 from ...storage.grid import Grid
@@ -75,10 +75,8 @@ class Pyramid:
 @dataclass(frozen=True)
 class Sample:
     points: Points
-    fixed_ml: float
-    """The fixed body within both fields of view."""
-    moving_ml: float
     shared_ml: float
+    """The volume that lies in both bodies."""
 
 
 @dataclass(frozen=True)
@@ -119,10 +117,9 @@ class Pair:
         lattice = Lattice.of(low, high, 3 * count // 2)
         fixed, moving = ((scan.levels[level], scan.body) for scan in (self.fixed, self.moving))
         points, bodies = scatter(lattice, fixed, moving, pose, self.window, _RIM_VOXELS[level], seed)
-        counts = np.bincount(to_host(bodies), minlength=BOTH_BODIES + 1) * lattice.cell_ml
-        shared = float(counts[BOTH_BODIES])
+        shared = float(np.count_nonzero(to_host(bodies) == BOTH_BODIES) * lattice.cell_ml)
         kept = points.only(bodies == BOTH_BODIES if where == "both" else bodies > 0)
-        return Sample(kept, shared + counts[FIXED_BODY], shared + counts[MOVING_BODY], shared)
+        return Sample(kept, shared)
 
     def overlap(self, sample: Sample) -> float:
         """The share of the smaller body that lies in the other."""

@@ -144,10 +144,14 @@ def wait_for(condition, seconds=60):
 
 
 _FAULTS = """
-import os, time
+import itertools, os, time
 from ctprep.storage.cases import ImageFile
 
-def read(self, *args, real=ImageFile.read):
+task = [os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_NAME", "ARRAY_TASK_ID", "RESTART_COUNT")]
+
+def read(self, *args, real=ImageFile.read, reads=itertools.count()):
+    if task == [os.environ.get("STALLED_STEP"), "0", "0"] and next(reads):
+        time.sleep(1000)
     if "crash" in self.path.name:
         os.kill(os.getpid(), 9)
     if "hang" in self.path.name:
@@ -162,7 +166,10 @@ ImageFile.read = read
 
 
 def faulty(folder, **variables):
-    """An environment in which scans named crash, hang or spin do that when read, and others take READ_SECONDS."""
+    """An environment in which scans named crash, hang or spin do that when read, and others take READ_SECONDS.
+
+    The first task of the Slurm job STALLED_STEP hangs after one scan, until it is requeued.
+    """
     (folder / "faults").mkdir(exist_ok=True)
     (folder / "faults/sitecustomize.py").write_text(_FAULTS)
     path = os.pathsep.join(filter(None, [str(folder / "faults"), os.environ.get("PYTHONPATH")]))

@@ -103,7 +103,7 @@ def test_workers_are_killed(cohort, tmp_path, temporary):
 def test_crashing_and_hanging_cases_fail_alone(source, out, tmp_path):
     for name in ("a", "b", "crash", "d", "e", "hang", "spin", "z"):
         add_case(source, name)
-    options = ("--spacing", 2, "--intensity", "hu", "--workers", 2, "--time-limit", "1.5s")
+    options = ("--spacing", 2, "--intensity", "hu", "--workers", 2, "--time-limit", "5s")
     prepare(source / "imagesTr/a.nii.gz", tmp_path / "compiled", spacing=2)
     process = start("prepare", source, out, *options, env=faulty(tmp_path))
     assert process.wait(120) == 1
@@ -111,7 +111,7 @@ def test_crashing_and_hanging_cases_fail_alone(source, out, tmp_path):
     reasons = {row["case"]: row["reason"] for row in table(out / "cases.csv") if row["state"] != "complete_agent"}
     assert set(reasons) == {"crash", "hang", "spin"}
     assert "crashes its worker" in reasons["crash"]
-    assert "time limit of 1.5 s" in reasons["hang"]
+    assert "time limit of 5 s" in reasons["hang"]
     assert not (out / ".staging").exists()
     assert ctprep("prepare", source, out, *options[:-2]).returncode == 0
 

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -94,7 +95,7 @@ def test_a_pre_empted_chain_gives_the_local_result_under_awkward_paths(slurm, tm
     local = prepare(source, tmp_path / "local", task="abdomen")
     words = ("submit", "--nodes", 2, "--cpus", 1, "--mem", "1500MB", "--time", "0:10:00", "--partition", "main")
     words += ("--account", "lab", "prepare", source.name, out, "--task", "abdomen")
-    result = ctprep(*words, cwd=tmp_path, env=faulty(tmp_path, READ_SECONDS=0.5))
+    result = ctprep(*words, cwd=tmp_path, env=faulty(tmp_path, STALLED_STEP="ctprep-partitions"))
     assert result.returncode == 0, result.stderr
     for rival in (words, ("prepare", source, out)):
         assert "Slurm is still working" in ctprep(*rival, cwd=tmp_path).stderr
@@ -105,6 +106,7 @@ def test_a_pre_empted_chain_gives_the_local_result_under_awkward_paths(slurm, tm
     subprocess.run(["scontrol", "requeue", task], check=True)
     assert 0 < len(jobs.open_cohort(out)) < 8
     wait_for(lambda: slurm_says("squeue", "-h", "-j", task, "-o", "%T") == "PENDING")
+    time.sleep(2)  # Slurm kills a job that starts again within the second of its requeue
     subprocess.run(["scontrol", "update", f"JobId={task}", "StartTime=now"], check=True)
     drained()
 

@@ -96,7 +96,10 @@ class Runs:
         flat, starts = labels.reshape(-1), [np.zeros(1, int)]
         for at in range(0, flat.size - 1, _RUN_BLOCK):
             block = flat[at : at + _RUN_BLOCK + 1]
-            starts.append(np.flatnonzero(block[1:] != block[:-1]) + at + 1)
+            changes = np.packbits(block[1:] != block[:-1])  # they are few, and quicker to find eight at a time
+            busy = np.flatnonzero(changes != 0)
+            bits = np.flatnonzero(np.unpackbits(changes[busy]).view(bool))
+            starts.append(busy[bits >> 3] * 8 + (bits & 7) + at + 1)
         starts = np.concatenate(starts)
         return Runs(starts, np.diff(starts, append=flat.size), flat[starts])
 

@@ -59,6 +59,17 @@ def _bits_above(_: Any, values: Any, start: Any, threshold: Any) -> Any:
 
 
 @intrinsic
+def _bits_changed(_: Any, values: Any, start: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        vector, first = ir.VectorType(context.get_data_type(values.dtype), 64), address(context, builder, values, *args)
+        pointers = (builder.bitcast(builder.gep(first, [cgutils.int32_t(n)]), vector.as_pointer()) for n in (0, 1))
+        changed = builder.icmp_unsigned("!=", *(builder.load(pointer, align=1) for pointer in pointers))
+        return builder.bitcast(changed, ir.IntType(64))
+
+    return types.uint64(values, types.int64), generate
+
+
+@intrinsic
 def _prefetch(_: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         pointer = builder.bitcast(address(context, builder, array, *args), cgutils.voidptr_t)
@@ -111,6 +122,7 @@ compiler = Compiler(
         teams.atomic_or: _atomic("or"),
         teams.dot: _dot,
         teams.bits_above: _bits_above,
+        teams.bits_changed: _bits_changed,
         teams.prefetch: _prefetch,
         teams.count_bits: _count_bits,
         teams.lowest_bit: _lowest_bit,

@@ -64,16 +64,20 @@ def map_intensity(array: Array, knots: Knots) -> Array:
 
 
 @kernel
-def _count_values(crew: Crew, source: Array, words: Array, copies: Array) -> None:
+def _count_values(crew: Crew, source: Array, is_int16: bool, words: Array, copies: Array) -> None:
     counts = copies[team(crew) % copies.shape[0]]
     for row in share(crew, words.shape[0]):
         for w in range(words.shape[1]):
             word, part = words[row, w], source[row][w * 64 : w * 64 + 64]
             for bit in lanes(part.size if word else 0):
-                value = np.float32(part[bit])
+                value = part[bit]
                 if word >> np.uint64(bit) & np.uint64(1) and value == value:
-                    value = min(max(value, np.float32(-32768)), np.float32(32767))
-                    tally(counts, np.int64(math.floor(value + np.float32(0.5))) - HISTOGRAM_START)
+                    tally(counts, np.uint64((np.int64(value) if is_int16 else _to_int16(value)) - HISTOGRAM_START))
+
+
+def _to_int16(value: Any) -> Any:
+    clipped = min(max(np.float32(value), np.float32(-32768)), np.float32(32767))
+    return np.int64(math.floor(clipped + np.float32(0.5)))
 
 
 def histogram(array: Array, mask: Array | Bits | None = None) -> Array:
@@ -87,7 +91,7 @@ def histogram(array: Array, mask: Array | Bits | None = None) -> Array:
         raise ValueError(f"the mask's shape {bits.shape} is not the volume's {source.shape}")
     teams = device.teams(len(bits.rows))
     copies = device.xp.zeros((_GPU_HISTOGRAMS if device.is_gpu else teams, HISTOGRAM_BINS), np.int64)
-    device.launch(_count_values, teams, source.reshape(-1, source.shape[2]), bits.rows, copies)
+    device.launch(_count_values, teams, source.reshape(-1, source.shape[2]), source.dtype == np.int16, bits.rows, copies)
     return copies.sum(axis=0)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from .device import as_volume, device_of
 from .sampling import FRACTION, Sampling, Shape, cell, linear_table, locate
-from .teams import Array, Crew, kernel, lanes, share, sync, team
+from .teams import Array, Crew, bits_changed, kernel, lanes, share, sync, team
 
 LABEL_TYPES = ("uint8", "int16", "uint16", "int32", "int64")
 _BLOCK = 256
@@ -43,9 +43,10 @@ def sample_labels(labels: Array, sampling: Sampling) -> Array:
         lines, strides = separated
         tables = [xp.asarray(_table(line, count)) for line, count in zip(lines, source.shape, strict=True)]
         teams = device.teams(len(lines[0]) * len(lines[1]))
+        stretch = len(lines[2]) if device.is_gpu else int(62 * len(lines[2]) / (np.ptp(lines[2]) + 2)) + 1
         mixed = source.dtype.type(np.iinfo(source.dtype).max)
         cells = xp.full((teams, source.shape[2] + 64), mixed, source.dtype)
-        device.launch(_separable_labels, teams, source, *tables, mixed, cells, out.reshape(-1), strides)
+        device.launch(_separable_labels, teams, source, *tables, stretch, mixed, cells, out.reshape(-1), strides)
     else:
         teams = device.teams(out.shape[0] * out.shape[1])
         device.launch(_oblique_labels, teams, source, *sampling.fixed_point(xp), out)
@@ -65,6 +66,7 @@ def _separable_labels(
     zs: Array,
     ys: Array,
     xs: Array,
+    stretch: int,
     mixed: Any,
     scratch: Array,
     out: Array,
@@ -83,15 +85,31 @@ def _separable_labels(
         sync()
         row = out[z * strides[0] + y * strides[1] :]
         tz, ty = np.int64(zs[2, z]), np.int64(ys[2, y])
-        for x in lanes(xs.shape[1]):
-            x0 = xs[0, x]
-            label = cells[x0]
-            if label == mixed:
-                x1 = xs[1, x]
-                corners = (a[x0], a[x1], b[x0], b[x1], c[x0], c[x1], d[x0], d[x1])
-                label = _vote(corners, tz, ty, np.int64(xs[2, x]))
-            row[np.uint64(np.int64(x) * strides[2])] = label
+        for start in range(0, xs.shape[1], stretch):
+            count = min(stretch, xs.shape[1] - start)
+            label = _sole_label(cells, np.int64(xs[0, start]), np.int64(xs[0, start + count - 1]), mixed)
+            if label != mixed:
+                for n in lanes(count):
+                    row[np.uint64((start + np.int64(n)) * strides[2])] = label
+                continue
+            for n in lanes(count):
+                x = np.uint64(start) + np.uint64(n)
+                x0 = xs[0, x]
+                label = cells[x0]
+                if label == mixed:
+                    x1 = xs[1, x]
+                    corners = (a[x0], a[x1], b[x0], b[x1], c[x0], c[x1], d[x0], d[x1])
+                    label = _vote(corners, tz, ty, np.int64(xs[2, x]))
+                row[np.uint64(np.int64(x) * strides[2])] = label
         sync()
+
+
+def _sole_label(cells: Array, first: Any, last: Any, mixed: Any) -> Any:
+    """The label of every cell between two, if they are near and agree."""
+    low, steps = min(first, last), abs(last - first)
+    if steps > 63 or bits_changed(cells, low) & ((np.uint64(1) << np.uint64(steps)) - np.uint64(1)):
+        return mixed
+    return cells[low]
 
 
 def _mark_cells(a: Array, b: Array, c: Array, d: Array, start: int, count: int, mixed: Any, cells: Array) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .device import Device, as_volume, row_parts, to_host
-from .teams import Array, Crew, atomic_add, atomic_min, items, kernel
+from .teams import Array, Crew, atomic_add, atomic_min, bits_changed, items, kernel, lowest_bit
 
 _FAR = 2**31 - 1
 
@@ -59,30 +59,34 @@ def enclose(bounds: Array, label: Any, z: int, y: int, start: Any, stop: Any) ->
 
 
 @kernel
-def _measure_labels(crew: Crew, labels: Array, parts: int, sizes: Array, bounds: Array) -> None:
-    depth, height, length = labels.shape
+def _measure_labels(crew: Crew, labels: Array, shape: Any, parts: int, sizes: Array, bounds: Array) -> None:
+    depth, height, length = shape
     span = length if parts == 1 else 64
     for item in items(crew, depth * height * parts):
         task, start = (item, 0) if parts == 1 else (item // parts, item % parts * span)
-        z, y = task // height, task % height
-        row, width = labels[z, y], min(start + span, length)
-        while start < width:
-            label, stop = row[start], start + 1
-            while stop + 32 <= width and _all_equal(row, stop, label):
-                stop += 32
-            while stop < width and row[np.uint64(stop)] == label:
-                stop += 1
-            if label:
-                atomic_add(sizes, np.int64(label), stop - start)
-                enclose(bounds, label, z, y, start, stop)
-            start = stop
+        z, y, width = task // height, task % height, min(start + span, length)
+        for x in range(start, width, 64):
+            ends = _run_ends(labels, task * length + x, width - x)
+            while ends:
+                label, stop = labels[np.uint64(task * length + start)], x + lowest_bit(ends) + 1
+                if label:
+                    atomic_add(sizes, np.int64(label), stop - start)
+                    enclose(bounds, label, z, y, start, stop)
+                ends, start = ends & (ends - np.uint64(1)), stop
 
 
-def _all_equal(row: Array, start: int, label: Any) -> bool:
-    differ = False
-    for n in range(32):
-        differ |= row[np.uint64(start + n)] != label
-    return not differ
+def _run_ends(labels: Array, at: Any, left: Any) -> Any:
+    """A bit for each of up to 64 voxels that ends a run. The row ends after `left` of them."""
+    ends = np.uint64(0)
+    if at + 64 < labels.size:
+        ends = bits_changed(labels, at)
+    else:
+        for bit in range(left - 1):
+            ends |= np.uint64(labels[at + bit] != labels[at + bit + 1]) << np.uint64(bit)
+    if left > 64:
+        return ends
+    last = np.uint64(1) << np.uint64(left - 1)
+    return ends & (last - np.uint64(1)) | last
 
 
 def measure_labels(labels: Array) -> Regions:
@@ -92,5 +96,6 @@ def measure_labels(labels: Array) -> Regions:
     device, source = as_volume(labels, ("uint8",), "uint16")
     tables = Regions.tables(device, np.iinfo(source.dtype).max)
     parts = row_parts(device, source.shape[2])
-    device.launch(_measure_labels, device.teams(source.shape[0] * source.shape[1] * parts), source, parts, *tables)
+    teams = device.teams(source.shape[0] * source.shape[1] * parts)
+    device.launch(_measure_labels, teams, source.reshape(-1), source.shape, parts, *tables)
     return Regions.from_tables(*tables)

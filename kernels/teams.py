@@ -96,6 +96,14 @@ def bits_above(values: Array, start: Any, threshold: Any) -> Any:
     return word
 
 
+def bits_changed(values: Array, start: Any) -> Any:
+    """A uint64 with a bit for each of the 64 integers from `values[start]`, set if the one after it differs."""
+    word = np.uint64(0)
+    for bit in range(64):
+        word |= np.uint64(values[start + bit] != values[start + bit + 1]) << np.uint64(bit)
+    return word
+
+
 def prefetch(array: Array, index: Any) -> None:
     """Hint that an element of a row will be read soon. It need not exist."""
 

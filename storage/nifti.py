@@ -24,6 +24,7 @@ _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
 _MAX_DEFLATE_RATIO = 1032
 _BLOCK_VOXELS = 1 << 18
+_BLOCK_BYTES = 1 << 18
 _INFLATE_ERRORS: Any = (igzip.BadGzipFile, igzip_lib.IsalError)
 _AGAIN = "Copy or export the file again."
 
@@ -66,8 +67,12 @@ def read_volume(path: Path, subject: str, content: Content, digests: Digests) ->
 
 
 def _fill(stream: Any, array: Array) -> Array:
-    if stream.readinto(array.reshape(-1).view(np.uint8)) < array.nbytes:
-        raise EOFError
+    """In blocks, since gzip makes a copy of whatever is asked for."""
+    data = array.reshape(-1).view(np.uint8)
+    for start in range(0, data.size, _BLOCK_BYTES):
+        block = data[start : start + _BLOCK_BYTES]
+        if stream.readinto(block) < block.size:
+            raise EOFError
     return array
 
 

@@ -1,5 +1,7 @@
 import argparse
+import compileall
 from importlib import import_module
+from pathlib import Path
 
 from .measure import heading
 
@@ -13,6 +15,8 @@ parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.jo
 suites = parser.parse_args().suites or SUITES
 if unknown := set(suites) - set(SUITES):
     parser.error(f"no suite is called {', '.join(unknown)}")
+for folder in ("kernels", "storage", "engine", "jobs"):  # as installing does, and as the peers have been
+    compileall.compile_dir(Path(__file__).parents[1] / folder, quiet=1)
 heading(PACKAGES)
 for suite in suites:
     import_module(f".{suite}", __package__).run()

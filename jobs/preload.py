@@ -6,19 +6,15 @@ import signal
 from importlib import import_module
 
 from .heap import keep_freed_memory
+from .lean import import_lean
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the run itself stops its workers
 keep_freed_memory()
 gc.disable()
-for module in (
-    "distributed.nanny",
-    ".worker",
-    "..engine.prepare.kind",
-    "..kernels.cpu",
-    "..storage.dicom.headers",
-    ".preparing",
-):
+import_lean("nibabel")
+import_lean("numba.np.arraymath")
+for module in ("distributed.nanny", "..kernels.cpu", ".preparing"):
     import_module(module, __package__)
 import_module("numba.core.registry").cpu_target.target_context.refresh()
 gc.freeze()

@@ -122,15 +122,16 @@ def test_the_guard_refuses(answer, category):
     assert refusal.value.category == category
 
 
-def test_a_case_is_decoded_once_unless_it_changes_after_its_survey(inline, source, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("worth", "again"), [(1e9, "b"), (1e-9, "ab")], ids=["quick disk", "slow disk"])
+def test_a_case_is_decoded_again_only_if_it_changed_or_the_disk_is_slow(inline, source, tmp_path, monkeypatch, worth, again):
     for name in "ab":
         add_case(source, name)
     reads, real, run = [], ImageFile.read, Batch.run
     monkeypatch.setattr(ImageFile, "read", lambda self, *args: reads.append(self.path.name) or real(self, *args))
     monkeypatch.setattr(preparing, "_SMALLEST_STASH", 1)
-    monkeypatch.setattr(stash, "_SECONDS_A_VOXEL", 0)
+    monkeypatch.setattr(stash, "_WORTH", worth)
     monkeypatch.setattr(Batch, "run", lambda *args: add_case(source, "b", seed=3) and run(*args))
     cohort = prepare(source, tmp_path / "stashed", task="abdomen")
-    assert sorted(reads) == ["a.nii.gz", "b.nii.gz", "b.nii.gz"]
+    assert sorted(reads) == sorted(f"{name}.nii.gz" for name in "ab" + again)
     monkeypatch.undo()
     assert [o.columns["replay"] for o in jobs.replay(cohort.path, tmp_path / "again").outcomes] == ["identical"] * 2

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from ..lean import import_lean
+
 if TYPE_CHECKING:
     from ..cohort import Cohort
 
@@ -31,8 +33,11 @@ Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Use this Dask 
 
 def warm_up(source: Path, device: str, scheduler: str | None) -> None:
     """If there may be several cases, load the workers' libraries on another core while this process loads its own."""
-    if not scheduler and device.casefold() != "cuda" and (source.is_dir() or source.suffix.casefold() == ".csv"):
+    if not (source.is_dir() or source.suffix.casefold() == ".csv"):
+        import_lean("numba.np.arraymath")
+    elif not scheduler and device.casefold() != "cuda":
         import_module("..forking", __package__).start_fork_server()
+    import_lean("nibabel")
 
 
 def show(lines: Iterable[str]) -> None:

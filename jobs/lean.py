@@ -1,0 +1,16 @@
+"""Start a process of our own sooner, by keeping libraries from loading optional parts that we never reach."""
+
+import sys
+from importlib import import_module
+
+_SPARED = {"nibabel": "pydicom", "numba.np.arraymath": "scipy.linalg.cython_blas"}
+"""Each would add about a tenth to the time that one case takes. Whoever needs it can still import it afterwards."""
+
+
+def import_lean(module: str) -> None:
+    is_hidden = sys.modules.setdefault(_SPARED[module], None) is None  # type: ignore
+    try:
+        import_module(module)
+    finally:
+        if is_hidden:
+            del sys.modules[_SPARED[module]]

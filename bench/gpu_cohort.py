@@ -55,7 +55,7 @@ def main(device="cuda", cases=CASES):
             row(
                 title,
                 result,
-                {"MONAI": command(lambda out: [sys.executable, "-m", __spec__.name, source, out, device], 1)},
+                {"MONAI": command(lambda out: [sys.executable, "-m", __spec__.name, source, out, device], 2)},
             )
         else:
             figure(title, "MONAI is not installed")

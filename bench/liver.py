@@ -1,8 +1,6 @@
 """The liver job on a full-size case: its analysis once loaded, and whole cohorts through the command."""
 
 import shutil
-import sys
-from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
@@ -13,6 +11,7 @@ from scipy.spatial import ConvexHull
 from scipy.spatial.distance import pdist
 
 from . import data
+from .cohort import CTPREP
 from .measure import call, command, row
 
 TARGET_SECONDS = 0.3
@@ -85,7 +84,7 @@ def folder_of(count):
 
 def cohort(count):
     folder = folder_of(count)
-    result = command(lambda out: [Path(sys.executable).with_name("ctprep"), "liver", folder, out], repeats=2)
+    result = command(lambda out: [CTPREP, "liver", folder, out], repeats=2)
     print(f"| `ctprep liver`, {count} such cases | {result.seconds:.2f} s | {result.peak_bytes / 1e6:.0f} MB |")
 
 

@@ -5,6 +5,7 @@ import platform
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -47,6 +48,14 @@ def _family(process):
                 yield from _family(child)
 
 
+def _watch(process):
+    peak = 0
+    while process.returncode is None:
+        peak = max(peak, *(_memory(member, "VmHWM") for member in _family(process.pid)))
+        time.sleep(0.05)
+    return peak
+
+
 def command(arguments, repeats=3, after=None):
     """The best wall time of a command, and the peak of its largest process.
 
@@ -56,13 +65,13 @@ def command(arguments, repeats=3, after=None):
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
             os.sync()
-            start, peak = time.perf_counter(), 0
+            start = time.perf_counter()
             process = subprocess.Popen(list(map(str, arguments(Path(scratch) / "out"))), stdout=log, stderr=log)
-            while process.poll() is None:
-                peak = max(peak, *(_memory(member, "VmHWM") for member in _family(process.pid)))
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(0.1)
-            results.append(Result(time.perf_counter() - start, peak))
+            with ThreadPoolExecutor(1) as pool:
+                peak = pool.submit(_watch, process)
+                process.wait()
+                seconds = time.perf_counter() - start
+            results.append(Result(seconds, peak.result()))
             if process.returncode:
                 log.seek(0)
                 raise RuntimeError(f"{process.args} failed:\n{log.read()}")

@@ -33,8 +33,8 @@ def compare(source, slices):
     def note(out):
         planning.append(float((out / "planning_seconds").read_text()))
 
-    peer = command(lambda out: [sys.executable, script, source, out, 1.5], 1, note)
-    peers = {"nnU-Net": replace(peer, seconds=peer.seconds - planning[0])}
+    peer = command(lambda out: [sys.executable, script, source, out, 1.5], after=note)
+    peers = {"nnU-Net": replace(peer, seconds=peer.seconds - min(planning))}
     row(f"{CASES} cases of {slices} slices, statistics and cubic", ours, peers, 20)
 
 

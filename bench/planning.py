@@ -2,7 +2,6 @@
 
 import runpy
 import shutil
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from ctprep.kernels.device import get_device
 from ctprep.storage.grid import Grid
 
 from . import data, liver
+from .cohort import CTPREP
 from .measure import call, command, figure
 
 TARGET_SECONDS = 3
@@ -81,7 +81,7 @@ def cohort(title, source, **options):
             found, rows = case.records["verification"]["true_margin_mm"], case.records["execution"]["surfaces"]
             margins[case.name] = [found[row["surface"]] for row in rows if row["admissible"] == "yes"]
 
-    result = command(lambda out: [Path(sys.executable).with_name("ctprep"), "plan", measured, out], 2, look)
+    result = command(lambda out: [CTPREP, "plan", measured, out], 2, look)
     least = min(margin for own in margins.values() for margin in own)
     outcome = f"admissible in {sum(map(bool, margins.values()))} of {len(margins)}, least true margin {least:.3f} mm"
     figure(f"`ctprep plan`, {title}", f"{result.seconds:.2f} s, {result.peak_bytes / 1e6:.0f} MB; {outcome}")

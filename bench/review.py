@@ -1,6 +1,5 @@
 """What `liver` makes for review, on a full-size case: key slices, meshes and the scene."""
 
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from scipy import ndimage
 from skimage.measure import marching_cubes
 
 from . import data, liver
+from .cohort import CTPREP
 from .measure import call, command, figure, row
 
 SLICES_SECONDS, MESHES_SECONDS, VOLUME_SHARE = 0.3, 1.5, 0.03
@@ -78,7 +78,7 @@ def volumes():
 
 
 def cohort(count):
-    start = [Path(sys.executable).with_name("ctprep"), "liver", liver.folder_of(count)]
+    start = [CTPREP, "liver", liver.folder_of(count)]
     for flag in ("--review", "--no-review"):
         result = command(lambda out, flag=flag: [*start, out, flag], repeats=2)
         figure(f"`ctprep liver {flag}`, {count} cases", f"{result.seconds:.2f} s, {result.peak_bytes / 1e6:.0f} MB")

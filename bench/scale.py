@@ -86,7 +86,7 @@ def many(count):
     )
 
 
-def workers(count=96):
+def workers(count=100):
     source, cores, stages = data.cohort(count), sorted(os.sched_getaffinity(0)), Counter()
 
     def add_stages(out):

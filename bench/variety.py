@@ -79,7 +79,7 @@ def compare(title, source):
     ours = command(
         lambda out: [CTPREP, "prepare", source, out, *scale.JOB], 2, lambda o: floors.append(floor(source, o))
     )
-    peer = command(lambda out: [sys.executable, script, source, out], 1)
+    peer = command(lambda out: [sys.executable, script, source, out], 2)
     row(f"{title} (floor {min(floors):.2f} s)", ours, {"SimpleITK script": peer})
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .device import Device, as_volume, get_threads
+from .device import Device, as_volume, get_threads, scratch
 from .intensity import IMAGE_TYPES, Knots, apply_ramps, ramps
 from .sampling import (
     FRACTION,
@@ -113,19 +113,11 @@ def _filter(
         xp.asarray(x_weights.astype(np.float32).ravel()),
         (left, min(left + width, source.shape[2]), run, band),
         ramps(knots),
-        _scratch(device, teams, width),
-        _scratch(device, teams * (taps + 1), band * len(x_first)).reshape(teams, taps + 1, -1),
+        scratch(device, teams, width),
+        scratch(device, teams * (taps + 1), band * len(x_first)).reshape(teams, taps + 1, -1),
         out.reshape(-1),
         strides,
     )
-
-
-def _scratch(device: Device, rows: int, size: int) -> Array:
-    """Zeroed float32 rows that start on cache lines, an odd number of lines apart so as not to evict each other."""
-    size = (-(-size // 16) | 1) * 16
-    memory = device.xp.zeros(rows * size + 16, np.float32)
-    skip = 0 if device.is_gpu else -memory.ctypes.data % 64 // 4
-    return memory[skip : skip + rows * size].reshape(rows, size)
 
 
 @kernel

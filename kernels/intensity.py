@@ -91,7 +91,9 @@ def histogram(array: Array, mask: Array | Bits | None = None) -> Array:
         raise ValueError(f"the mask's shape {bits.shape} is not the volume's {source.shape}")
     teams = device.teams(len(bits.rows))
     copies = device.xp.zeros((_GPU_HISTOGRAMS if device.is_gpu else teams, HISTOGRAM_BINS), np.int64)
-    device.launch(_count_values, teams, source.reshape(-1, source.shape[2]), source.dtype == np.int16, bits.rows, copies)
+    device.launch(
+        _count_values, teams, source.reshape(-1, source.shape[2]), source.dtype == np.int16, bits.rows, copies
+    )
     return copies.sum(axis=0)
 
 

@@ -123,7 +123,9 @@ def test_the_guard_refuses(answer, category):
 
 
 @pytest.mark.parametrize(("worth", "again"), [(1e9, "b"), (1e-9, "ab")], ids=["quick disk", "slow disk"])
-def test_a_case_is_decoded_again_only_if_it_changed_or_the_disk_is_slow(inline, source, tmp_path, monkeypatch, worth, again):
+def test_a_case_is_decoded_again_only_if_it_changed_or_the_disk_is_slow(
+    inline, source, tmp_path, monkeypatch, worth, again
+):
     for name in "ab":
         add_case(source, name)
     reads, real, run = [], ImageFile.read, Batch.run

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from ... import jobs
-from .common import Device, MemoryLimit, NewOut, Scheduler, TimeLimit, Workers, conclude
+from .common import Device, MemoryLimit, NewOut, Scheduler, TimeLimit, Workers, conclude, warm_up
 
 Masks = Annotated[
     Path,
@@ -47,4 +47,5 @@ def liver(
     scheduler: Scheduler = None,
 ) -> None:
     """Mend vessels, measure the liver and its lesions, and make slices, meshes and a scene to review."""
+    warm_up(input, device, scheduler)
     conclude(jobs.liver(**context.params))

@@ -84,8 +84,9 @@ class Hardware:
         """Every array of voxels on the host may have a copy on the GPU."""
         return peak_bytes - PROCESS_BYTES if self.device_name != "cpu" and count_gpus() else 0
 
-    def holds(self, peak_bytes: int) -> bool:
-        return not self._shortage(peak_bytes)
+    def fit(self, held: int, spilled: int) -> tuple[int, bool]:
+        """Of a case's peaks in memory and spilled, the one that it will have; and whether that is spilled."""
+        return (spilled, True) if spilled < held and self._shortage(held) else (held, False)
 
     def admit(self, peak_bytes: int, subject: str) -> None:
         """Wait for the memory that a case is predicted to need, or refuse it if there will never be enough."""

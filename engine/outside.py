@@ -1,18 +1,18 @@
 """Policies other than our rules: finding them, containing their failures, and freezing their answers."""
 
 import json
-import pkgutil
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from ..storage.errors import CaseError, UsageError
 from ..storage.files import digest_json, read_json
 from .guard import Choices
+from .plugins import load
 from .policies import POLICIES, Policy, PolicyFailed, View
+from .workspace import Workspace
 
 
 def find_policy(given: str | Policy, llm_url: str | None = None, llm_model: str | None = None) -> Policy:
@@ -24,13 +24,9 @@ def find_policy(given: str | Policy, llm_url: str | None = None, llm_model: str 
         raise UsageError("--llm-url and --llm-model go with --policy llm. Add that, or drop them.")
     if word in POLICIES:
         return POLICIES[word]
-    found: Any
-    try:
-        found = pkgutil.resolve_name(given.strip()) if isinstance(given, str) and ":" in given else given
-        found = found() if isinstance(found, type) else found
-    except Exception as error:
-        remedy = "It must be on PYTHONPATH, and a class must need no arguments."
-        raise UsageError(f"The policy {given!r} cannot be loaded ({error}). {remedy}") from None
+    found: Any = given
+    if isinstance(given, type) or (word and ":" in word):
+        found = load("policy", given)
     if not (isinstance(name := getattr(found, "name", None), str) and hasattr(found, "choose")) or name in POLICIES:
         ours = ", ".join([*POLICIES, "llm"])
         raise UsageError(f"{given!r} is not a valid policy. Choose {ours}, or one with a name of its own and choose().")
@@ -42,7 +38,7 @@ class Outside:
     """Each question is put once. Its answer or failure is kept, so that every step and every rerun sees the same."""
 
     policy: Policy
-    folder: Path | None = None
+    workspace: Workspace | None = None
 
     @property
     def name(self) -> str:
@@ -52,21 +48,24 @@ class Outside:
         if all(len(options) == 1 for options in choices.values()):
             return {name: options[0] for name, options in choices.items()}
         question = json.loads(json.dumps([view, choices, feedback]))  # a copy, which it cannot change ours through
-        path = self.folder and self.folder / digest_json([self.name, getattr(self.policy, "url", ""), question])
+        if self.workspace is None:
+            return _opened(json.loads(self._ask(question)))
+        path = self.workspace.cache / "decisions" / digest_json([self.name, getattr(self.policy, "url", ""), question])
         with suppress(OSError, ValueError):
-            if path:
-                return _opened(read_json(path))
+            return _opened(read_json(path))
+        reply, temporary = self._ask(question), self.workspace.scratch / uuid.uuid4().hex
+        for file in (path, temporary):
+            file.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_text(reply)
+        temporary.replace(path)
+        return _opened(json.loads(reply))
+
+    def _ask(self, question: list[Any]) -> str:
         try:
-            reply = json.dumps({"answer": self.policy.choose(*question)}, default=str)
+            return json.dumps({"answer": self.policy.choose(*question)}, default=str)
         except Exception as error:
             cause = str(error) if isinstance(error, PolicyFailed) else f"it raised {type(error).__name__}"
-            reply = json.dumps({"failure": cause})
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            (temporary := path.parents[2] / ".staging" / uuid.uuid4().hex).parent.mkdir(exist_ok=True)
-            temporary.write_text(reply)
-            temporary.replace(path)
-        return _opened(json.loads(reply))
+            return json.dumps({"failure": cause})
 
 
 def _opened(reply: dict[str, Any]) -> object:

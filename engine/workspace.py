@@ -22,6 +22,10 @@ class Workspace:
     def scratch(self) -> Path:
         return self.root / ".staging" / self.lane
 
+    @property
+    def cache(self) -> Path:
+        return self.root / ".cache"
+
     def store(self, case: str) -> Store:
         return Store(self.root / "cases" / f"{case}{_SUFFIX}")
 

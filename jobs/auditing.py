@@ -6,7 +6,6 @@ from pathlib import Path
 from ..engine.records import seal_of, unlink
 from ..engine.workspace import Workspace
 from ..storage.errors import UsageError
-from ..storage.files import Fingerprint
 from .cohort import Cohort, StoredCase
 from .display import Display
 from .resources import usable_cores
@@ -44,7 +43,7 @@ def _check(case: StoredCase) -> str | None:
     if finding := check_records(case):
         return finding
     try:
-        if Fingerprint.of(case.store.files, "", {}).digest != case.records["execution"]["output"]["digest"]:
+        if not case.is_intact({}):
             return "its files have changed since it was verified"
         case.store.grid()
     except (OSError, UsageError, ValueError) as error:

@@ -66,6 +66,8 @@ class Batch:
         self.outcomes: dict[str, Outcome] = {}
         self.notes: list[str] = []
         self.records: Mapping[str, Any] = {}
+        self.earlier_records: Mapping[str, Any] = {}
+        """Those of the run that the folder already holds, if it had the same options."""
         self.started = time.time()
         self.has_earlier_results = self.is_writing = False
         self._unlisted: Sequence[Case] | None = None
@@ -74,7 +76,7 @@ class Batch:
 
     @property
     def index(self) -> Index:
-        return Index(Ledger(self.workspace.root / ".cache" / "headers"), header_readers(self.runner, self.display))
+        return Index(Ledger(self.workspace.cache / "headers"), header_readers(self.runner, self.display))
 
     @property
     def spare_bytes(self) -> int:
@@ -84,6 +86,7 @@ class Batch:
     def follow(self, run: Mapping[str, Any]) -> None:
         """Take note of the run that the folder already holds."""
         self.has_earlier_results = any(case["state"].startswith("complete") for case in run["cases"])
+        self.earlier_records = run["records"] if run["options"] == self.request.options else {}
         if self.original is not None and self.has_earlier_results and run.get("replay_of") != self._replay_of:
             raise UsageError(
                 f"{self.workspace.root} holds other results, which a replay would replace. Choose another."

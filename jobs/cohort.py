@@ -15,13 +15,13 @@ from ..engine.flow import Outcome
 from ..engine.records import unlink
 from ..engine.workspace import Workspace
 from ..storage.errors import UsageError
-from ..storage.files import read_json, replacing
+from ..storage.files import Digests, Fingerprint, read_json, replacing
 from ..storage.grid import Array
 from ..storage.store import FORMAT_VERSION, MAIN_LAYER, Store, check_format, derived_layer
 from . import splits
 from .slurm.state import Chain
 
-RUN_FILE, SOURCES_FILE = "run.json", "sources.csv"
+RUN_FILE, SOURCES_FILE, REPORT_FILE = "run.json", "sources.csv", "report.html"
 
 
 def write_run(root: Path, run: Mapping[str, Any], outcomes: Iterable[Outcome]) -> None:
@@ -86,6 +86,10 @@ class StoredCase:
     def records(self) -> dict[str, Any]:
         """The payloads of the linked records, checked against their digests."""
         return unlink(self.store.records)
+
+    def is_intact(self, known: Digests) -> bool:
+        """Whether its files hold the bytes that were verified. Those in `known` are not read again."""
+        return Fingerprint.of(self.store.files, "", known).digest == self.records["execution"]["output"]["digest"]
 
     def layer(self, name: str | None) -> Any:
         """A label layer by name; with None, the image."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -30,13 +30,14 @@ from ..engine.prepare.recipe import (
 from ..engine.prepare.stash import Stash
 from ..engine.records import link, versions
 from ..engine.series import candidates, every_series
+from ..engine.workspace import Workspace
 from ..storage.cases import Case, Dataset, Scan
 from ..storage.errors import CaseError, UsageError
 from ..storage.files import digest_json, stamp
 from ..storage.layouts import with_lone_masks_named
 from ..storage.ledger import Ledger
 from .batch import ORIGINAL, Batch, Request, open_batch
-from .cohort import Cohort, read_run
+from .cohort import Cohort
 from .resources import Resources
 
 _STASHED_BYTES = 5
@@ -105,7 +106,7 @@ def prepare(
         dataset = with_lone_masks_named(batch.discover(Path(input)))
         dataset = every_series(dataset, options.wish) if options.all_series else dataset
         kind = Prepare(dataset.structure_values(), resources.hardware, options.wish, named=frozenset(dataset.classes))
-        flow = Flow(kind, contained(chooser, batch.workspace.root / ".cache" / "decisions"))
+        flow = Flow(kind, contained(chooser, batch.workspace))
         if frozen is None:
             class_values([*options.distances, *options.instances], class_names(dataset.classes, kind.structures))
             _run(batch, dataset, options, kind, flow)
@@ -143,8 +144,8 @@ class Preview:
         return peaks, splits
 
 
-def contained(policy: Policy, folder: Path | None) -> Policy:
-    return policy if isinstance(policy, Rules) else Outside(policy, folder)
+def contained(policy: Policy, workspace: Workspace | None) -> Policy:
+    return policy if isinstance(policy, Rules) else Outside(policy, workspace)
 
 
 def decide(options: Options, policy: Policy, profile: Profile) -> tuple[Choice, Trail]:
@@ -157,7 +158,6 @@ def decide(options: Options, policy: Policy, profile: Profile) -> tuple[Choice, 
 
 def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: Flow) -> None:
     """Our rules can do without the voxels' statistics. Any other policy is shown them."""
-    earlier = _earlier_recipe(batch.workspace.root)
     batch.enrol(dataset.cases)
     preview = Preview.of(dataset, kind)
     profile = preview.profile
@@ -178,7 +178,8 @@ def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: 
     decision |= {"run": trail.record(trail.state), "patch_size": patch_size(typical)}
     decision["recipe"] = recipe.model_dump(mode="json")
     batch.records = link({"profile": inspect_cohort(options, profile).profile, "decision": decision})
-    if earlier and earlier[0] == batch.request.options and earlier[1]["knots"] != decision["recipe"]["knots"]:
+    earlier = batch.earlier_records.get("decision", {}).get("payload", decision)
+    if earlier["recipe"]["knots"] != decision["recipe"]["knots"]:
         batch.notes.append(
             "The training cases changed the recipe, so every case was redone. --recipe OUT prevents that."
         )
@@ -196,14 +197,6 @@ def _stash(batch: Batch, training: Sequence[Case], preview: Preview) -> Stash:
             if _SMALLEST_STASH <= size <= room:
                 room, names = room - size, [*names, case.name]
     return Stash(batch.workspace.scratch / "stash", frozenset(names))
-
-
-def _earlier_recipe(root: Path) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """The options and the recipe of the run before."""
-    with suppress(UsageError, LookupError):
-        run = read_run(root)
-        return run["options"], run["records"]["decision"]["payload"]["recipe"]
-    return None
 
 
 def _frozen(folder: str | Path) -> Cohort:
@@ -240,7 +233,7 @@ def _survey(
     batch: Batch, flow: Flow, options: Options, cases: Sequence[Case], peaks: dict[str, int], splits: bool
 ) -> Profile:
     """Read the voxels of each case that has not been read before. One that fails stays out of the profile."""
-    ledger, profile, todo = Ledger(batch.workspace.root / ".cache" / "survey"), Profile(), []
+    ledger, profile, todo = Ledger(batch.workspace.cache / "survey"), Profile(), []
     for case in cases:
         if not case.problem and (known := ledger.get(_survey_key(flow, options, case))):
             profile.add(known)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..engine.flow import Flow, Recovery
+from ..engine.options import parsed
 from ..engine.policies import POLICIES
 from ..engine.records import unlink
 from ..engine.register.kind import Register
@@ -55,14 +56,8 @@ def register(
     >>> cohort = register("aligned", pairs="pairs.csv")
     """
     *sources, root = _complete(paths, [fixed, moving, out], pairs, labels)
-    options = Options.parse(
-        metric=metric,
-        patients=patients,
-        fixed_phase=fixed_phase,
-        moving_phase=moving_phase,
-        spacing=spacing,
-        interpolation=interpolation,
-    )
+    given = {"metric": metric, "patients": patients, "fixed_phase": fixed_phase, "moving_phase": moving_phase}
+    options = parsed(Options, given | {"spacing": spacing, "interpolation": interpolation})
     resources = Resources.parse(device, workers, memory_limit, scheduler, time_limit)
     inputs = dict(zip(ROLES if pairs is None else ["pairs"], sources, strict=True))
     request = Request("register", {**inputs, "labels": labels}, options.model_dump(mode="json"))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..engine.flow import Outcome
 from ..storage.errors import UsageError
-from .cohort import Cohort
+from .cohort import REPORT_FILE, Cohort
 from .slurm.state import Chain
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def summarise(cohort: Cohort) -> Iterator[str]:
         listed = [f"{o.case}: {o.reason}. {o.remedy}" for o in cohort.outcomes if o.state == state]
         yield from _section(_STATES[state].capitalize(), listed, "cases.csv")
     yield from _section("Notes", [f"{o.case}: {note}" for o in cohort.outcomes for note in o.notes], "cases.csv")
-    yield f"Results: {cohort.path}{', with report.html' * (cohort.path / 'report.html').exists()}"
+    yield f"Results: {cohort.path}{f', with {REPORT_FILE}' * (cohort.path / REPORT_FILE).exists()}"
 
 
 def settings(cohort: Cohort) -> Iterator[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from ..engine.prepare import anchors
 from ..kernels import measure_labels
 from ..storage.errors import UsageError
-from ..storage.grid import Array, Box, corner, shape_of, whole
+from ..storage.grid import LPS_TO_RAS, Array, Box, corner, shape_of, whole
 from ..storage.shards import Shards
 from ..storage.store import MAIN_LAYER, derived_layer
 from ..storage.volume import AIR_HU
@@ -26,8 +26,6 @@ except ImportError as error:
 
 Cases = Cohort | str | Path | Sequence[StoredCase]
 Sample = dict[str, Any]
-
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class _Open:
             found = []
         knots = store.attributes["knots"]
         air = float(np.interp(AIR_HU, *np.transpose(knots))) if knots else AIR_HU
-        return _Open(case.name, _LPS_TO_RAS @ store.grid().matrix, arrays, air, found)
+        return _Open(case.name, LPS_TO_RAS @ store.grid().matrix, arrays, air, found)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -37,14 +37,10 @@ def closed_body(components: Components, numbers: Array) -> Bits:
     return closed(components.select(numbers), _CLOSING_VOXELS, np.ones(3))
 
 
-def body_bits(hu: Array) -> Bits:
-    components = tissue(hu)
-    return closed_body(components, np.array([components.measure().sizes.argmax()]))
-
-
 def body_mask(hu: Array) -> Array:
     """The largest 6-connected component above -500 HU, closed with a ball of two voxels, as booleans."""
-    return body_bits(hu).unpack()
+    components = tissue(hu)
+    return closed_body(components, np.array([components.measure().sizes.argmax()])).unpack()
 
 
 def body_box(hu: Array) -> tuple[slice, ...] | None:

@@ -15,6 +15,8 @@ SHEAR_DEGREES = 0.1
 
 ZYX_TO_LPS = np.eye(3)[::-1]
 """The directions of an array whose axes z, y, x point superior, posterior and left."""
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+"""Its own inverse."""
 
 
 def whole(shape: tuple[int, ...]) -> Box:

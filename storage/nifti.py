@@ -16,11 +16,10 @@ from nibabel.spatialimages import HeaderDataError
 
 from .errors import CaseError
 from .files import DigestReader, Digests, replacing
-from .grid import Array, Grid
+from .grid import LPS_TO_RAS, Array, Grid
 from .volume import Collector, Content, Volume, check_grid
 
 FORM_TOLERANCE_MM = 0.1
-_RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
 _MAX_DEFLATE_RATIO = 1032
 _BLOCK_VOXELS = 1 << 18
@@ -131,7 +130,7 @@ def _geometry(header: Any, shape: list[int], subject: str) -> tuple[Grid, tuple[
     """The sform if the file has one, or else the qform."""
 
     def to_grid(ras: Array) -> Grid:
-        lps = (_RAS_TO_LPS @ ras)[:3] * _MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
+        lps = (LPS_TO_RAS @ ras)[:3] * _MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
         return Grid.of(shape, lps[:, 2::-1], lps[:, 3])
 
     def qform() -> Grid:
@@ -158,7 +157,7 @@ def write_volume(path: Path, volume: Volume, threads: int = 1) -> None:
 
 def write_slabs(path: Path, grid: Grid, slabs: Iterable[Array], threads: int = 1) -> None:
     """Write an evenly spaced volume as .nii.gz. A qform cannot hold a shear, so then only the sform is valid."""
-    header, ras = Nifti1Header(), _RAS_TO_LPS @ grid.matrix[:, [2, 1, 0, 3]]
+    header, ras = Nifti1Header(), LPS_TO_RAS @ grid.matrix[:, [2, 1, 0, 3]]
     header.set_data_shape(grid.shape[::-1])
     header.set_xyzt_units("mm")
     header.set_sform(ras, "scanner")

@@ -55,7 +55,7 @@ class Liver:
         """The memory to read a scan, and whether it is spilled. One for the model to segment never is."""
         grid = scan.header()[0]
         held, spilled = peak_bytes(grid), spilled_bytes() + scan.traits.held_bytes * grid.voxels
-        return (held, False) if self.hardware.holds(held) or held <= spilled or not scan.masks else (spilled, True)
+        return self.hardware.fit(held, spilled) if scan.masks else (held, False)
 
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
         scan = chosen(case, choice)

@@ -1,6 +1,5 @@
 """What the user asks of `plan`."""
 
-import pkgutil
 import sys
 from numbers import Real
 from pathlib import Path
@@ -9,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ...storage.errors import UsageError
 from ...storage.files import digest_file
+from ..plugins import load
 from .ordering import RANKERS, Ranker
 
 TOLERANCE_MM = 0.05
@@ -57,10 +57,7 @@ def find_ranker(name: str) -> Ranker:
     remedy = f"Choose {', '.join(RANKERS)}, or module:function with the module on PYTHONPATH."
     if ":" not in name or name.startswith("__main__:"):
         raise UsageError(f"{name!r} is no ranker that a worker can import. {remedy}")
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"The ranker {name!r} cannot be loaded ({error}). {remedy}") from None
+    found = load("ranker", name)
     if not callable(found):
         raise UsageError(f"The ranker {name!r} is not a function. {remedy}")
     return found  # type: ignore

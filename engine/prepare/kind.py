@@ -57,8 +57,7 @@ class Prepare:
     def peak(self, scan: Scan, spacing: float | Literal["native"] | None) -> tuple[int, bool]:
         """The memory to prepare a scan at `spacing`, or with None to survey it; and whether it is spilled."""
         derives = bool(self.recipe and (self.recipe.distances or self.recipe.instances))
-        held, spilled = peak_bytes(scan, uncropped(scan.header()[0], spacing) if spacing else None, derives)
-        return (held, False) if self.hardware.holds(held) or held <= spilled else (spilled, True)
+        return self.hardware.fit(*peak_bytes(scan, uncropped(scan.header()[0], spacing) if spacing else None, derives))
 
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
         inputs, masks = self._read(case, choice, digests), chosen(case, choice).masks

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from ...storage.errors import UsageError
-from ..series import Wish, parse_phase
+from ..options import Interpolation, Phase, Spacing, parsed
+from ..series import Wish
 
 Task = Literal["abdomen", "lung", "bone", "mediastinum"]
 Intensity = Literal["abdomen_soft_tissue", "abdomen_organ", "lung", "bone", "mediastinum", "global_zscore", "hu"]
@@ -25,12 +26,12 @@ class Options(BaseModel):
     task: Task | None = None
     policy: str = "auto"
     """Its name."""
-    spacing: Annotated[float, Field(ge=0.01, le=50)] | Literal["native"] | None = None
+    spacing: Spacing | None = None
     intensity: Intensity | None = None
-    interpolation: Literal["linear", "cubic"] = "linear"
+    interpolation: Interpolation = "linear"
     crop: bool = True
     calibration: bool = True
-    phase: Annotated[str, BeforeValidator(str)] | None = None
+    phase: Phase | None = None
     all_series: bool = False
     distances: Classes = ()
     instances: Classes = ()
@@ -50,16 +51,8 @@ class Options(BaseModel):
         return frozen.model_copy(update=given)
 
     @staticmethod
-    def parse(**given: Any) -> "Options":
-        try:
-            options = Options.model_validate(
-                {k: v.strip().casefold() if isinstance(v, str) and k != "policy" else v for k, v in given.items()}
-            )
-        except ValidationError as error:
-            first = error.errors()[0]
-            name = first["loc"][0]
-            expected = "Give millimetres from 0.01 to 50, or 'native'" if name == "spacing" else first["msg"]
-            raise UsageError(f"{first['input']!r} is not a valid {name}. {expected}.") from None
+    def parse(policy: str = "auto", **given: Any) -> "Options":
+        options = parsed(Options, given, policy=policy)
         if options.intensity == "global_zscore" and not options.calibration:
             raise UsageError("global_zscore is a calibration. Drop --no-calibration, or choose another --intensity.")
-        return options if options.phase is None else options.model_copy(update={"phase": parse_phase(options.phase)})
+        return options

@@ -1,15 +1,15 @@
 """What every format needs: writing cases in parallel, from stores that are checked as they are read."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...storage import nifti
 from ...storage.errors import CaseError
-from ...storage.files import Digests, Fingerprint
+from ...storage.files import Digests
 from ...storage.grid import Array
-from ...storage.shards import DamagedStore, Shards
+from ...storage.shards import DamagedStore, Shards, read_array
 from ..cohort import StoredCase
 from ..display import Display
 from ..resources import usable_cores
@@ -29,19 +29,15 @@ class Writer:
         self.files.append(path)
         return path
 
-    def slabs(self, layer: str | None) -> Iterator[Array]:
-        shards = Shards(self.case.store.array_path(layer))
-        return (shards.read(slab, self.digests) for slab in shards.layout.slabs)
+    def array(self, layer: str | None) -> Array:
+        return read_array(self.case.store.array_path(layer), self.digests)
 
     def nifti(self, path: Path, layer: str | None, table: Array | None = None) -> None:
         """With a `table`, each label is looked up in it."""
-        slabs = (slab if table is None else table[slab] for slab in self.slabs(layer))
+        shards = Shards(self.case.store.array_path(layer))
+        slabs = (shards.read(slab, self.digests) for slab in shards.layout.slabs)
+        slabs = slabs if table is None else (table[slab] for slab in slabs)
         nifti.write_slabs(self.target(path), self.case.store.grid(layer), slabs, self.threads)
-
-    def check(self) -> None:
-        store = self.case.store
-        if Fingerprint.of(store.files, "", self.digests).digest != self.case.records["execution"]["output"]["digest"]:
-            raise DamagedStore(f"{store.path} has changed since it was verified")
 
 
 def write_cases(
@@ -57,7 +53,8 @@ def write_cases(
         writer = Writer(case, max(1, cores // len(cases)))
         try:
             write(writer)
-            writer.check()
+            if not writer.case.is_intact(writer.digests):
+                raise DamagedStore(f"{writer.case.path} has changed since it was verified")
         except (DamagedStore, FileNotFoundError, ValueError, CaseError) as error:
             for file in writer.files:
                 file.unlink(missing_ok=True)

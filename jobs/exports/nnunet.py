@@ -133,7 +133,7 @@ def write_preprocessed(cohort: Cohort, root: Path, display: Display) -> dict[str
         if name not in training:
             writer.nifti(root / "imagesTs" / f"{name}_0000.nii.gz", None)
             return
-        image, labels = np.concatenate(list(writer.slabs(None))), table[np.concatenate(list(writer.slabs(MAIN_LAYER)))]
+        image, labels = writer.array(None), table[writer.array(MAIN_LAYER)]
         stem, found = root / DATA_FOLDER / name, sample_classes(labels, measure_labels(labels), _LOCATIONS)
         _write_b2nd(writer.target(Path(f"{stem}.b2nd")), image)
         _write_b2nd(writer.target(Path(f"{stem}_seg.b2nd")), labels.astype(np.int8 if len(classes) < 128 else np.int16))

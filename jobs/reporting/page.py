@@ -12,10 +12,9 @@ from ...engine.flow import Outcome
 from ...storage.files import replacing
 from ...storage.pages import embedded
 from ...storage.store import MAIN_LAYER, colour
-from ..cohort import Cohort
+from ..cohort import REPORT_FILE, Cohort
 from ..summary import settings
 
-REPORT_FILE = "report.html"
 _TABLES = ("lesions",)
 """Lists of rows in an execution record, which are shown with their case."""
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -24,6 +25,7 @@ SPLITS: dict[str, Split] = {
 }
 _VOLUME_SUFFIX = re.compile(r"\.(nii\.gz|nii|nrrd|nhdr|mha|mhd)$", re.IGNORECASE)
 _MAX_NAME_BYTES = 160
+_AIR_BELOW_HU = -800
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,13 @@ class Scan(Protocol):
 
 def _reader(path: Path) -> ModuleType:
     return itk if path.suffix.casefold() in itk.ENDINGS else nifti
+
+
+def starts_with_air(path: Path) -> bool:
+    """Whether a volume file plainly holds a CT, and so is no mask."""
+    with suppress(CaseError, OSError):
+        return bool((_reader(path).first_values(path, path.name) < _AIR_BELOW_HU).any())
+    return False
 
 
 @dataclass(frozen=True)

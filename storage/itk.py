@@ -11,7 +11,7 @@ import numpy as np
 
 from .errors import CaseError
 from .files import Digests
-from .grid import Grid
+from .grid import Array, Grid
 from .volume import Collector, Content, Volume, check_grid
 
 ENDINGS = (".nrrd", ".nhdr", ".mha", ".mhd")
@@ -64,6 +64,12 @@ def _opened(path: Path, subject: str) -> Iterator[tuple[Any, Grid]]:
 def read_header(path: Path, subject: str) -> tuple[Grid, tuple[str, ...]]:
     with _opened(path, subject) as (_, grid):
         return grid, ()
+
+
+def first_values(path: Path, subject: str) -> Array:
+    with _opened(path, subject) as (reader, _):
+        reader.SetExtractSize((*reader.GetSize()[:2], 1))
+        return import_module("SimpleITK").GetArrayFromImage(reader.Execute())
 
 
 def read_volume(path: Path, subject: str, content: Content, digests: Digests) -> Volume:

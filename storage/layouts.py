@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .cases import SPLITS, Case, Dataset, ImageFile, MaskFile, Split, volume_stem, with_unique_names
+from .cases import SPLITS, Case, Dataset, ImageFile, MaskFile, Split, starts_with_air, volume_stem, with_unique_names
 from .errors import CaseError, UsageError
 from .files import read_json
 from .manifest import CASE_HEADINGS, SPLIT_HEADINGS
@@ -144,12 +144,19 @@ def _pairs_in(rows: dict[str, list[Path]]) -> int:
 class _Arrangement:
     def __init__(self, root: Path, files: Sequence[Path]) -> None:
         self.root = root
+        self._are_scans: dict[str, bool] = {}
+        self._patients: dict[Path, str] = {}
         # For a file in an image or mask folder, its case's files in the folders of single structures.
         self.beside: dict[Path, list[Path]] = {}
         for rows in across_folders(root, files, lambda folder: role_of(folder)[0]):
             for row in rows.values():
-                parts = [file for file in row if not role_of(file.parent.name)[0]]
-                self.beside |= {file: parts for file in row if parts and file not in parts}
+                own = [file for file in row if role_of(file.parent.name)[0]]
+                parts = [
+                    f for f in row if f not in own and (is_derived(f) or not self._is_scan(f, f"{f.parent.name}/"))
+                ]
+                self.beside |= {file: parts for file in own if parts}
+                if len(own) + len(parts) < len(row):
+                    self._patients |= dict.fromkeys(row, str(row[0]))
         files = list({*files}.difference(*self.beside.values()))
         self.classes: dict[int, str] = {}
         # A home is a folder together with its image and mask folders of one split.
@@ -164,9 +171,18 @@ class _Arrangement:
             split = split or split_of(self.root, home)
             found += [(replace(case, split=split), file) for case, file in self._cases(home, files)]
         listed = self._listed_splits()
-        cases = [replace(case, split=listed.get(case.name, case.split)) for case, _ in found]
+        cases = [
+            replace(case, split=listed.get(case.name, case.split), patient=self._patients.get(file, ""))
+            for case, file in found
+        ]
         longer = ["_".join([*file.parent.relative_to(self.root).parts, _stem(file)]) for _, file in found]
         return Dataset(with_unique_names(cases, longer), self.classes)
+
+    def _is_scan(self, file: Path, name: str) -> bool:
+        """For a file that `name` would make a structure. The first of each name decides, so few are opened."""
+        if name not in self._are_scans:
+            self._are_scans[name] = starts_with_air(file)
+        return self._are_scans[name]
 
     def _cases(self, home: Path, files: list[Path]) -> Iterator[tuple[Case, Path]]:
         def is_mask(file: Path) -> bool:
@@ -182,7 +198,12 @@ class _Arrangement:
             re.search(r"\d{3}|^\d", _stem(f)) or IMAGE_WORDS & {*words_of(_stem(f))} for f in {*images} - {*plain}
         )
         if len(plain) == 1 and not numbered and self.beside.keys().isdisjoint(files):
-            yield self._case(home.name, plain[0], [file for file in files if file != plain[0]]), plain[0]
+            scans = [file for file in images if file != plain[0] and self._is_scan(file, _stem(file))]
+            yield self._case(home.name, plain[0], [file for file in files if file not in (*plain, *scans)]), plain[0]
+            for file in scans:
+                self._patients[file] = self._patients[plain[0]] = str(home)
+                case = self._case(f"{home.name}_{_stem(file)}", file, [])
+                yield replace(case, notes=(f"it is a second scan; the folder's masks went to {plain[0].name}",)), file
             return
         named, notes = self._channels(home, images)
         owners: dict[object, list[Path]] = defaultdict(list)

@@ -65,6 +65,13 @@ def read_volume(path: Path, subject: str, content: Content, digests: Digests) ->
         return Volume(collector.array, header.grid)
 
 
+def first_values(path: Path, subject: str) -> Array:
+    """Some voxels from the start of the file."""
+    with _opened(path, subject) as (_, stream, header):
+        block = np.empty(min(_BLOCK_VOXELS, header.grid.voxels), header.dtype)
+        return _fill(stream, block).astype(float) * header.slope + header.intercept
+
+
 def _fill(stream: Any, array: Array) -> Array:
     """In blocks, since gzip makes a copy of whatever is asked for."""
     data = array.reshape(-1).view(np.uint8)

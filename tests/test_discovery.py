@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from ctprep.jobs import UsageError
 from ctprep.storage.discovery import discover
 from helpers import AFFINE, PLAIN, add_case, prepare, save, scan, table
@@ -181,6 +182,22 @@ def test_structures_are_numbered_alike_and_overlaps_lose_nothing(source, out, in
     np.testing.assert_array_equal(cohort["s1"].labels[:], np.array([0, 2, 3, 4])[labels].T)
     for name in ("liver", "spleen", "tumor"):
         np.testing.assert_array_equal(cohort["s1"].mask(name), parts[name].T)
+
+
+@pytest.mark.parametrize("ending", ["nii.gz", "mha"])
+def test_other_scans_among_the_structures_are_cases_of_their_own(source, out, inline, ending):
+    image, labels = scan()
+    files = {"one/images/a1": image, "one/denoised/a1": image + 1, "one/liver/a1": np.uint8(labels == 1)}
+    files |= {"s2/ct": image, "s2/late": image + 1, "s2/liver": np.uint8(labels == 1)}
+    for name, array in files.items():
+        save(path := source / f"{name}.nii.gz", array)
+        if ending == "mha":
+            sitk.WriteImage(sitk.ReadImage(path), source / f"{name}.mha")
+            path.unlink()
+    cohort = prepare(source, out, **PLAIN)
+    found = {case.name: list(case.classes.values()) for case in cohort}
+    assert [case.patient for case in cohort] == ["one_denoised_a1"] * 2 + ["s2"] * 2
+    assert found == {"one_images_a1": ["liver"], "one_denoised_a1": [], "s2": ["liver"], "s2_late": []}
 
 
 def test_a_structure_with_several_values_is_not_flattened(source, out):

@@ -20,7 +20,7 @@ KNOTS = [(-200, 0), (300, 1)]
 
 
 def timed(function):
-    """The best of several synchronised calls, and what they draw from CuPy's pool."""
+    """The best of several synchronised calls, and what they draw from CuPy's pool, if they use it."""
     pool, times = cp.get_default_memory_pool(), []
     function()
     pool.free_all_blocks()

@@ -96,6 +96,10 @@ def _time(result):
     return f"{result.seconds * 1000:.3g} ms" if result.seconds < 0.9995 else f"{result.seconds:.2f} s"
 
 
+def _peak(result):
+    return f"{result.peak_bytes / 1e6:.0f} MB" if result.peak_bytes else ""
+
+
 def figure(work, text):
     """A row that has no peer."""
     print(f"| {work} | {text} |{' |' * 7}", flush=True)
@@ -105,6 +109,6 @@ def row(work, ours, peers, target=None):
     """Print one comparison, against the fastest of `peers`."""
     (name, best), *others = sorted(peers.items(), key=lambda peer: peer[1].seconds)
     ratio = best.seconds / ours.seconds
-    cells = [work, _time(ours), f"{ours.peak_bytes / 1e6:.0f} MB", name, _time(best), f"{best.peak_bytes / 1e6:.0f} MB"]
+    cells = [work, _time(ours), _peak(ours), name, _time(best), _peak(best)]
     cells += [f"{ratio:.1f}×", f"{target}×{'' if ratio >= target else ' missed'}" if target else ""]
     print("|", " | ".join([*cells, "; ".join(f"{other} {_time(result)}" for other, result in others)]), "|", flush=True)

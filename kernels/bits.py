@@ -3,15 +3,17 @@
 import operator
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from .device import as_volume, device_of, row_parts, to_host
 from .regions import Regions, enclose
-from .teams import Array, Crew, bits_above, items, kernel, lanes, leading_zeros, lowest_bit, share
+from .teams import Array, Crew, bits_above, items, kernel, lanes, leading_zeros, lowest_bit, share, sync
 
 _SHORT_ROW = 32
+_STRETCH = 1024
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,21 @@ class Bits:
         return Bits(~self.words, self.width)._trimmed()
 
     def dilate(self, reach: Array) -> "Bits":
-        """Dilate by a shape given as rows of (z offset, y offset, half width along x below 64)."""
-        device = device_of(self.words)
-        out = Bits(device.xp.empty_like(self.words), self.width)
-        device.launch(_dilate, device.teams(len(self.rows)), self.words, device.xp.asarray(reach), out.words)
-        return out._trimmed()
+        """Dilate by a shape given as rows of (z offset, y offset, half width along x below 64).
+
+        The widest rows are gathered first, so each widening along x serves all that are there by then.
+        """
+        device, (depth, _, count) = device_of(self.words), self.words.shape
+        xp, parts = device.xp, row_parts(device, self.width)
+        planes, out = self.words.reshape(depth, -1), xp.zeros(self.rows.shape, np.uint64)
+        for width, narrower in pairwise([*np.unique(reach[:, 2])[::-1].tolist(), 0]):
+            shifts = xp.asarray(np.ascontiguousarray(reach[reach[:, 2] == width, :2] * (1, count)))
+            teams = device.teams(depth * -(-planes.shape[1] // _STRETCH))
+            device.launch(_add_shifted, teams, planes, shifts, out.reshape(planes.shape))
+            if width:
+                narrow, out = out, xp.empty_like(out)
+                device.launch(_widen, device.teams(len(out) * parts), narrow, width - narrower, parts, out)
+        return Bits(out.reshape(self.words.shape), self.width)._trimmed()
 
     def _trimmed(self) -> "Bits":
         if self.width % 64:
@@ -163,24 +175,33 @@ def _enclose_rows(crew: Crew, words: Array, bounds: Array) -> None:
 
 
 @kernel
-def _dilate(crew: Crew, words: Array, reach: Array, out: Array) -> None:
-    depth, height, count = words.shape
-    for task in items(crew, depth * height):
-        z, y = task // height, task % height
-        grown = out[z, y]
-        for w in range(count):
-            grown[w] = 0
-        for n in range(reach.shape[0]):
-            k, j = z + reach[n, 0], y + reach[n, 1]
-            if k < 0 or k >= depth or j < 0 or j >= height:
-                continue
-            row = words[k, j]
-            before = np.uint64(0)
-            for w in range(count):
-                word = wide = row[w]
-                after = row[w + 1] if w + 1 < count else np.uint64(0)
-                for step in range(1, reach[n, 2] + 1):
-                    near, far = np.uint64(step), np.uint64(64 - step)
-                    wide |= word << near | word >> near | before >> far | after << far
-                grown[w] |= wide
-                before = word
+def _add_shifted(crew: Crew, planes: Array, shifts: Array, out: Array) -> None:
+    """Include a copy of the mask for each shift, in planes and in words. A task is a stretch of one plane."""
+    depth, size = planes.shape
+    stretches = (size + _STRETCH - 1) // _STRETCH
+    for task in share(crew, depth * stretches):
+        z, start = task // stretches, task % stretches * _STRETCH
+        for n in range(shifts.shape[0]):
+            k, shift = z + shifts[n, 0], shifts[n, 1]
+            low, high = max(start, -shift), min(start + _STRETCH, size, size - shift)
+            if k >= 0 and k < depth and low < high:
+                source, target = planes[k][low + shift : high + shift], out[z][low:high]
+                for w in lanes(high - low):
+                    target[w] |= source[w]
+            sync()
+
+
+@kernel
+def _widen(crew: Crew, rows: Array, steps: int, parts: int, out: Array) -> None:
+    count = rows.shape[1]
+    span = count // parts
+    for item in items(crew, rows.shape[0] * parts):
+        row, first = (item, 0) if parts == 1 else (item // parts, item % parts * span)
+        before = rows[row, first - 1] if first else np.uint64(0)
+        for w in range(first, first + span):
+            word = wide = rows[row, np.uint64(w)]
+            after = rows[row, np.uint64(w + 1)] if w + 1 < count else np.uint64(0)
+            for step in range(1, steps + 1):
+                near, far = np.uint64(step), np.uint64(64 - step)
+                wide |= word << near | word >> near | before >> far | after << far
+            out[row, np.uint64(w)], before = wide, word

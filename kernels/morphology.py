@@ -10,8 +10,8 @@ from .teams import Array
 
 _ON_THE_SPHERE = 1 + 1e-6
 """A voxel exactly one radius away belongs to the ball, however its distance was rounded."""
-_MOST_SHIFTS = 100
-"""Beyond this many shifts of each word, a distance transform is quicker."""
+_MOST_ROWS = 200
+"""For a ball of more rows than this, a distance transform is quicker."""
 
 
 def ball_dilation(mask: Array, radius: float, spacing: ArrayLike = 1.0) -> Array:
@@ -41,7 +41,7 @@ def dilated(bits: Bits, radius: float, spacing: Array) -> Bits:
         z, y = np.mgrid[-reach[0] : reach[0] + 1, -reach[1] : reach[1] + 1].reshape(2, -1)
         left = radius**2 - (z * spacing[0]) ** 2 - (y * spacing[1]) ** 2
         rows = np.column_stack([z, y, np.minimum(np.sqrt(np.abs(left)) // spacing[2], reach[2])])[left >= 0]
-        if len(rows) + rows[:, 2].sum() <= _MOST_SHIFTS:
+        if len(rows) <= _MOST_ROWS:
             return bits.dilate(rows.astype(np.int64))
     if not (box := bits.box(reach)):
         return bits

@@ -36,6 +36,15 @@ def test_sizes_and_boxes(run, dtype, scale):
         assert regions.box(value) == ndimage.find_objects((labels == value).astype(int))[0]
 
 
+@pytest.mark.parametrize("width", [1, 63, 64, 65, 128, 129])
+def test_a_run_of_one_label_ends_with_its_row(run, width):
+    rng = np.random.default_rng(width)
+    labels = rng.integers(3, size=3 * width).repeat(rng.integers(2, 90, 3 * width))[: 6 * width].astype(np.uint8)
+    regions = run(measure_labels, labels := labels.reshape(2, 3, width))
+    np.testing.assert_array_equal(regions.sizes[1:], np.bincount(labels.ravel(), minlength=256)[1:])
+    assert [regions.box(n) for n in regions.present] == list(filter(None, ndimage.find_objects(labels)))
+
+
 def test_sizes_and_boxes_of_components(run):
     mask = np.random.default_rng(0).random((3, 4, 66) if run.small else (20, 30, 150)) < 0.25
     labels, _ = ndimage.label(mask)

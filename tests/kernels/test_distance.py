@@ -71,6 +71,14 @@ def test_morphology_keeps_what_is_within_a_radius(run, radius, spacing):
         np.testing.assert_array_equal(run(ball_closing, mask, radius, spacing), ~grown(~grown(mask)))
 
 
+@pytest.mark.parametrize("spacing", [(1, 1, 1), (2, 1.5, 0.05)])
+def test_dilation_crosses_words_and_stretches_of_a_plane(run, spacing):
+    mask = np.random.default_rng(0).random((2, 2, 130) if run.small else (5, 230, 577)) < (0.02 if run.small else 5e-4)
+    mask[0, 0, 63] = mask[-1, -1, 128] = True
+    expected = ndimage.distance_transform_edt(~mask, spacing) <= 3 + 1e-9
+    np.testing.assert_array_equal(run(ball_dilation, mask, 3, spacing), expected)
+
+
 def test_a_negative_radius_is_refused(run):
     with pytest.raises(ValueError, match="radius"):
         run(ball_dilation, np.ones((2, 2, 2), bool), -1)

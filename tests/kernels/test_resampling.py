@@ -102,10 +102,13 @@ def test_labels_of_random_shapes_are_the_one_hot_argmax(run, dtype):
         )
 
 
-def test_rows_longer_than_a_block(run):
-    labels = blobs((1, 2, 600), 4)
-    result = run(resample_labels, labels, (1, 2, 333))
-    assert_argmax(result, labels, coordinates(Sampling.same_extent(labels.shape, result.shape)))
+@pytest.mark.parametrize(("width", "way"), [(333, 1), (333, -1), (7, 1), (1500, -1)])
+def test_long_rows_with_even_stretches(run, width, way):
+    rng = np.random.default_rng(width)
+    row = rng.choice([0, 1, 2, 255], 40).repeat(rng.choice([1, 2, 63, 130], 40))[:600].astype(np.uint8)
+    labels = np.tile(row, (1, 2, 1))
+    sampling = centred(labels.shape, (1, 2, width), np.diag([1, 1, way * len(row) / width]))
+    assert_argmax(run(sample_labels, labels, sampling), labels, coordinates(sampling))
 
 
 def test_a_tie_goes_to_the_lowest_label(run):

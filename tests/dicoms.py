@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import os
+from collections import defaultdict
 
 import numpy as np
 import pydicom
@@ -13,11 +15,13 @@ from pydicom.uid import CTImageStorage, EnhancedCTImageStorage, ExplicitVRLittle
 AXIAL = (1, 0, 0, 0, 1, 0)
 NATIVE = {"spacing": "native", "intensity": "hu", "crop": False}
 PATIENT = {"PatientName": "Quixote^Alonso", "PatientID": "MRN7741", "PatientBirthDate": "19470929"}
-_numbers = itertools.count(1)
+_numbers = defaultdict(itertools.count)
 
 
 def uid(*seed):
-    return generate_uid("1.2.826.0.1.20190314.", [str(part) for part in seed or [next(_numbers)]])
+    """Without a seed, a new one that does not depend on which tests ran before."""
+    test = os.environ.get("PYTEST_CURRENT_TEST")
+    return generate_uid("1.2.826.0.1.20190314.", [str(part) for part in seed or [test, next(_numbers[test])]])
 
 
 def field(points):
@@ -59,7 +63,7 @@ def series(
                 "StudyTime": "101500",
                 "StudyID": "1",
                 "PatientSex": "M",
-                "AccessionNumber": "ACC5521",
+                "AccessionNumber": "ACQ5521",
                 "Modality": "CT",
                 "ImageType": ["ORIGINAL", "PRIMARY", "AXIAL"],
                 "SeriesNumber": 2,
@@ -109,6 +113,17 @@ def write(folder, slices, name="{:03}.dcm"):
     for d, path in zip(slices, paths, strict=True):
         pydicom.dcmwrite(path, d, enforce_file_format=True)
     return paths
+
+
+def write_tie(root):
+    """A study of two series that differ only by 1 HU, so that no rule prefers either."""
+    for n in (1, 2):
+        slices = series()
+        for d in slices:
+            d.update(
+                {"StudyInstanceUID": uid(0), "SeriesInstanceUID": uid(n), "RescaleIntercept": d.RescaleIntercept + n}
+            )
+        write(root / f"tied{n}", slices)
 
 
 def item(**tags):

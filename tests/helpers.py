@@ -5,10 +5,12 @@ import hashlib
 import importlib
 import os
 import re
+import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import nibabel as nib
@@ -19,7 +21,7 @@ import zarr
 from ctprep import jobs
 from scipy import ndimage
 
-SHARED = Path(__file__).parents[2] / "shared" / "data"
+SHARED = Path(os.environ.get("CTPREP_DATA", Path(__file__).parents[2] / "shared" / "data"))
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the shared data is absent")
 
 AFFINE = np.array([[0.9, 0, 0, -11.3], [0, 1.2, 0, 7.1], [0, 0, 2.6, 40.7], [0, 0, 0, 1]])
@@ -98,11 +100,34 @@ def ctprep(*args, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
 
 
+@contextmanager
+def session(command, **options):
+    """A process in a session of its own, so that its family can be found and signalled. None outlives the block."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # if ignored here, it would be there too
+    try:
+        process = subprocess.Popen(command, start_new_session=True, **options)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
+    with process:
+        try:
+            yield process
+        finally:
+            while members := family(process):
+                for member in members:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+
+
 def start(*args, **options):
-    """The command, in a session of its own so that its processes can be found and signalled."""
+    """The command, as a session."""
     command = [Path(sys.executable).with_name("ctprep"), *map(str, args)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, start_new_session=True, **pipes | options)
+    return session(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def family(process):
@@ -110,22 +135,31 @@ def family(process):
     found = []
     for other in psutil.process_iter():
         with suppress(OSError, psutil.Error):
-            if os.getsid(other.pid) == process.pid and other.status() != psutil.STATUS_ZOMBIE:
+            if os.getsid(other.pid) == process.pid and is_alive(other):
                 found.append(other)
     return found
 
 
+@contextmanager
+def reserved_port():
+    """Bound but not listening: the system gives it to nobody else, and a daemon that names it can still have it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def peak_of(*args):
     """Run the command to success, and return the most memory that any one of its processes had."""
-    process, peak = start(*args), 0
-    while process.poll() is None:
-        for member in family(process):
-            with suppress(OSError, TypeError):
-                peak = max(
-                    peak, 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{member.pid}/status").read_text())[1])
-                )
-        time.sleep(0.05)
-    assert process.returncode == 0, process.stdout.read()
+    peak = 0
+    with start(*args) as process:
+        while process.poll() is None:
+            for member in family(process):
+                with suppress(OSError, TypeError):
+                    status = Path(f"/proc/{member.pid}/status").read_text()
+                    peak = max(peak, 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]))
+            time.sleep(0.05)
+        assert process.returncode == 0, process.stdout.read()
     return peak
 
 
@@ -144,12 +178,13 @@ def wait_for(condition, seconds=60):
 
 
 _FAULTS = """
-import itertools, os, time
+import itertools, os, pathlib, time
 from ctprep.storage.cases import ImageFile
 
 task = [os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_NAME", "ARRAY_TASK_ID", "RESTART_COUNT")]
 
 def read(self, *args, real=ImageFile.read, reads=itertools.count()):
+    pathlib.Path(__file__).with_name("reading").touch()
     if task == [os.environ.get("STALLED_STEP"), "0", "0"] and next(reads):
         time.sleep(1000)
     if "crash" in self.path.name:
@@ -169,6 +204,7 @@ def faulty(folder, **variables):
     """An environment in which scans named crash, hang or spin do that when read, and others take READ_SECONDS.
 
     The first task of the Slurm job STALLED_STEP hangs after one scan, until it is requeued.
+    The file `faults/reading` appears in the folder once a read has begun.
     """
     (folder / "faults").mkdir(exist_ok=True)
     (folder / "faults/sitecustomize.py").write_text(_FAULTS)

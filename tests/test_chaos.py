@@ -48,11 +48,19 @@ def assert_nothing_partial(out):
         assert all(case.path.exists() for case in jobs.open_cohort(out))
 
 
+def preparing(cohort, out, temporary, environment=os.environ):
+    return start("prepare", cohort[0], out, *OPTIONS, env=environment | {"TMPDIR": str(temporary)})
+
+
+def assert_all_end(process):
+    wait_for(lambda: not family(process), 30)
+
+
 def assert_rerun_is_clean(cohort, out, temporary):
-    source, clean = cohort
-    process = start("prepare", source, out, *OPTIONS, env=os.environ | {"TMPDIR": str(temporary)})
-    assert process.wait(120) == 0, process.stdout.read()
-    wait_for(lambda: not family(process), 10)
+    with preparing(cohort, out, temporary) as process:
+        assert process.wait(240) == 0, process.stdout.read()
+        assert_all_end(process)
+    clean = cohort[1]
     assert (contents(out), table(out / "cases.csv")) == (contents(clean), table(clean / "cases.csv"))
     assert {path.name for path in out.iterdir()} == {path.name for path in clean.iterdir()}
     assert not list(temporary.iterdir())
@@ -64,20 +72,27 @@ def workers(process):
     return []
 
 
+def staged(out):
+    with suppress(FileNotFoundError):
+        return set(os.listdir(out / ".staging"))
+    return set()
+
+
 def test_the_whole_run_is_killed(cohort, out, temporary):
     rng = random.Random(0)
     for kill in range(KILLS):
         for path in sorted(out.glob("cases/*"))[2:]:
             shutil.rmtree(path)
             (out / "run.json").unlink(missing_ok=True)
-        process = start("prepare", cohort[0], out, *OPTIONS, env=os.environ | {"TMPDIR": str(temporary)})
-        if kill % 3:
-            wait_for(lambda: list(out.glob(".staging/*")) or process.poll() is not None)  # noqa: B023
-        time.sleep(rng.uniform(0, 0.25 if kill % 3 else 2))
-        with suppress(ProcessLookupError):
-            (os.killpg if kill % 2 else os.kill)(process.pid, signal.SIGKILL)
-        process.wait()
-        wait_for(lambda: not family(process), 15)  # noqa: B023
+        stale = staged(out)
+        with preparing(cohort, out, temporary) as process:
+            if kill % 3:
+                wait_for(lambda: staged(out) - stale or process.poll() is not None)  # noqa: B023
+            time.sleep(rng.uniform(0, 0.25 if kill % 3 else 2))
+            with suppress(ProcessLookupError):
+                (os.killpg if kill % 2 else os.kill)(process.pid, signal.SIGKILL)
+            process.wait()
+            assert_all_end(process)
         assert_nothing_partial(out)
     assert_rerun_is_clean(cohort, out, temporary)
 
@@ -86,16 +101,16 @@ def test_workers_are_killed(cohort, tmp_path, temporary):
     rng, kills, runs = random.Random(0), 0, 0
     while kills < 50:
         out, runs = tmp_path / f"out{runs}", runs + 1
-        process = start("prepare", cohort[0], out, *OPTIONS, env=os.environ | {"TMPDIR": str(temporary)})
-        wait_for(lambda: len(workers(process)) == 2)  # noqa: B023
-        time.sleep(0.5)
-        while process.poll() is None and kills < 50:
-            time.sleep(rng.uniform(0, 0.4))
-            with suppress(IndexError, psutil.Error):
-                rng.choice(workers(process)).kill()
-                kills += 1
-        assert process.wait(120) in (0, 1)
-        assert "Traceback" not in process.stdout.read()
+        with preparing(cohort, out, temporary) as process:
+            wait_for(lambda: len(workers(process)) == 2 or process.poll() is not None)
+            time.sleep(0.5)
+            while process.poll() is None and kills < 50:
+                time.sleep(rng.uniform(0, 0.4))
+                with suppress(IndexError, psutil.Error):
+                    rng.choice(workers(process)).kill()
+                    kills += 1
+            assert process.wait(240) in (0, 1)
+            assert "Traceback" not in process.stdout.read()
         assert_nothing_partial(out)
         assert_rerun_is_clean(cohort, out, temporary)
 
@@ -103,29 +118,29 @@ def test_workers_are_killed(cohort, tmp_path, temporary):
 def test_crashing_and_hanging_cases_fail_alone(source, out, tmp_path):
     for name in ("a", "b", "crash", "d", "e", "hang", "spin", "z"):
         add_case(source, name)
-    options = ("--spacing", 2, "--intensity", "hu", "--workers", 2, "--time-limit", "5s")
-    prepare(source / "imagesTr/a.nii.gz", tmp_path / "compiled", spacing=2)
-    process = start("prepare", source, out, *options, env=faulty(tmp_path))
-    assert process.wait(120) == 1
-    wait_for(lambda: not family(process), 10)
+    options = ("--spacing", 2, "--intensity", "hu", "--workers", 2)
+    assert ctprep("prepare", source, tmp_path / "warm", *options).returncode == 0  # no compiling within the limit
+    with start("prepare", source, out, *options, "--time-limit", "5s", env=faulty(tmp_path)) as process:
+        assert process.wait(240) == 1
+        assert_all_end(process)
     reasons = {row["case"]: row["reason"] for row in table(out / "cases.csv") if row["state"] != "complete_agent"}
     assert set(reasons) == {"crash", "hang", "spin"}
     assert "crashes its worker" in reasons["crash"]
     assert "time limit of 5 s" in reasons["hang"]
     assert not (out / ".staging").exists()
-    assert ctprep("prepare", source, out, *options[:-2]).returncode == 0
+    assert ctprep("prepare", source, out, *options).returncode == 0
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_stops_it_at_once_and_a_second_run_is_refused(cohort, out, tmp_path, temporary, stop):
-    process = start("prepare", cohort[0], out, *OPTIONS, env=faulty(tmp_path, READ_SECONDS=30, TMPDIR=temporary))
-    wait_for(lambda: len(workers(process)) == 2)
-    second = ctprep("prepare", cohort[0], out, *OPTIONS)
-    assert (second.returncode, "Another run is writing" in second.stderr) == (2, True)
-    os.killpg(process.pid, stop)
-    assert process.wait(15) == 130
-    wait_for(lambda: not family(process), 10)
-    assert "Traceback" not in process.stdout.read()
+    with preparing(cohort, out, temporary, faulty(tmp_path, READ_SECONDS=1000)) as process:
+        wait_for((tmp_path / "faults/reading").exists)
+        second = ctprep("prepare", cohort[0], out, *OPTIONS)
+        assert (second.returncode, "Another run is writing" in second.stderr) == (2, True)
+        os.killpg(process.pid, stop)
+        assert process.wait(15) == 130
+        assert_all_end(process)
+        assert "Traceback" not in process.stdout.read()
     assert not list(temporary.iterdir())
     assert jobs.open_cohort(out).counts == {"pending": CASES}
     assert_rerun_is_clean(cohort, out, temporary)

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,7 @@ import pytest
 from ctprep.jobs.cluster import Runner, WorkerDied
 from ctprep.jobs.display import Display
 from ctprep.jobs.resources import Resources
-from helpers import add_case, ctprep, table
+from helpers import add_case, ctprep, table, wait_for
 
 ROOT = Path(__file__).parents[1]
 
@@ -67,19 +68,26 @@ def test_a_script_needs_no_main_guard(source, out, tmp_path):
     assert subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120).stdout == "2\n"
 
 
+def listening(processes):
+    addresses = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # either, if it is dying
+            addresses += [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
+    return addresses
+
+
 def test_the_cluster_listens_on_loopback_only_and_outlives_a_crash():
     def work(number):
         return os._exit(9) if number == 2 else number * 10
 
     with Runner(Resources(workers=2), Display(False)) as runner:
         results = dict(runner.map(work, range(8)))
-        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        alive = [process for process in family if process.status() != psutil.STATUS_ZOMBIE]
-        listening = [c.laddr.ip for process in alive for c in process.net_connections() if c.status == "LISTEN"]
+        workers = wait_for(lambda: listening(psutil.Process().children(recursive=True)))
+        own = listening([psutil.Process()])
     assert isinstance(results.pop(2), WorkerDied)
     assert results == {n: n * 10 for n in range(8) if n != 2}
-    assert listening
-    assert all(ipaddress.ip_address(address).is_loopback for address in listening)
+    assert own
+    assert all(ipaddress.ip_address(address).is_loopback for address in own + workers)
 
 
 def test_a_wheel_runs_outside_the_checkout_and_caches_kernels_when_read_only(tmp_path):

@@ -5,12 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from helpers import needs
 
 TESTS = Path(__file__).parent
 
-if not os.environ.get("CI"):
-    pytest.importorskip("numba_cuda")
+needs("numba_cuda")
 
 
 def python(*args, **environment):

@@ -115,7 +115,7 @@ def test_a_broken_series_gives_way_and_says_so(source, out):
 
 
 def test_only_one_file_says_who_the_patient_is(source, out):
-    secrets = ["Quixote", "Alonso", "MRN7741", "19470929", "20190314", "ACC5521", "Toledo"]
+    secrets = ["Quixote", "Alonso", "MRN7741", "19470929", "20190314", "ACQ5521", "Toledo"]
     private = {"SeriesDescription": "Toledo Quixote arterial", "InstitutionName": "Toledo"}
     write(source / "Quixote_MRN7741" / "20190314", series(**private))
     for n, name in enumerate(["Quixote_{}.dcm", "MRN7741.{}", "IM20190314{}.dcm", "Toledo{}"]):

@@ -208,15 +208,17 @@ def test_a_spilled_case_needs_room_only_for_its_masks(source, out, monkeypatch):
 
 
 def test_masks_beside_dicom_join_it_and_its_folder_stays_private(source, out):
-    write_dicom(source / "Roe_Jane" / "ct", series())
+    write_dicom(source / "Roethlisberger_Jane" / "ct", series())
     ras = [[-0.75, 0, 0, 9], [0, -1.25, 0, 12], [0, 0, 2.5, -14], [0, 0, 0, 1]]
-    write(source / "Roe_Jane", dict(zip(("liver_mask", "tumor", "portal"), dicom_masks().T, strict=True)), ras)
+    write(
+        source / "Roethlisberger_Jane", dict(zip(("liver_mask", "tumor", "portal"), dicom_masks().T, strict=True)), ras
+    )
     case, record = measured(source, out)
     assert case.store.has_image
     assert record["lesions"][0]["portal_distance_mm"] == pytest.approx(11 * 0.75)
     for file in (file for file in out.rglob("*") if file.is_file() and file.name != "sources.csv"):
-        assert b"Roe" not in file.read_bytes() or ".cache" in file.parts
-        assert "Roe" not in file.name
+        assert b"Roethlisberger" not in file.read_bytes(), file
+        assert "Roethlisberger" not in file.name
 
 
 def test_other_organs_are_left_out_unread(source, out):

@@ -9,7 +9,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 from ctprep import jobs
-from helpers import add_case, ctprep, needs, prepare, scan
+from helpers import add_case, ctprep, needs, prepare, save, scan
 
 needs("nnunetv2")
 
@@ -74,9 +74,18 @@ def test_its_trainer_runs_on_the_preprocessed_export_and_its_predictions_come_ba
     np.testing.assert_array_equal(stored[0], cohort["c0"].image[:])
     (tmp_path / "predicted").mkdir()
     assert np.isfinite(json.loads(python(tmp_path, "-c", TRAIN, folder, tmp_path / "predicted").splitlines()[-1]))
-    back = nib.load(jobs.restore(cohort.path, tmp_path / "predicted", tmp_path / "back", progress=False).files["c4"])
-    assert back.shape == (90, 70, 34)
-    assert set(np.unique(back.dataobj)) <= {0, 4, 9, 30}
+
+    def restored():
+        files = jobs.restore(cohort.path, tmp_path / "predicted", tmp_path / "back", progress=False).files
+        back = nib.load(files["c4"])
+        assert back.shape == (90, 70, 34)
+        return set(np.unique(back.dataobj))
+
+    assert restored() <= {0, 4, 9, 30}
+    predicted = nib.load(path := tmp_path / "predicted/c4.nii.gz")
+    for number, value in enumerate([4, 9, 30], 1):  # a network this young may predict only background
+        save(path, np.full(predicted.shape, number, np.uint8), predicted.affine)
+        assert restored() - {0} == {value}
 
 
 def test_what_nnunet_cannot_use_is_refused(cohort, source, tmp_path):

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from ctprep import jobs
 from ctprep.engine import language
-from dicoms import series, uid, write
-from helpers import add_case, contents, ctprep, prepare
+from dicoms import series, uid, write, write_tie
+from helpers import add_case, contents, ctprep, prepare, reserved_port
 
 GOOD = {"geometry": "fixed", "intensity": "lung", "confidence": "high", "rationale": "Because."}
 
@@ -136,17 +136,11 @@ def test_one_correction_is_allowed(endpoint, source, out):
 def test_a_dead_endpoint_ends_in_the_fallback_or_in_quarantine(endpoint, source, out, monkeypatch, is_silent):
     monkeypatch.setattr(language, "TIMEOUT_SECONDS", 0.2)
     endpoint.shutdown()
-    if not is_silent:
-        endpoint.server_close()
     add_case(source, "c")
-    for n in (1, 2):
-        slices = series()
-        for d in slices:
-            d.update(
-                {"StudyInstanceUID": uid(0), "SeriesInstanceUID": uid(n), "RescaleIntercept": d.RescaleIntercept + n}
-            )
-        write(source / f"tied{n}", slices)
-    cohort = prepare(source, out, **endpoint.options)
+    write_tie(source)
+    with reserved_port() as refusing:
+        url = endpoint.url if is_silent else f"http://127.0.0.1:{refusing}/v1"
+        cohort = prepare(source, out, **endpoint.options | {"llm_url": url})
     assert cohort.counts == {"complete_fallback": 1, "quarantined": 1}
     assert "did not answer" in cohort.quarantined[0].reason
 

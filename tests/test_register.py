@@ -13,6 +13,7 @@ from ctprep.engine.register import kind, plan, verify
 from ctprep.engine.register.climbing import Climb
 from ctprep.engine.register.poses import shift
 from ctprep.jobs import UsageError
+from ctprep.jobs.batch import Batch
 from helpers import SHARED, ctprep, needs_shared, prepare, stored, table
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -219,8 +220,8 @@ def test_a_pair_that_exceeds_the_memory_limit_is_refused_before_it_is_read(scans
 
 
 def test_the_plan_is_data_and_the_kind_travels(scans, out, monkeypatch):
-    run = jobs.batch.Batch.run
-    monkeypatch.setattr(jobs.batch.Batch, "run", lambda batch, *given: run(batch, *pickle.loads(pickle.dumps(given))))
+    run = Batch.run
+    monkeypatch.setattr(Batch, "run", lambda batch, *given: run(batch, *pickle.loads(pickle.dumps(given))))
     recorded = register(*scans, out)[0].records["decision"]["plan"]
     assert plan.Plan.model_validate(recorded).model_dump(mode="json") == recorded
 
@@ -246,7 +247,7 @@ def test_a_bad_row_stops_no_other(scans, source, out):
         "=1+1,base.nii,later.nii,organs.nii": "",
         "../up,base.nii,later.nii": "",
         "empty,base.nii,": "line 4: its moving cell is empty",
-        "absent,Doe_Jane,later.nii": "line 5: the path in its fixed cell does not exist",
+        "absent,Doeberlein_Jane,later.nii": "line 5: the path in its fixed cell does not exist",
         "folder,base.nii,.": "cases, and must lead to one",
         "cut,base.nii,cut.nii": "moving cut.nii",
         "phase,base.nii,later.nii,,blue": "'blue' is not a phase",
@@ -259,7 +260,7 @@ def test_a_bad_row_stops_no_other(scans, source, out):
     reasons = [outcome.reason for outcome in cohort.quarantined]
     assert len(reasons) == 7 and all(any(words in reason for reason in reasons) for words in rows.values())
     written = (out / "cases.csv").read_text()
-    assert "'=1+1" in written and "Doe" not in written + (out / "run.json").read_text()
+    assert "'=1+1" in written and "Doeberlein" not in written + (out / "run.json").read_text()
 
 
 @pytest.mark.parametrize(

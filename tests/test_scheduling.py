@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import distributed
@@ -14,7 +15,7 @@ from ctprep.engine.hardware import PROCESS_BYTES, Hardware
 from ctprep.jobs import UsageError, cluster, resources
 from ctprep.jobs.display import Display
 from ctprep.jobs.resources import Resources
-from helpers import add_case, contents, family, prepare, save, scan, wait_for
+from helpers import add_case, contents, prepare, save, scan, session, wait_for
 
 MB = 10**6
 
@@ -25,25 +26,32 @@ def scheduler(tmp_path_factory):
     folder, dask = tmp_path_factory.mktemp("dask"), Path(sys.executable).with_name("dask")
     common = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     common += ["--scheduler-file", folder / "scheduler.json"]
-    own = [["scheduler", "--port", "0"], ["worker", "--nworkers", "2", "--nthreads", "3", "--memory-limit", "750MB"]]
-    quiet = {"stderr": subprocess.DEVNULL, "start_new_session": True, "cwd": folder}
-    processes = [subprocess.Popen([dask, *words, *common], **quiet) for words in own]
-    try:
+    workers = ["--nworkers", "2", "--nthreads", "3", "--memory-limit", "750MB"]
+    quiet = {"stderr": subprocess.DEVNULL, "cwd": folder}
+    with (
+        session([dask, "scheduler", "--port", "0", *common], **quiet),
+        session([dask, "worker", *workers, *common], **quiet),
+    ):
         wait_for(lambda: (folder / "scheduler.json").exists() and (folder / "scheduler.json").read_text().endswith("}"))
         address = json.loads((folder / "scheduler.json").read_text())["address"]
         with distributed.Client(address, set_as_default=False) as client:
             client.wait_for_workers(2, timeout=60)
         yield address
-    finally:
-        for member in (member for process in processes for member in family(process)):
-            member.kill()
 
 
-def holder():
+def holder(folder, small, company):
+    """Tasks of the `small` size wait until `company` of them are in, so that no overlap depends on a quick start."""
+    folder.mkdir(exist_ok=True)
+    deadline = time.time() + 90
+
     def hold(megabytes):
         Hardware().admit(PROCESS_BYTES + megabytes * MB, "case")
         began = time.time()
-        time.sleep(0.2)
+        if megabytes == small:
+            (folder / uuid.uuid4().hex).touch()
+            while len(os.listdir(folder)) < company and time.time() < deadline:
+                time.sleep(0.02)
+        time.sleep(0.4)
         return os.getpid(), began, time.time()
 
     return hold
@@ -53,9 +61,9 @@ def most_at_once(spans):
     return max(sum(size for size, start, stop in spans if start <= moment < stop) for _, moment, _ in spans)
 
 
-def test_a_users_worker_is_never_oversubscribed(scheduler):
+def test_a_users_worker_is_never_oversubscribed(scheduler, tmp_path):
     with cluster.Runner(Resources(scheduler=scheduler), Display(False)) as runner:
-        results = list(runner.map(holder(), [451, 400, 300, 300, 200, 200, 150, *[100] * 12]))
+        results = list(runner.map(holder(tmp_path, 100, 3), [451, 400, 300, 300, 200, 200, 150, *[100] * 12]))
     refused = [result for size, result in results if size == 451]
     assert "the limit is 750 MB" in str(refused[0])
     done = [(size, *result) for size, result in results if size != 451]
@@ -64,11 +72,14 @@ def test_a_users_worker_is_never_oversubscribed(scheduler):
     assert most_at_once([(1, start, stop) for _, _, start, stop in done]) > 2
 
 
-def test_this_machine_is_never_oversubscribed(monkeypatch):
+def test_this_machine_is_never_oversubscribed(monkeypatch, tmp_path):
     monkeypatch.setattr(cluster, "usable_memory", lambda: 2 * PROCESS_BYTES + 1000 * MB)
     sizes = [900, 800, 600, 300, 300, 300, 300, 300]
     with cluster.Runner(Resources(workers=2), Display(False)) as runner:
-        results = list(runner.map(holder(), sizes, [PROCESS_BYTES + size * MB for size in sizes]))
+        list(runner.map(holder(tmp_path / "warm", 1, 2), [1] * 4))  # a late worker would hide an overlap
+        results = list(
+            runner.map(holder(tmp_path / "held", 300, 2), sizes, [PROCESS_BYTES + size * MB for size in sizes])
+        )
     assert most_at_once([(size, start, stop) for size, (_, start, stop) in results]) <= 1000
     assert most_at_once([(1, start, stop) for _, (_, start, stop) in results]) == 2
 

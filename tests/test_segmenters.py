@@ -1,9 +1,7 @@
 """Scans without masks, through real MONAI bundles with tiny networks."""
 
 import os
-import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +15,7 @@ from ctprep.engine.segmenting import bundles as monai_bundles
 from ctprep.engine.segmenting import segmenter
 from ctprep.engine.segmenting.apart import call_apart
 from ctprep.storage.errors import UsageError
-from helpers import ctprep, needs, save, table
+from helpers import ctprep, is_alive, needs, save, session, table, wait_for
 
 
 @pytest.fixture
@@ -114,13 +112,11 @@ def test_a_model_that_fails_says_how(tmp_path, call, words):
 
 def test_a_model_ends_with_its_worker(tmp_path):
     code = "from ctprep.engine.segmenting.apart import *; import functools, time\n"
-    code += "call_apart(functools.partial(time.sleep, 60), Path(sys.argv[1]), {})"
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path]) as worker:
-        while not (children := psutil.Process(worker.pid).children()):
-            assert worker.poll() is None
-            time.sleep(0.02)
+    code += "call_apart(functools.partial(time.sleep, 300), Path(sys.argv[1]), {})"
+    with session([sys.executable, "-c", code, tmp_path]) as worker:
+        (model,) = wait_for(lambda: [c for c in psutil.Process(worker.pid).children() if os.getsid(c.pid) == c.pid])
         worker.kill()
-    assert all(child.status() == "zombie" for child in psutil.wait_procs(children, 2)[1])
+        wait_for(lambda: not is_alive(model), 30)
 
 
 @pytest.mark.skipif(not os.environ.get("CTPREP_TEST_TOTALSEGMENTATOR"), reason="takes a minute, and needs its extra")

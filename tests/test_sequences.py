@@ -59,14 +59,14 @@ def test_files_beside_dicom_and_renamed_rows_leak_nothing(source, out, tmp_path)
             np.diag([-1, -1, 1, 1]) @ plain.affine,
         )
         save(source / f"study/MRN5521_Okonkwo_2019-03-14_{name}_mask.nii.gz", mask, affine)
-    save(source / "DOE_JOHN/DOE_mask.nii.gz", scan()[1])
+    save(source / "DOEBERLEIN_JOHN/DOEBERLEIN_mask.nii.gz", scan()[1])
     cohort = prepare(source, out)
     assert (sorted(cohort[0].classes.values()), len(cohort.quarantined)) == (["node_mask", "tumour_mask"], 1)
-    assert leaks(out, "MRN5521", "Okonkwo", "2019-03", "DOE") == []
-    (source / "DOE_JOHN/ct.nii.gz").write_bytes(b"")
-    (source / "list.csv").write_text("case,image\np2,DOE_JOHN/ct.nii.gz")
+    assert leaks(out, "MRN5521", "Okonkwo", "2019-03", "DOEBERLEIN") == []
+    (source / "DOEBERLEIN_JOHN/ct.nii.gz").write_bytes(b"")
+    (source / "list.csv").write_text("case,image\np2,DOEBERLEIN_JOHN/ct.nii.gz")
     assert "line 2" in prepare(source / "list.csv", tmp_path / "listed").quarantined[0].reason
-    assert leaks(tmp_path / "listed", "DOE") == []
+    assert leaks(tmp_path / "listed", "DOEBERLEIN") == []
 
 
 def test_a_patient_is_one_by_either_account_and_stays_out_of_the_calibration(source, out):

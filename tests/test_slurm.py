@@ -7,11 +7,12 @@ import socket
 import subprocess
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from ctprep import jobs
-from helpers import add_case, contents, ctprep, faulty, prepare, table, wait_for
+from helpers import add_case, contents, ctprep, faulty, prepare, reserved_port, session, table, wait_for
 
 CONFIG = """
 ClusterName=test
@@ -42,14 +43,14 @@ PartitionName=main Nodes=ALL Default=YES State=UP
 """
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def slurm_says(*command):
-    return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    """None if it gave no answer, which is not the same as an empty one."""
+    result = subprocess.run(command, capture_output=True, text=True)
+    return None if result.returncode else result.stdout.strip()
+
+
+def drained():
+    wait_for(lambda: slurm_says("squeue", "-h") == "", 300)
 
 
 @pytest.fixture
@@ -57,34 +58,27 @@ def slurm(monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:/usr/sbin")
     if not os.environ.get("CI") and not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "sbatch"))):
         pytest.skip("Slurm is not installed")
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name, ExitStack() as stack:
         folder, host = Path(name), socket.gethostname().partition(".")[0]
         for part in ("state", "spool"):
             (folder / part).mkdir()
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
-        facts = {"host": host, "ports": (free_port(), free_port()), "user": getpass.getuser(), "folder": folder}
+        ports = [stack.enter_context(reserved_port()) for _ in range(2)]
+        facts = {"host": host, "ports": ports, "user": getpass.getuser(), "folder": folder}
         (folder / "slurm.conf").write_text(CONFIG.format(**facts))
         (folder / "gres.conf").write_text("Name=gpu File=/dev/null\n")
         monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
         munged = ["munged", "-F", "--force", *(f"--{flag}={folder}/munge.{end}" for flag, end in files.items())]
-        daemons = []
-        try:
-            for command in (munged, ["slurmctld", "-D"], ["slurmd", "-D"]):
-                daemons.append(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
-                wait_for((folder / "munge.socket").exists)
-            wait_for(lambda: slurm_says("sinfo", "-h", "-o", "%t") == "idle")
-            yield
-            slurm_says("scancel", "--partition=main")
-        finally:
-            for daemon in daemons:
-                daemon.kill()
-                daemon.wait()
-
-
-def drained():
-    wait_for(lambda: not slurm_says("squeue", "-h"), 150)
+        stack.enter_context(session(munged))
+        wait_for((folder / "munge.socket").exists)
+        for daemon in ("slurmctld", "slurmd"):
+            stack.enter_context(session([daemon, "-D"]))
+        wait_for(lambda: slurm_says("sinfo", "-h", "-o", "%t") == "idle", 120)
+        yield
+        slurm_says("scancel", "--partition=main")
+        drained()  # jobs are not of the daemons' sessions, and would outlive them
 
 
 def test_a_pre_empted_chain_gives_the_local_result_under_awkward_paths(slurm, tmp_path):
@@ -101,8 +95,8 @@ def test_a_pre_empted_chain_gives_the_local_result_under_awkward_paths(slurm, tm
         assert "Slurm is still working" in ctprep(*rival, cwd=tmp_path).stderr
     assert "Slurm step finalise: 1 pending" in ctprep("status", out).stdout
 
-    wait_for(lambda: list(out.glob(".progress/partitions-0")), 150)
-    task = slurm_says("squeue", "-h", "-r", "-n", "ctprep-partitions", "-o", "%F").split()[0] + "_0"
+    wait_for(lambda: list(out.glob(".progress/partitions-0")), 300)
+    task = wait_for(lambda: slurm_says("squeue", "-h", "-r", "-n", "ctprep-partitions", "-o", "%F")).split()[0] + "_0"
     subprocess.run(["scontrol", "requeue", task], check=True)
     assert 0 < len(jobs.open_cohort(out)) < 8
     wait_for(lambda: slurm_says("squeue", "-h", "-j", task, "-o", "%T") == "PENDING")

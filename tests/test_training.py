@@ -82,7 +82,8 @@ def assert_together(sides, groups):
 
 def test_a_patients_studies_stay_together(inline, source, out):
     template = series()
-    for n, patient in enumerate(["MRN-771", "MRN-772", "mrn-771", "MRN-773", "MRN-772", "", "", "ANONYMOUS"]):
+    patients = ["MRNUMBER-771", "MRNUMBER-772", "mrnumber-771", "MRNUMBER-773", "MRNUMBER-772", "", "", "ANONYMOUS"]
+    for n, patient in enumerate(patients):
         slices = copy.deepcopy(template)
         for d in slices:
             d.update({"StudyInstanceUID": uid(n), "SeriesInstanceUID": uid(100 + n), "PatientID": patient})
@@ -98,7 +99,8 @@ def test_a_patients_studies_stay_together(inline, source, out):
         for fold in (sides, *cohort.folds(3, seed)):
             assert_together(fold, groups)
     assert sum(len(fold["val"]) for fold in cohort.folds(3)) == 6
-    assert not any(b"MRN" in file.read_bytes().upper() for file in out.rglob("*") if file.suffix in (".csv", ".json"))
+    texts = [file for file in out.rglob("*") if file.suffix in (".csv", ".json")]
+    assert [file for file in texts if b"MRNUMBER" in file.read_bytes().upper()] == []
 
 
 def test_a_manifest_names_patients(inline, source, out):

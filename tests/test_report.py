@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from ctprep import jobs
 from ctprep.jobs.phantoms import write_cohort
-from dicoms import series, uid, write
+from dicoms import write_tie
 from helpers import AFFINE, add_case, ctprep, prepare, save, scan, table
 
 NAMES = ["<script>alert(1)<", "=1+1", '"><img src=x onerror=alert(2)>', "<!--"]
@@ -24,13 +24,7 @@ def test_the_page_shows_the_run_and_keeps_names_as_text(inline, source, out, vis
     add_case(source, "thick", affine=AFFINE * [1, 1, 4, 1])
     add_case(source, "empty")[0].write_bytes(b"")
     (source / "dataset.json").write_text(json.dumps({"labels": {"1": "</script><b>liver"}}))
-    for n in (1, 2):
-        slices = series()
-        for d in slices:
-            d.update(
-                {"StudyInstanceUID": uid(0), "SeriesInstanceUID": uid(n), "RescaleIntercept": d.RescaleIntercept + n}
-            )
-        write(source / f"tied{n}", slices)
+    write_tie(source)
     prepare(source, out, task="abdomen", spacing=3)
     page = visit(out / "report.html")
     assert set(NAMES) < set(cells(page, "list"))
@@ -60,19 +54,53 @@ def test_the_picture_is_hung_as_a_radiologist_would(source, out):
     assert min(axial[:, 90:].mean(), coronal[:, 90:].mean()) > 240
 
 
-def test_five_thousand_cases_keep_the_document_small(source, out, visit):
+def report_copies(source, out, columns):
+    """Report on copies of one case, each with a name and further columns of its own."""
     add_case(source, "c")
     prepare(source, out)
     run = json.loads((out / "run.json").read_text())
-    run["cases"] = [run["cases"][0] | {"case": f"c{n}"} for n in range(5000)]
+    (case,) = run["cases"]
+    run["cases"] = [case | {"case": name, "columns": case["columns"] | own} for name, own in columns.items()]
     (out / "run.json").write_text(json.dumps(run))
-    for n in range(5000):
-        (out / f"cases/c{n}.ome.zarr").symlink_to("c.ome.zarr")
+    for name in columns:
+        (out / f"cases/{name}.ome.zarr").symlink_to("c.ome.zarr")
     assert ctprep("report", out).stdout.strip() == str(out / "report.html")
+
+
+def test_five_thousand_cases_keep_the_document_small(source, out, visit):
+    report_copies(source, out, {f"c{n}": {} for n in range(5000)})
     page = visit(out / "report.html")
     assert page.evaluate("document.querySelectorAll('*').length") < 2000
     page.locator("#list input").fill("c4999")
     assert cells(page, "list") == ["c4999"]
+
+
+def test_a_click_on_a_dot_puts_its_case_first(source, out, visit):
+    volumes = {f"ac1{n}": 1000 for n in range(60)} | {"c1": 3000} | {f"c1{n}": 1000 for n in range(60)}
+    report_copies(source, out, {name: {"liver_ml": ml, "lesions": 1} for name, ml in volumes.items()})
+    page = visit(out / "report.html")
+    for _ in ("unsorted", "ascending", "descending"):
+        page.locator("circle.alert").click()
+        assert cells(page, "list")[0] == "c1"
+        page.locator("#list th button").first.click()
+
+
+def test_an_outliers_dot_stays_on_top_of_ordinary_ones(source, out, visit):
+    volumes = {"a": 1000, "b": 1000, "far": 400_000, "odd": 1400, "x": 1000, "y": 1000, "z": 1000}
+    columns = {name: {"liver_ml": ml, "lesions": 0} for name, ml in volumes.items()}
+    columns["far"]["lesions"], columns["z"]["lesions"] = 100, 1  # z lies two pixels from the others
+    report_copies(source, out, columns)
+    page = visit(out / "report.html")
+    plot = page.locator("figure", has_text="Liver and lesions")
+    assert plot.locator("circle").all_text_contents() == ["z: 1000, 1", "odd: 1400, 0", "far: 400000, 100"]
+    plot.locator("circle.alert", has_text="odd").click()
+    assert cells(page, "list") == ["odd"]
+
+
+def test_large_numbers_keep_their_digits(source, out, visit):
+    report_copies(source, out, {"a": {"voxels": 123_456_789, "area": 1_234_567.8, "ratio": 0.1 + 0.2}})
+    shown = visit(out / "report.html").locator("#list td").all_inner_texts()
+    assert {"123456789", "1234568", "0.3"} < set(shown)
 
 
 @pytest.mark.parametrize("job", ["liver", "register"])

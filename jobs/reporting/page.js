@@ -22,7 +22,8 @@ function make(tag, attributes, ...children) {
   return node;
 }
 
-const show = (value) => (typeof value === "number" ? String(+value.toPrecision(6)) : String(value ?? ""));
+const rounded = (value) => (Math.abs(value) < 1e6 ? +value.toPrecision(6) : Math.round(value));
+const show = (value) => String(typeof value === "number" ? rounded(value) : (value ?? ""));
 const heading = (key) => key.replaceAll("_", " ");
 const median = (values) => Float64Array.from(values).sort()[values.length >> 1];
 const sum = (values) => values.reduce((a, b) => a + b, 0);
@@ -65,6 +66,8 @@ function table(rows, columns, size, searched) {
         return view.sign * (typeof a === "number" && typeof b === "number" ? a - b : order.compare(a, b));
       });
     }
+    const isNamed = (row) => row.case?.toLowerCase() === word;
+    if (word) view.rows.sort((a, b) => isNamed(b) - isNamed(a));
     view.page = 0;
     draw();
   }
@@ -130,8 +133,10 @@ function scatter(title, x, y) {
     odd += unusual.length > 0;
     const [cx, cy] = [across.at(x[1](row)), up.at(y[1](row))].map(Math.round);
     const spot = { cx, cy, r: 3.5, class: unusual.length ? "alert" : "", click: () => find(row.case) };
-    spots.set(`${cx} ${cy}`, [spot, `${row.case}: ${show(x[1](row))}, ${show(y[1](row))}`]);
+    const pixel = `${cx} ${cy}`;
+    if (!spots.get(pixel)?.[0].class) spots.set(pixel, [spot, `${row.case}: ${show(x[1](row))}, ${show(y[1](row))}`]);
   }
+  const outliersOnTop = [...spots.values()].sort(([a], [b]) => Boolean(a.class) - Boolean(b.class));
   const label = (text, attributes) => make("text", { "text-anchor": "middle", ...attributes }, text);
   const plot = make(
     "svg",
@@ -140,7 +145,7 @@ function scatter(title, x, y) {
     up.ticks.map((t) => make("g", { transform: `translate(0 ${up.at(t)})` }, make("line", { x1: 56, x2: 430 }), label(show(t), { x: 50, y: 4, "text-anchor": "end" }))),
     label(x[0], { x: 243, y: 257 }),
     label(y[0], { transform: "translate(11 117) rotate(-90)" }),
-    [...spots.values()].map(([spot, tip]) => make("circle", spot, make("title", {}, tip))),
+    outliersOnTop.map(([spot, tip]) => make("circle", spot, make("title", {}, tip))),
   );
   return make("figure", {}, make("h3", {}, title, odd ? make("span", { class: "alert" }, ` · outliers: ${odd}`) : null), plot);
 }

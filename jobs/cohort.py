@@ -196,6 +196,12 @@ class Cohort:
         return self.records.get("decision", {}).get("recipe")
 
     @property
+    def classes(self) -> dict[int, str]:
+        """The name of each label value in use. Those of the cohort that lent its recipe come first, used or not."""
+        own = {value: name for case in self for value, name in case.classes.items()}
+        return dict(self.records.get("decision", {}).get("inherited_classes", ())) | dict(sorted(own.items()))
+
+    @property
     def patch_size(self) -> list[int] | None:
         return self.records.get("decision", {}).get("patch_size")
 

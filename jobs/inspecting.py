@@ -14,6 +14,7 @@ from ..engine.series import candidates, chosen, every_series
 from ..storage.cases import Case, ImageFile, Scan
 from ..storage.dicom.index import Index
 from ..storage.discovery import discover
+from ..storage.errors import UsageError
 from ..storage.layouts import with_lone_masks_named
 from .cluster import Runner
 from .display import Display
@@ -64,7 +65,11 @@ def inspect(input: str | Path, *, paths: bool = False, progress: bool = True, **
     kind = Prepare(dataset.structure_values(), resources.hardware, asked.wish)
     preview = Preview.of(dataset, kind)
     choice = decide(asked, policy, preview.profile)[0]
-    spacing = resolve_spacing(asked, choice, preview.profile) if preview.scans else None
+    spacing, notes = None, dataset.notes
+    try:
+        spacing = resolve_spacing(asked, choice, preview.profile) if preview.scans else None
+    except UsageError as error:  # the list of cases shows why
+        notes += (str(error),)
     calibrated = is_calibrated(asked, choice)
     surveyed = calibrated or choice["geometry"] == "planner_isotropic"
     rows, seconds, disk = [], 0.0, 0.0
@@ -74,14 +79,14 @@ def inspect(input: str | Path, *, paths: bool = False, progress: bool = True, **
         taken = chosen(case, outcome.columns) if outcome.is_complete else None
         if any(not isinstance(scan, ImageFile) for scan in case.scans):
             row["candidates"] = _candidates(kind, case, taken, paths)
-        if spacing and taken:
+        if taken:
             grid, masks = taken.header()[0], taken.masks
-            target = uncropped(grid, spacing)
+            target = uncropped(grid, spacing or "native")
             row |= {"source": grid.describe(), "target": target.describe()}
             row["masks"] = sum(max(len(mask.structures), 1) for mask in masks)
             reads = 2 if surveyed and case.split == "train" else 1
             seconds += reads * grid.voxels * _SOURCE_VOXEL_SECONDS + target.voxels * _TARGET_VOXEL_SECONDS
-            is_int16 = choice["intensity"] == "hu" and keeps_voxels(grid, spacing)
+            is_int16 = choice["intensity"] == "hu" and keeps_voxels(grid, spacing or "native")
             disk += target.voxels * (2 if is_int16 else 4) * _COMPRESSED_SHARE
         else:
             row |= {"reason": outcome.reason, "remedy": outcome.remedy}
@@ -90,7 +95,7 @@ def inspect(input: str | Path, *, paths: bool = False, progress: bool = True, **
     team = resources.team(len(rows))
     return Forecast(
         cases=rows,
-        notes=dataset.notes,
+        notes=notes,
         policy=asked.policy,
         choice=choice,
         spacing=spacing,

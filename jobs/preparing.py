@@ -172,7 +172,11 @@ def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: 
     if trail.fell_back:
         again = "To ask it again, delete .cache/decisions in the output folder."
         batch.notes.append(f"The expert rules decided, since the policy failed: {trail.failures[-1].cause}. {again}")
-    recipe = resolve_recipe(options, choice, profile, dataset)
+    try:
+        recipe = resolve_recipe(options, choice, profile, dataset)
+    except UsageError as error:
+        lost = [f"{o.case} was set aside: {o.reason}. {o.remedy}" for o in batch.outcomes.values() if o.reason]
+        raise UsageError(" ".join([str(error), *batch.notes, *lost[:3]])) from None
     typical = np.median(profile.spacings or [[1.0] * 3], axis=0) if recipe.spacing == "native" else recipe.spacing
     decision = {"policy": options.policy, "choice": choice, **trail.audit}
     decision |= {"run": trail.record(trail.state), "patch_size": patch_size(typical)}
@@ -209,6 +213,9 @@ def _frozen(folder: str | Path) -> Cohort:
 def _run_frozen(batch: Batch, dataset: Dataset, kind: Prepare, flow: Flow, frozen: Cohort) -> None:
     recipe = Recipe.model_validate(frozen.recipe).extended(dataset)
     decision = frozen.records["decision"] | {"recipe": recipe.model_dump(mode="json")}
+    if batch.original is None:
+        with suppress(OSError):  # a recipe may travel without its cases
+            decision["inherited_classes"] = list(map(list, frozen.classes.items()))
     batch.records = link(frozen.records | {"decision": decision})
     batch.enrol(dataset.cases)
     kind = replace(kind, recipe=recipe, structures=recipe.structures)

@@ -12,7 +12,7 @@ from ..engine.prepare import anchors
 from ..kernels import measure_labels
 from ..storage.errors import UsageError
 from ..storage.grid import LPS_TO_RAS, Array, Box, corner, shape_of, whole
-from ..storage.shards import Shards
+from ..storage.shards import Layout, Shards
 from ..storage.store import MAIN_LAYER, derived_layer
 from ..storage.volume import AIR_HU
 from .cohort import Cohort, StoredCase
@@ -37,10 +37,11 @@ class _Open:
     arrays: dict[str, list[Shards | None]]
     """The channels of each key of a sample. None stands for the map of a class that the case lacks."""
     air: float
+    label_type: type
     anchors: list[Array]
 
     @staticmethod
-    def of(case: StoredCase, derived: bool) -> "_Open":
+    def of(case: StoredCase, derived: bool, label_type: type) -> "_Open":
         store, records = case.store, case.store.records
         arrays: dict[str, list[Shards | None]] = {"image": [image := Shards(store.array_path())]}
         if MAIN_LAYER in store.layers:
@@ -59,7 +60,7 @@ class _Open:
             found = []
         knots = store.attributes["knots"]
         air = float(np.interp(AIR_HU, *np.transpose(knots))) if knots else AIR_HU
-        return _Open(case.name, LPS_TO_RAS @ store.grid().matrix, arrays, air, found)
+        return _Open(case.name, LPS_TO_RAS @ store.grid().matrix, arrays, air, label_type, found)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,10 +76,7 @@ class _Open:
         for key, channels in self.arrays.items():
             parts = [np.zeros(shape_of(inner), np.uint8) if shards is None else shards[inner] for shards in channels]
             values = parts[0][None] if len(parts) == 1 else np.stack(parts)
-            is_small = key == "label" and values.dtype == np.uint8
-            values = values.astype(
-                np.float32 if key in ("image", "distance") else np.uint8 if is_small else np.int32, copy=False
-            )
+            values = values.astype({"label": self.label_type, "instances": np.int32}.get(key, np.float32), copy=False)
             if inner != box:
                 fill = {"mode": "edge"} if key == "distance" else {"constant_values": self.air * (key == "image")}
                 values = np.pad(values, [(0, 0), *margins], **fill)  # type: ignore
@@ -97,11 +95,14 @@ class _Cases(torch.utils.data.Dataset):
             raise UsageError("There is no case in this split. Cohort.split(val=0.2) sets validation cases aside.")
         self.cases, self.transform = list(cases), transform
         self._derived = derived
+        # A loader's workers cast a batch to the type of its first sample, so all must have the same.
+        maps = (case.store.array_path(MAIN_LAYER) for case in self.cases)
+        self._label_type = np.uint8 if all(Layout.read(m).dtype == np.uint8 for m in maps if m.exists()) else np.int32
         self._opened: dict[int, _Open] = {}
 
     def _open(self, number: int) -> _Open:
         if number not in self._opened:
-            self._opened[number] = _Open.of(self.cases[number], self._derived)
+            self._opened[number] = _Open.of(self.cases[number], self._derived, self._label_type)
         return self._opened[number]
 
     def _finish(self, sample: Sample) -> Any:

@@ -104,6 +104,13 @@ def starts_with_air(path: Path) -> bool:
     return False
 
 
+def starts_as_mask(path: Path) -> bool:
+    with suppress(CaseError, OSError):
+        values = _reader(path).first_values(path, path.name)
+        return bool(values.min() >= 0 and (values == values.round()).all())
+    return False
+
+
 @dataclass(frozen=True)
 class MaskFile:
     path: Path
@@ -111,6 +118,8 @@ class MaskFile:
     structure: str | None = None
     lone_name: str | None = None
     """For a label map that may really be one structure: what that would be called."""
+    segments: tuple[itk.Segment, ...] = ()
+    """If it names its own structures."""
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -118,12 +127,15 @@ class MaskFile:
 
     @property
     def structures(self) -> tuple[str, ...]:
-        return () if self.structure is None else (self.structure,)
+        return tuple(s.name for s in self.segments) or (() if self.structure is None else (self.structure,))
 
     def read(self, image: Grid, digests: Digests) -> Iterator[MaskVolume]:
-        yield MaskVolume(
-            self.subject, self.structure, _reader(self.path).read_volume(self.path, self.subject, "labels", digests)
-        )
+        if self.segments:
+            volumes = itk.read_segments(self.path, self.subject, self.segments)
+            yield from (MaskVolume(self.subject, s.name, v) for s, v in zip(self.segments, volumes, strict=True))
+        else:
+            volume = _reader(self.path).read_volume(self.path, self.subject, "labels", digests)
+            yield MaskVolume(self.subject, self.structure, volume)
 
 
 @dataclass(frozen=True)

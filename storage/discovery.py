@@ -8,15 +8,27 @@ from pathlib import Path
 
 import numpy as np
 
-from .cases import Case, Dataset, ImageFile, MaskFile, SetAside, Split, safe_name, volume_stem, with_unique_names
+from .cases import (
+    Case,
+    Dataset,
+    ImageFile,
+    MaskFile,
+    SetAside,
+    Split,
+    safe_name,
+    starts_as_mask,
+    volume_stem,
+    with_unique_names,
+)
 from .dicom.index import Index
 from .dicom.patients import with_patients
-from .dicom.privacy import file_tag, name_file
+from .dicom.privacy import file_tag, name_file, scrub_each
 from .dicom.series import Series
 from .dicom.studies import find_studies
 from .errors import CaseError, UsageError
 from .grid import Grid
-from .layouts import arrange, split_of
+from .labelling import with_segments
+from .layouts import arrange, is_other_modality, split_of
 from .manifest import read_manifest
 from .walking import walk
 
@@ -39,7 +51,7 @@ def discover(source: Path, index: Index | None = None) -> Dataset:
     if not dataset.cases:
         looked = "ctprep looks for DICOM, NIfTI, NRRD and MetaImage files."
         raise UsageError(" ".join([f"{source} holds no scans.", looked, *dataset.notes]))
-    return _together(dataset)
+    return _together(with_segments(dataset))
 
 
 def _from_folder(root: Path, index: Index) -> Dataset:
@@ -84,36 +96,44 @@ def _together(dataset: Dataset) -> Dataset:
 
 def with_loose_masks(studies: list[Case], others: list[Case]) -> Iterator[Case]:
     """A mask file without an image labels the nearest DICOM series that has its grid, if there is only one."""
-    loose = [case for case in others if case.loose_mask] if studies else []
+    loose = [path for case in others if (path := _lone_file(case))] if studies else []
+    named = {case.loose_mask for case in others}
     under: dict[Path, list[Series]] = defaultdict(list)
     for scan in (scan for case in studies for scan in case.scans) if loose else ():
         if isinstance(scan, Series):
             for folder in Path(next(iter(scan.paths.values()))).parents:
                 under[folder].append(scan)
     owned: dict[object, list[Path]] = defaultdict(list)
-    for case in loose:
-        assert case.loose_mask is not None
-        near = next((under[folder] for folder in case.loose_mask.parents if folder in under), [])
+    for path in loose:
+        near = next((under[folder] for folder in path.parents if folder in under), [])
         try:
-            grid = ImageFile(case.loose_mask, "").header()[0]
+            grid = ImageFile(path, "").header()[0]
         except CaseError:
             continue
-        if len(matches := [scan for scan in near if _same_voxels(scan.grid, grid)]) == 1:
-            owned[matches[0]].append(case.loose_mask)
+        matches = [scan for scan in near if _same_voxels(scan.grid, grid)]
+        if len(matches) == 1 and (path in named or (starts_as_mask(path) and not is_other_modality(path))):
+            owned[matches[0]].append(path)
 
     def labelled(scan: Series) -> Series:
         paths = owned[scan]
         if scan.masks:
             notes = [f"{name_file(path)} was left out in favour of the DICOM labels" for path in paths]
             return replace(scan, notes=(*scan.notes, *notes))
-        role = "structure" if len(paths) > 1 else "lone_name"
-        named = [MaskFile(path, name_file(path), **{role: scan.scrub(volume_stem(path.name) or "")}) for path in paths]
-        return replace(scan, masks=tuple(named))
+        names = scrub_each([volume_stem(path.name) or "" for path in paths], scan.scrub)
+        if len(paths) == 1:
+            return replace(scan, masks=(MaskFile(paths[0], name_file(paths[0]), lone_name=names[0]),))
+        return replace(scan, masks=tuple(MaskFile(p, name_file(p), n) for p, n in zip(paths, names, strict=True)))
 
     for case in studies:
         yield replace(case, scans=tuple(labelled(s) if isinstance(s, Series) and s in owned else s for s in case.scans))
     taken = {path for paths in owned.values() for path in paths}
-    yield from (case for case in others if case.loose_mask not in taken)
+    yield from (case for case in others if _lone_file(case) not in taken)
+
+
+def _lone_file(case: Case) -> Path | None:
+    """A file with no partner may be a mask, whatever it is called."""
+    is_bare = len(case.scans) == 1 and isinstance(case.scans[0], ImageFile) and not case.scans[0].masks
+    return case.files[0] if is_bare and not case.problem else case.loose_mask
 
 
 def _same_voxels(image: Grid, mask: Grid) -> bool:

@@ -1,17 +1,19 @@
 """NRRD and MetaImage files, through SimpleITK."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .errors import CaseError
 from .files import Digests
-from .grid import Array, Grid
+from .grid import Array, Grid, whole
+from .spill import allocate, split
 from .volume import Collector, Content, Volume, check_grid
 
 ENDINGS = (".nrrd", ".nhdr", ".mha", ".mhd")
@@ -20,11 +22,36 @@ _MAX_RATIO = 1032
 _AGAIN = "Copy or export the file again."
 
 
-def _field(path: Path, name: bytes) -> str | None:
+class Segment(NamedTuple):
+    name: str
+    layer: int
+    value: int
+
+
+def _fields(path: Path, name: bytes) -> list[Any]:
     with suppress(OSError), path.open("rb") as file:
-        match = re.search(rb"^(?:%b) *[:=] *(.*?)\s*$" % name, file.read(_HEADER_BYTES), re.MULTILINE)
-        return match and match[1].decode(errors="surrogateescape")
-    return None
+        return re.findall(rb"^(?:%b) *(?::=|:|=) *(.*?)\s*$" % name, file.read(_HEADER_BYTES), re.MULTILINE)
+    return []
+
+
+def _field(path: Path, name: bytes) -> str | None:
+    return next((value.decode(errors="surrogateescape") for value in _fields(path, name)), None)
+
+
+def segments(path: Path) -> list[Segment]:
+    """Those of a 3D Slicer segmentation. A mere label map has none: it has one layer, and no chosen name."""
+    entries: dict[int, dict[bytes, bytes]] = defaultdict(dict)
+    if path.suffix.casefold() in ENDINGS[:2]:
+        for number, key, value in _fields(path, rb"Segment(\d{1,5})_(Name|Layer|LabelValue)"):
+            entries[int(number)][key] = value
+    found = []
+    with suppress(ValueError):
+        for n, own in sorted(entries.items()):
+            layer = own.get(b"Layer", 0 if b"LabelValue" in own else n)  # older files have a layer for each
+            name = own.get(b"Name", b"").decode(errors="replace") or f"Segment_{n + 1}"
+            found.append(Segment(name, int(layer), int(own.get(b"LabelValue", 1))))
+        return found if any(s.layer or not re.fullmatch(r"Segment_\d+", s.name) for s in found) else []
+    return []
 
 
 def files_of(path: Path) -> tuple[Path, ...]:
@@ -34,7 +61,7 @@ def files_of(path: Path) -> tuple[Path, ...]:
 
 
 @contextmanager
-def _opened(path: Path, subject: str) -> Iterator[tuple[Any, Grid]]:
+def _opened(path: Path, subject: str, layered: bool = False) -> Iterator[tuple[Any, Grid]]:
     try:
         size = sum(file.stat().st_size for file in files_of(path))
         reader, is_nrrd = import_module("SimpleITK").ImageFileReader(), path.suffix.casefold() in ENDINGS[:2]
@@ -42,7 +69,7 @@ def _opened(path: Path, subject: str) -> Iterator[tuple[Any, Grid]]:
         reader.SetFileName(str(path))
         reader.ReadImageInformation()
         dims = reader.GetSize()
-        if len(dims) != 3 or min(dims) < 2 or reader.GetNumberOfComponents() != 1:
+        if len(dims) != 3 or min(dims) < 2 or not (layered or reader.GetNumberOfComponents() == 1):
             cause = "it is not one 3-D volume of single values"
             raise CaseError(subject, cause, "Save each volume or layer, of two slices or more, as a file of its own.")
         needed = (b"space", b"space directions") if is_nrrd else (b"ElementSpacing|ElementSize",)
@@ -62,7 +89,7 @@ def _opened(path: Path, subject: str) -> Iterator[tuple[Any, Grid]]:
 
 
 def read_header(path: Path, subject: str) -> tuple[Grid, tuple[str, ...]]:
-    with _opened(path, subject) as (_, grid):
+    with _opened(path, subject, bool(segments(path))) as (_, grid):
         return grid, ()
 
 
@@ -70,6 +97,19 @@ def first_values(path: Path, subject: str) -> Array:
     with _opened(path, subject) as (reader, _):
         reader.SetExtractSize((*reader.GetSize()[:2], 1))
         return import_module("SimpleITK").GetArrayFromImage(reader.Execute())
+
+
+def read_segments(path: Path, subject: str, wanted: Sequence[Segment]) -> Iterator[Volume]:
+    with _opened(path, subject, layered=True) as (reader, grid):
+        image = reader.Execute()
+        layers = import_module("SimpleITK").GetArrayViewFromImage(image).reshape(*grid.shape, -1)
+        for segment in wanted:
+            mask = allocate(grid.shape, np.uint8)
+            if not 0 <= segment.layer < layers.shape[3]:
+                raise CaseError(subject, "a segment is in a layer that the file lacks", _AGAIN, "conversion_failure")
+            for slab in split(whole(grid.shape)):
+                mask[slab] = layers[(*slab, segment.layer)] == segment.value
+            yield Volume(mask, grid)
 
 
 def read_volume(path: Path, subject: str, content: Content, digests: Digests) -> Volume:

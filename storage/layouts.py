@@ -11,13 +11,16 @@ from typing import Any
 from .cases import SPLITS, Case, Dataset, ImageFile, MaskFile, Split, starts_with_air, volume_stem, with_unique_names
 from .errors import CaseError, UsageError
 from .files import read_json
-from .manifest import CASE_HEADINGS, SPLIT_HEADINGS
-from .tables import read_table
+from .tables import CASE_HEADINGS, SPLIT_HEADINGS, read_table
 
 IMAGE_WORDS = {"ct", "image", "images", "imaging", "img", "scan", "scans", "volume", "volumes", "vol"}
 MASK_WORDS = {"label", "labels", "mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt"}
-_ROLE_FOLDER = re.compile(rf"({'|'.join(IMAGE_WORDS | MASK_WORDS)})[ _-]?({'|'.join(SPLITS)})?")
-_NOT_STRUCTURES = {*IMAGE_WORDS, *SPLITS, "pet", "mr", "mri", "dose", "phase", "arterial", "venous", "delayed"}
+_ROLE, _SET = "|".join(IMAGE_WORDS | MASK_WORDS), "set|data|dataset|cases|split"
+_SPLIT = "|".join(word for word in SPLITS if len(word) > 2)
+_ROLE_FOLDER = re.compile(rf"(?:({_SPLIT})[ _-]?)?({_ROLE})[ _-]?({'|'.join(SPLITS)})?")
+_SPLIT_FOLDER = re.compile(rf"(?:(?:{_SET})[ _-]?)?({_SPLIT})(?:[ _-]?(?:{_SET}))?")
+_MODALITIES = {"pet", "suv", "mr", "mri", "dose", "rtdose"}
+_NOT_STRUCTURES = {*IMAGE_WORDS, *SPLITS, *_MODALITIES, "phase", "arterial", "venous", "delayed"}
 _DERIVED = re.compile(r"(distance|instances)_\d+|.+_mended")
 OVERLAP = re.compile(r"overlap_\d+")
 """With `_DERIVED`, the folders of an export that add no structure to its label maps."""
@@ -54,9 +57,27 @@ def with_lone_masks_named(dataset: Dataset) -> Dataset:
 def split_of(root: Path, folder: Path) -> Split:
     """The split that the nearest folder under `root` is named after."""
     for part in reversed(folder.relative_to(root).parts):
-        if split := SPLITS.get(part.casefold()) or role_of(part)[1]:
+        if split := _named_split(part) or role_of(part)[1]:
             return split
     return "train"
+
+
+def _named_split(folder: str) -> Split | None:
+    match = _SPLIT_FOLDER.fullmatch(folder.casefold())
+    return SPLITS.get(match[1] if match else folder.casefold())
+
+
+def _place(root: Path, file: Path) -> tuple[Path, str, Split | None]:
+    """A file's home, and the role and split that the folders between them give it: imagesTr/ or images/train/."""
+    folder, split = file.parent, None
+    if root not in (folder, folder.parent) and role_of(folder.parent.name)[0] and (split := _named_split(folder.name)):
+        folder = folder.parent
+    role, own = role_of(folder.name) if folder != root else ("", None)
+    return folder.parent if role else folder, role, split or own
+
+
+def is_other_modality(file: Path) -> bool:
+    return not (_MODALITIES.isdisjoint(words_of(_stem(file))) or _named_as_mask(file))
 
 
 def _stem(path: Path) -> str:
@@ -80,7 +101,7 @@ def _named_as_mask(path: Path) -> bool:
 def role_of(folder: str) -> tuple[str, Split | None]:
     """Whether a folder's name says that it holds images or masks, and of which split."""
     if match := _ROLE_FOLDER.fullmatch(folder.casefold()):
-        return "mask" if match[1] in MASK_WORDS else "image", SPLITS.get(match[2])
+        return "mask" if match[2] in MASK_WORDS else "image", SPLITS.get(match[1] or match[3])
     return "", None
 
 
@@ -146,6 +167,8 @@ class _Arrangement:
         self.root = root
         self._are_scans: dict[str, bool] = {}
         self._patients: dict[Path, str] = {}
+        self._filed = self._filed_by_case(files)
+        files = list({*files}.difference(*self._filed.values()))
         # For a file in an image or mask folder, its case's files in the folders of single structures.
         self.beside: dict[Path, list[Path]] = {}
         for rows in across_folders(root, files, lambda folder: role_of(folder)[0]):
@@ -159,17 +182,32 @@ class _Arrangement:
                     self._patients |= dict.fromkeys(row, str(row[0]))
         files = list({*files}.difference(*self.beside.values()))
         self.classes: dict[int, str] = {}
+        self._exported: dict[tuple[Path, str], Split] = {}
         # A home is a folder together with its image and mask folders of one split.
         self.homes: dict[tuple[Path, Split | None], list[Path]] = defaultdict(list)
         for file in sorted(files):
-            role, split = role_of(file.parent.name) if file.parent != root else ("", None)
-            self.homes[file.parent.parent if role else file.parent, split].append(file)
+            home, _, split = _place(root, file)
+            self.homes[home, split].append(file)
+
+    def _filed_by_case(self, files: Sequence[Path]) -> dict[Path, list[Path]]:
+        """For images/a.nii, the files in masks/a/."""
+        images, filed = {}, defaultdict(list)
+        for file in files:
+            home, role, split = _place(self.root, file)
+            images |= {(home, split, _key(_stem(file))): file} if role == "image" and _key(_stem(file)) else {}
+        for file in sorted(files) if images else ():
+            if file.parent != self.root:
+                home, role, split = _place(self.root, file.parent)
+                if role == "mask" and (image := images.get((home, split, _key(file.parent.name)))):
+                    filed[image].append(file)
+        return dict(filed)
 
     def dataset(self) -> Dataset:
         found = []
         for (home, split), files in self.homes.items():
             split = split or split_of(self.root, home)
-            found += [(replace(case, split=split), file) for case, file in self._cases(home, files)]
+            for case, file in self._cases(home, files):
+                found.append((replace(case, split=self._exported.get((home, case.name), split)), file))
         listed = self._listed_splits()
         cases = [
             replace(case, split=listed.get(case.name, case.split), patient=self._patients.get(file, ""))
@@ -186,7 +224,7 @@ class _Arrangement:
 
     def _cases(self, home: Path, files: list[Path]) -> Iterator[tuple[Case, Path]]:
         def is_mask(file: Path) -> bool:
-            role = role_of(file.parent.name)[0] if file.parent != home else ""
+            role = _place(self.root, file)[1]
             return role == "mask" or (role == "" and _named_as_mask(file))
 
         masks, images = (
@@ -198,7 +236,11 @@ class _Arrangement:
             re.search(r"\d{3}|^\d", _stem(f)) or IMAGE_WORDS & {*words_of(_stem(f))} for f in {*images} - {*plain}
         )
         if len(plain) == 1 and not numbered and self.beside.keys().isdisjoint(files):
-            scans = [file for file in images if file != plain[0] and self._is_scan(file, _stem(file))]
+            scans = [
+                file
+                for file in images
+                if file != plain[0] and (is_other_modality(file) or self._is_scan(file, _stem(file)))
+            ]
             yield self._case(home.name, plain[0], [file for file in files if file not in (*plain, *scans)]), plain[0]
             for file in scans:
                 self._patients[file] = self._patients[plain[0]] = str(home)
@@ -229,6 +271,9 @@ class _Arrangement:
             structures[mask] = "_".join(rest)
         for image, name in named.items():
             beside = self.beside.get(image, [])
+            for file in self._filed.get(image, ()):
+                paired[image].append(file)
+                structures[file] = _structure(file, file.parent.name)
             parts = (
                 [] if paired[image] else [f for f in beside if not (is_derived(f) or OVERLAP.fullmatch(f.parent.name))]
             )
@@ -241,24 +286,20 @@ class _Arrangement:
 
     def _case(self, name: str, image: Path, masks: list[Path], names: dict[Path, str] | None = None) -> Case:
         """`names` gives each mask's structure, or "" for a label map. By default its file name says which."""
-
-        def structure(mask: Path) -> str:
-            if names is not None:
-                return names[mask]
-            is_map = _key(_stem(mask)) in ((), _key(name), ("combined",), ("all",))
-            own = re.sub(rf"^{re.escape(name)}[\W_]+(?=[^\W\d_])", "", _stem(mask), flags=re.IGNORECASE)
-            return "" if is_map else own
-
-        found = [MaskFile(mask, self._subject(mask), structure(mask) or None) for mask in masks]
+        given = {mask: _structure(mask, name) for mask in masks} if names is None else names
+        found = [MaskFile(mask, self._subject(mask), given[mask] or None) for mask in masks]
         if names is None and len(masks) == 1 and _named_as_mask(masks[0]):
             found = [replace(found[0], structure=None, lone_name=found[0].structure)]
         maps, parts = [m for m in found if m.structure is None], [m for m in found if m.structure is not None]
-        scan = ImageFile(image, self._subject(image), tuple(parts or maps))
-        if len(maps) > 1 and not parts:
+        # Structures in a folder of their own are the annotation, and a map is their summary. Others are mere helpers.
+        is_annotation = not maps or any(part.path.parent not in (image.parent, maps[0].path.parent) for part in parts)
+        used, unused = (parts, maps) if is_annotation else (maps, parts)
+        scan = ImageFile(image, self._subject(image), tuple(used))
+        if len(maps) > 1 and not is_annotation:
             cause = f"it has more than one label map ({_list(maps)})"
             return Case(name, (scan,), problem=CaseError(scan.subject, cause, _USE_MANIFEST))
-        notes = (f"{_list(maps)} was left out in favour of the masks of single structures",) if maps and parts else ()
-        return Case(name, (scan,), notes=notes)
+        favoured = "the masks of single structures" if is_annotation else "its label map"
+        return Case(name, (scan,), notes=(f"{_list(unused)} was left out in favour of {favoured}",) * bool(unused))
 
     def _channels(self, home: Path, images: list[Path]) -> tuple[dict[Path, str], dict[str, tuple[str, ...]]]:
         """Each image's case name. Of nnU-Net's numbered channels, only the CT is an image."""
@@ -289,6 +330,10 @@ class _Arrangement:
         try:
             description = read_json(path)
             channels = {int(n): name for n, name in description.get("channel_names", {}).items()}
+            if isinstance(splits := description.get("splits"), dict):  # of our own NIfTI export
+                self._exported |= {
+                    (home, n): SPLITS[s] for n, s in splits.items() if isinstance(s, str) and s in SPLITS
+                }
             for key, value in description.get("labels", {}).items():
                 if isinstance(value, list):  # an nnU-Net region, which names no single value
                     continue
@@ -320,6 +365,12 @@ class _Arrangement:
 
     def _subject(self, file: Path) -> str:
         return file.relative_to(self.root).as_posix()
+
+
+def _structure(mask: Path, case: str) -> str:
+    """What a mask's file name says that it holds; "" for a label map."""
+    is_map = _key(_stem(mask)) in ((), _key(case), ("combined",), ("all",))
+    return "" if is_map else re.sub(rf"^{re.escape(case)}[\W_]+(?=[^\W\d_])", "", _stem(mask), flags=re.IGNORECASE)
 
 
 def _list(masks: Iterable[MaskFile]) -> str:

@@ -8,11 +8,12 @@ from pathlib import Path
 from .cases import SPLITS, Case, Dataset, ImageFile, MaskFile, volume_stem, with_unique_names
 from .dicom.index import Index
 from .dicom.patients import with_patients
-from .dicom.privacy import name_file
 from .dicom.series import Series
 from .dicom.studies import find_studies
 from .errors import CaseError, UsageError
-from .tables import Row, read_table
+from .labelling import labelled, masks_at
+from .layouts import IMAGE_WORDS, MASK_WORDS, role_of, words_of
+from .tables import CASE_HEADINGS, SPLIT_HEADINGS, Row, read_table
 from .walking import walk
 
 
@@ -20,8 +21,6 @@ def headings(*roots: str) -> list[str]:
     return [root + ending for root in roots for ending in ("", "s", "path", "file", "filename", "filepath")]
 
 
-CASE_HEADINGS = ("case", "caseid", "casename", "id", "name", "imageid", "subject", "subjectid")
-SPLIT_HEADINGS = ("split", "set", "subset", "partition")
 _COLUMNS = {
     "case": CASE_HEADINGS,
     "image": [
@@ -103,28 +102,31 @@ def _case(manifest: Path, row: Row, studies: list[Case]) -> Case:
     if split not in SPLITS:
         cause = f"'{row.cells['split']}' is not a split"
         return Case(name, (), problem=CaseError(where, cause, "Write train, val or test."))
-    masks, location = [], locate(manifest, label)
-    is_renamed = name.casefold() not in image.casefold()  # so its paths may be what the new name hides
-    image, shown = (f"the image on {where}", f"the label on {where}") if is_renamed else (image, label)
-    if label and location.is_dir():
-        files = [file for file in sorted(location.iterdir()) if volume_stem(file.name)]
-        masks = [MaskFile(file, f"{shown}/{file.name}", volume_stem(file.name)) for file in files]
+    location = locate(manifest, label)
+    masks = masks_at(location, path) if label else []
     if volume_stem(path.name):
+        shown = _shown(label, row, f"the label on {where}")
+        masks = [replace(mask, subject=f"{shown}/{mask.structure}") for mask in masks if mask.structure]
         masks = masks or [MaskFile(location, shown)] * bool(label)
-        return Case(name, (ImageFile(path, image, tuple(masks)),), SPLITS[split])
+        return Case(name, (ImageFile(path, _shown(image, row, f"the image on {where}"), tuple(masks)),), SPLITS[split])
     if len(studies) != 1:
         cause = f"its image and label cells lead to {len(studies) or 'no'} DICOM studies, and a row is one case"
         return Case(name, (), problem=CaseError(where, cause, "Check the paths, and name the folder of one study."))
     scans = studies[0].scans
-    masks = masks or [MaskFile(location, label)] * bool(label and volume_stem(location.name))
     if masks:
-        scans = tuple(_labelled(scan, masks) if isinstance(scan, Series) else scan for scan in scans)
+        scans = tuple(labelled(scan, masks) if isinstance(scan, Series) else scan for scan in scans)
     elif label and not any(scan.masks for scan in scans):
         cause = "its label cell leads to no mask, SEG or RTSTRUCT of a usable series"
         return Case(name, scans, problem=CaseError(where, cause, "Check the path, or empty the cell."))
     return replace(studies[0], name=name, scans=scans, split=SPLITS[split])
 
 
-def _labelled(scan: Series, masks: Sequence[MaskFile]) -> Series:
-    private = (MaskFile(m.path, name_file(m.path), m.structure and scan.scrub(m.structure)) for m in masks)
-    return replace(scan, masks=tuple(private))
+def _shown(cell: str, row: Row, place: str) -> str:
+    """A path may be what the case's new name hides, so it is shown only as far as it says no more than that name."""
+    known = {*words_of(row.cells["case"]), *IMAGE_WORDS, *MASK_WORDS, *SPLITS, "0000", "data"}
+
+    def is_plain(part: str) -> bool:
+        return not row.cells["case"] or bool(role_of(part)[0]) or {*words_of(volume_stem(part) or part)} <= known
+
+    parts = cell.replace("\\", "/").split("/")
+    return cell if all(map(is_plain, parts)) else f"{place} ({parts[-1]})" if is_plain(parts[-1]) else place

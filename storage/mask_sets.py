@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .cases import Case, Dataset, ImageFile, Mask, MaskFile, Scan, Traits, volume_stem, with_unique_names
 from .dicom.privacy import name_file
@@ -14,6 +14,7 @@ from .discovery import with_loose_masks
 from .errors import CaseError
 from .files import Digests
 from .grid import Grid
+from .labelling import with_masks, with_segments
 from .layouts import IMAGE_WORDS, MASK_WORDS, OVERLAP, across_folders, is_derived, role_of, split_of, without, words_of
 from .walking import walk
 
@@ -61,7 +62,7 @@ def with_mask_sets(source: Path, dataset: Dataset, knows: Knows, wants_scans: bo
             cases.append(case)
     longer = [_longer(root, case) for case in cases]
     notes = (f"Test scans without masks were left out ({unlabelled}).",) * bool(unlabelled)
-    return replace(dataset, cases=with_unique_names(cases, longer), notes=dataset.notes + notes)
+    return with_segments(replace(dataset, cases=with_unique_names(cases, longer), notes=dataset.notes + notes))
 
 
 def _is_study(case: Case) -> bool:
@@ -73,25 +74,20 @@ def _on_studies(studies: list[Case], sets: list[Case], taken: set[Path]) -> Iter
     members = {s.reference.path: s.masks for case in sets for s in case.scans if isinstance(s, MaskSet)}
     loose = [Case("", (), loose_mask=path) for path in members]
 
-    def bare(masks: tuple[Mask, ...]) -> tuple[Mask, ...]:
-        return tuple(mask for mask in masks if taken.isdisjoint(mask.files))
+    def bare(scan: Scan) -> tuple[Mask, ...]:
+        return tuple(mask for mask in scan.masks if taken.isdisjoint(mask.files))
 
-    def whole(masks: tuple[Mask, ...]) -> tuple[Mask, ...]:
-        paths = [mask.files[0] for mask in masks if mask.files[0] in members]
+    def whole(scan: Scan) -> tuple[Mask, ...]:
+        paths = [mask.files[0] for mask in scan.masks if mask.files[0] in members]
         if len(paths) != 1:
             apart.update(paths)
-            return bare(masks)
+            return bare(scan)
         return tuple(replace(mask, subject=name_file(mask.path)) for mask in members[paths[0]])
 
-    joined = list(with_loose_masks([_with_masks(case, bare) for case in studies], loose))
+    joined = list(with_loose_masks([with_masks(case, bare) for case in studies], loose))
     apart = {case.loose_mask for case in joined}
-    yield from [_with_masks(case, whole) for case in joined if not case.loose_mask]
+    yield from [with_masks(case, whole) for case in joined if not case.loose_mask]
     yield from (c for c in sets if not isinstance(scan := c.scans[0], MaskSet) or scan.reference.path in apart)
-
-
-def _with_masks(case: Case, change: Callable[[tuple[Mask, ...]], tuple[Mask, ...]]) -> Case:
-    scans: Any = case.scans
-    return replace(case, scans=tuple(replace(s, masks=change(s.masks)) if s.masks else s for s in scans))
 
 
 def _stem(file: Path) -> str:
@@ -222,4 +218,4 @@ def _around_masks(root: Path, case: Case, knows: Knows, wants_scans: bool = Fals
         mask = named(MaskFile(file, _subject(root, file)))
         name = _home(root, file).name if {*words_of(_stem(file))} <= MASK_WORDS else case.name
         return Case(name, (MaskSet(mask, (mask,)),), case.split)
-    return _with_masks(case, lambda masks: tuple(named(m) if isinstance(m, MaskFile) else m for m in masks))
+    return with_masks(case, lambda scan: [named(m) if isinstance(m, MaskFile) else m for m in scan.masks])

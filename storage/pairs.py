@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from .cases import Case, Dataset, MaskFile, SetAside, volume_stem
+from .cases import Case, Dataset, SetAside, volume_stem
 from .dicom.index import Index
-from .dicom.privacy import name_file
 from .discovery import discover
 from .errors import CaseError, UsageError
-from .manifest import CASE_HEADINGS, headings, locate, name_rows, read_rows
+from .labelling import labelled, masks_at, with_segments
+from .manifest import headings, locate, name_rows, read_rows
 from .prepared import find_prepared, is_prepared
-from .tables import Row
+from .tables import CASE_HEADINGS, Row
 from .walking import walk
 
 ROLES = ("fixed", "moving")
@@ -140,13 +140,8 @@ def _read_headers(places: Sequence[Path], index: Index) -> None:
 
 def _with_labels(case: Case, path: Path) -> Case:
     """A label map, or a folder with a mask for each structure, in place of the labels that were found."""
-    files = [file for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if volume_stem(file.name)]
-    if not files:
+    if not (masks := masks_at(path)):
         remedy = "Name a NIfTI, NRRD or MetaImage mask or a folder of them. Put a DICOM SEG beside its series."
         return replace(case, problem=CaseError("labels", "they are not a mask or a folder of masks", remedy))
-    is_dicom = any(scan.traits.key for scan in case.scans)
-    masks = tuple(
-        MaskFile(file, name_file(file) if is_dicom else file.name, volume_stem(file.name) if path.is_dir() else None)
-        for file in files
-    )
-    return replace(case, scans=tuple(s if isinstance(s, SetAside) else replace(s, masks=masks) for s in case.scans))  # type: ignore
+    case = replace(case, scans=tuple(s if isinstance(s, SetAside) else labelled(s, masks) for s in case.scans))
+    return with_segments(Dataset([case])).cases[0]

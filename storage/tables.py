@@ -11,6 +11,8 @@ from .errors import UsageError
 from .files import replacing
 
 MAX_TABLE_BYTES = 256 * 2**20
+CASE_HEADINGS = ("case", "caseid", "casename", "id", "name", "imageid", "subject", "subjectid")
+SPLIT_HEADINGS = ("split", "set", "subset", "partition")
 _TITLE_ROWS = 50
 
 

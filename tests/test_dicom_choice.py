@@ -97,6 +97,9 @@ def test_an_absent_phase_is_quarantined_and_a_new_one_recomputes(source, out):
         *((text, "delayed") for text in ("3 min delay", "Late phase", "DELAYED")),
         *((text, "multi") for text in ("Recon 2: LIVER 3 PHASE (AP)", "arterial and venous", "Triphasic")),
         *((text, None) for text in ("HEART", "pre-op planning", "CT AP", "ventricle", "Pelvis", "lateral")),
+        *((text, "multi") for text in ("ABD W/WO", "CT with and without contrast", "PRE/POST", "wo w IV con")),
+        ("W/WO portal", "portal_venous"),
+        ("Late venous", "portal_venous"),
         ("late arterial", "late_arterial"),
     ],
 )

@@ -1,9 +1,12 @@
 """SEG objects are written by highdicom, and structure sets by hand around shapes with a known inside."""
 
+from types import SimpleNamespace
+
 import highdicom
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from ctprep.storage.dicom.privacy import scrub
 from dicoms import PATIENT, centres, item, joined, only, series, uid, write
 from helpers import prepare, save
 from pydicom import uid as uids
@@ -77,6 +80,27 @@ def test_a_seg_finds_its_pass_and_names_stay_apart_and_private(source, out):
     outcome, case = only(source, out)
     assert outcome.columns["series"] == "series 2, pass 2 of 2"
     assert sorted(case.classes.values()) == ["GTV x x", "Lesion", "Lesion_2"]
+
+
+@pytest.mark.parametrize(
+    ("name", "identifier", "text", "expected"),
+    [
+        ("KOWALSKI JANUSZ", "AB1234", "GTV_Kowalski ab1234 janusz", "GTV_x x x"),
+        ("Kowalski^Jan", "10", "KowalskiGTV Rib_10 Jan2 JanPTV Trajan", "xGTV Rib_10 x2 xPTV Trajan"),
+        ("Meier-Orth^Li", "7", "Orth Li Liver", "x x Liver"),
+        ("Liver 12", "LUNG1-001", "Liver Lung-Left LUNG1-001", "Liver Lung-Left x"),
+        ("A", "B", "12/03/2021 12Mar2021 12.03.21 March 12, 2021 2021/3/12", "x x x x x"),
+        ("A", "B", "PTV 70-63-56 L3-4 marker 12 GTV_3.5", "PTV 70-63-56 L3-4 marker 12 GTV_3.5"),
+    ],
+)
+def test_what_is_taken_out_of_a_structures_name(name, identifier, text, expected):
+    tags = SimpleNamespace(text=lambda keyword: {"PatientName": name, "PatientID": identifier}.get(keyword, ""))
+    assert scrub(text, tags) == expected
+
+
+def test_structures_that_differ_only_by_date_stay_apart(source, out):
+    write(source, [*(slices := series()), seg(slices, blocks(), ["GTV 12/03/2021", "GTV 15/04/2021", "x"])])
+    assert sorted(only(source, out)[1].classes.values()) == ["GTV x", "GTV x 2", "x"]
 
 
 def test_labels_of_another_series_are_not_borrowed(source, out):
@@ -173,3 +197,15 @@ def test_a_mask_file_beside_a_dicom_folder(source, out, ending):
     (labels,) = [case.labels for case in cohort if case.labels is not None]
     np.testing.assert_array_equal(labels[:], mask)
     assert [o.reason.partition(" in ")[2] for o in cohort.quarantined] == ["sources.csv: this mask has no image"]
+
+
+def test_a_file_on_a_series_grid_is_its_mask_by_any_name_unless_it_is_a_scan(source, out):
+    write(source / "dicom", series())
+    for name, array in (("GTV", blocks()[..., 1]), ("converted", blocks()[..., 1] * np.int16(1040) - 1000)):
+        image = sitk.GetImageFromArray(array)
+        image.SetSpacing((0.75, 1.25, 2.5))
+        image.SetOrigin((-9, -12, -14))
+        sitk.WriteImage(image, source / f"{name}.nii.gz")
+    converted, study = prepare(source, out, spacing="native", intensity="hu", crop=False)
+    assert (converted.name, converted.labels) == ("converted", None)
+    np.testing.assert_array_equal(study.labels[:], blocks()[..., 1])

@@ -1,9 +1,10 @@
 import json
+import re
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from ctprep.jobs import UsageError
+from ctprep.jobs import UsageError, export, inspect
 from ctprep.storage.discovery import discover
 from helpers import AFFINE, PLAIN, add_case, prepare, save, scan, table
 
@@ -96,6 +97,34 @@ def found(source):
             "ct/a.nii pet/a.nii more/b.nii",
             {"ct_a": "train ct/a.nii", "pet_a": "train pet/a.nii", "b": "train more/b.nii"},
         ),
+        (
+            "images/train/a.nii labels/train/a.nii images/test/b.nii labels/test/b.nii",
+            {"a": "train images/train/a.nii labels/train/a.nii", "b": "test images/test/b.nii labels/test/b.nii"},
+        ),
+        (
+            "val_images/a.nii val_labels/a.nii TestSet/b.nii test1/c.nii ts_seg/d.nii",
+            {
+                "a": "val val_images/a.nii val_labels/a.nii",
+                "b": "test TestSet/b.nii",
+                "c": "train test1/c.nii",
+                "d": "train ts_seg/d.nii",
+            },
+        ),
+        (
+            "images/p1.nii images/p2.nii masks/p1/liver.nii masks/p1/p1_tumor.nii masks/p2/seg.nii",
+            {
+                "p1": "train images/p1.nii masks/p1/liver.nii=liver masks/p1/p1_tumor.nii=tumor",
+                "p2": "train images/p2.nii masks/p2/seg.nii",
+            },
+        ),
+        (
+            "a/ct.nii a/labels.nii a/body.nii a/pet.nii b/ct.nii b/labels.nii b/masks/liver.nii",
+            {
+                "a": "train a/ct.nii a/labels.nii",
+                "a_pet": "train a/pet.nii",
+                "b": "train b/ct.nii b/masks/liver.nii=liver",
+            },
+        ),
         ("a/x.nii b/X.nii", {"a_x": "train a/x.nii", "b_X": "train b/X.nii"}),
         ("c/ct.nii c/seg.nii c/mask.nii", {"c": "it has more than one label map (c/mask.nii, c/seg.nii)"}),
     ],
@@ -117,6 +146,57 @@ def test_totalsegmentator_splits(source):
     touch(source, "s1/ct.nii.gz s2/ct.nii.gz")
     (source / "meta.csv").write_text("\ufeffimage_id;age;split\ns1;50;test\ns2;60;val\n")
     assert [case.split for case in discover(source).cases] == ["test", "val"]
+
+
+def test_an_export_keeps_its_splits(source, out, tmp_path, inline):
+    save(source / "imagesTr/a.nii", scan()[0])
+    save(source / "imagesTs/b.nii", scan()[0])
+    export(prepare(source, out, **PLAIN).path, tmp_path / "exported", progress=False)
+    assert [case.split for case in discover(tmp_path / "exported").cases] == ["train", "test"]
+
+
+def test_a_renamed_case_shows_nothing_of_its_paths(source, out, inline):
+    image, labels = scan()
+    save(source / "Kowalski_17/ct.nii.gz", labels)
+    save(source / "Nowakowa/ct.nii.gz", image)
+    save(source / "Nowakowa/masks/Nowakowa_liver.nii.gz", np.uint8(labels == 1))
+    rows = ["17,Kowalski_17/ct.nii.gz,", "c2,Nowakowa/ct.nii.gz,Nowakowa/masks", "c3,images/c3.nii,"]
+    (source / "list.csv").write_text("\n".join(["case,image,label", *rows]))
+    cohort = prepare(source / "list.csv", out, **PLAIN)
+    assert cohort["c2"].classes == {1: "liver"}
+    subjects = [outcome.reason.partition(": ")[0] for outcome in cohort.quarantined]
+    assert subjects == ["the image on list.csv, line 2 (ct.nii.gz)", "images/c3.nii"]
+    for file in (file for file in out.rglob("*") if file.is_file() and file.name != "sources.csv"):
+        assert not re.search(b"Kowalski|Nowakowa", file.read_bytes()), file
+
+
+def test_slicer_segments_go_by_their_names(source, out, inline):
+    image, labels = scan()
+    liver, spleen = np.isin(labels, (1, 3)), labels == 2
+    drawn = {
+        "a": ([liver + 2 * spleen], [("liver", 0, 1), ("spleen", 0, 2)]),
+        "b": ([2 * liver + spleen, labels == 3], [("spleen", 0, 1), ("liver", 0, 2), ("cyst", 1, 1)]),
+    }
+    for case, (layers, segments) in drawn.items():
+        save(source / case / "ct.nii.gz", image)
+        mask = sitk.GetImageFromArray(np.stack([layer.T for layer in layers], -1).astype(np.uint8).squeeze())
+        mask.CopyInformation(sitk.ReadImage(source / case / "ct.nii.gz"))
+        for n, segment in enumerate(segments):
+            for key, value in zip(("Name", "Layer", "LabelValue"), segment, strict=True):
+                mask.SetMetaData(f"Segment{n}_{key}", str(value))
+        sitk.WriteImage(mask, source / case / "Segmentation.seg.nrrd")
+    cohort = prepare(source, out, **PLAIN | {"spacing": "native"})
+    assert [case.classes for case in cohort] == [{2: "liver", 3: "spleen"}, {1: "cyst", 2: "liver", 3: "spleen"}]
+    for case in cohort:
+        assert [case.mask(name).sum() for name in ("liver", "spleen")] == [liver.sum(), spleen.sum()]
+
+
+def test_a_lack_of_training_cases_is_explained(source, out, inline):
+    add_case(source, "a")
+    (source / "list.csv").write_text("case,image,split\na,imagesTr/a.nii.gz,trian\nb,imagesTr/a.nii.gz,test\n")
+    with pytest.raises(UsageError, match=r"no usable training case.*'trian' is not a split"):
+        prepare(source / "list.csv", out)
+    assert "'trian' is not a split" in inspect(source / "list.csv", progress=False).cases[0]["reason"]
 
 
 def test_a_link_loop_ends(source):

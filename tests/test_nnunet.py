@@ -67,6 +67,38 @@ def test_the_raw_export_is_native_hu_and_passes_the_integrity_check(cohort, sour
     assert json.loads((folder / "dataset.json").read_text())["numTraining"] == len(list(folder.glob("labelsTr/*"))) == 3
 
 
+def test_new_scans_under_a_recipe_keep_its_numbers(cohort, source, tmp_path):
+    add_case(tmp_path / "new", "only_cyst", labels=np.uint8([0, 0, 0, 30])[scan()[1]])
+    later = prepare(tmp_path / "new", tmp_path / "later", recipe=cohort.path)
+    jobs.export(later.path, folder := tmp_path / "Dataset008_New", "nnunet", progress=False)
+    assert json.loads((folder / "dataset.json").read_text())["labels"] == {
+        "background": 0,
+        "liver": 1,
+        "tumor": 2,
+        "cyst": 3,
+    }
+    assert np.unique(nib.load(folder / "gt_segmentations/only_cyst.nii.gz").dataobj).tolist() == [0, 3]
+
+
+def test_its_loader_draws_only_around_annotated_voxels(inline, source, out, tmp_path):
+    from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
+    from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+    from nnunetv2.utilities.label_handling.label_handling import LabelManager
+
+    labels = np.ones(scan()[1].shape, np.uint8)
+    labels[16:20, 12:16, 7:9], labels[16:18, 12:16, 7:9] = 0, 2
+    add_case(source, "sparse", labels=labels)
+    (source / "dataset.json").write_text(json.dumps({"labels": {"ignore": 1, "liver": 2}}))
+    jobs.export(
+        prepare(source, out, spacing=1).path, folder := tmp_path / "Dataset009_Sparse", "nnunet", progress=False
+    )
+    named = json.loads((folder / "dataset.json").read_text())["labels"]
+    assert named == {"background": 0, "liver": 1, "ignore": 2}
+    dataset = nnUNetDatasetBlosc2(str(next(folder.glob("*/sparse.pkl")).parent))
+    batch = next(nnUNetDataLoader(dataset, 12, (4, 4, 4), (4, 4, 4), LabelManager(named, None), 1 / 3))
+    assert all((np.asarray(patch) < 2).any() for patch in batch["target"])
+
+
 def test_its_trainer_runs_on_the_preprocessed_export_and_its_predictions_come_back(cohort, source, tmp_path):
     folder = tmp_path / "Dataset007_Test"
     assert ctprep("export", cohort.path, folder, "--format", "nnunet").returncode == 0

@@ -269,7 +269,7 @@ def test_a_bad_row_stops_no_other(scans, source, out):
         (["base.nii"], {}, "FIXED MOVING OUT"),
         (["base.nii", "later.nii"], {"pairs": "base.nii"}, "FIXED MOVING OUT"),
         (["base.nii", "none.nii"], {}, "does not exist"),
-        (["base.nii", "later.nii"], {"metric": "ssd"}, "--metric"),
+        (["base.nii", "later.nii"], {"metric": "ssd"}, "not a valid metric"),
         (["base.nii", "later.nii"], {"fixed_phase": "blue"}, "not a phase"),
         (["base.nii", "."], {"labels": "base.nii"}, "for one scan"),
         ([".", "../one"], {}, "none has the name"),

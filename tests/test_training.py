@@ -55,6 +55,14 @@ def test_patches_lie_where_their_affines_say_in_several_workers(cohort, loader):
     assert (len(batches), len(corners)) == (4, 8)
 
 
+def test_a_batch_of_narrow_and_wide_label_maps_keeps_every_value(inline, source, out):
+    add_case(source, "a")
+    add_case(source, "b", labels=scan()[1] * np.uint16(256))
+    dataset = jobs.PatchDataset(prepare(source, out, spacing=2), size=32, per_case=1)
+    (batch,) = torch.utils.data.DataLoader(dataset, batch_size=2, num_workers=1)
+    assert [np.unique(own).tolist() for own in np.asarray(batch["label"])] == [[0, 1, 2, 3], [0, 256, 512, 768]]
+
+
 def test_foreground_is_oversampled_by_class_and_few_chunks_are_read(cohort, monkeypatch):
     def shares(foreground):
         torch.manual_seed(1)

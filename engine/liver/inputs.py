@@ -77,7 +77,7 @@ def load(
     if not isinstance(scan, MaskSet):
         image = scan.read(digests, hardware.threads).array
         if not isinstance(scan, StoredScan):
-            check_hu(image, scan.subject)
+            check_hu(image, scan.subject, may_be_windowed=not model)  # with masks, it is only shown
     if grid.slices is not None:
         grid, picks = _evened(grid)
         parts = {name: [_picked(part, picks) for part in found] for name, found in parts.items()}

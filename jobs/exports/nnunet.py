@@ -26,6 +26,7 @@ from .nnunet_plans import DATA_FOLDER, fingerprint, plans
 
 VALUES_KEY = "ctprep_values"
 """In dataset.json: the cohort's value for each of nnU-Net's consecutive labels."""
+_IGNORE = "ignore"
 _LOCATIONS = 10_000
 _BLOCK, _CHUNK = (1, 16, 32, 32), (1, 64, 128, 128)
 
@@ -52,9 +53,9 @@ def _training(cases: Iterable[StoredCase]) -> list[StoredCase]:
     return [case for case in sides["train"] + sides["val"] if case.store.layers]
 
 
-def _numbering(cases: Sequence[StoredCase]) -> tuple[dict[int, str], Array]:
-    """The classes in order, and the table that numbers them from 1."""
-    classes = dict(sorted({value: name for case in cases for value, name in case.classes.items()}.items()))
+def _numbering(cohort: Cohort) -> tuple[dict[int, str], Array]:
+    """The classes in order, and the table that numbers them from 1. nnU-Net wants its ignore label last."""
+    classes = dict(sorted(cohort.classes.items(), key=lambda item: item[1] == _IGNORE))
     table = np.zeros(2**16, np.uint8 if len(classes) < 256 else np.uint16)
     table[list(classes)] = np.arange(1, len(classes) + 1)
     return classes, table
@@ -63,7 +64,7 @@ def _numbering(cases: Sequence[StoredCase]) -> tuple[dict[int, str], Array]:
 def _describe(root: Path, training: Sequence[StoredCase], classes: dict[int, str], channel: str) -> None:
     labels = {"background": 0}
     for number, (value, name) in enumerate(classes.items(), 1):
-        labels[f"{name}_{value}" if name in labels or name == "ignore" else name] = number
+        labels[f"{name}_{value}" if name in labels else name] = number
     facts = {"channel_names": {"0": channel}, "labels": labels, "numTraining": len(training), "file_ending": ".nii.gz"}
     write_json(root / "dataset.json", facts | {VALUES_KEY: [0, *classes]})
     sides, patients = splits.split(training, 0, 0), len({case.patient for case in training})
@@ -81,7 +82,7 @@ def write_raw(cohort: Cohort, root: Path, display: Display) -> dict[str, str]:
     recipe, scratch = cohort.recipe or {}, root / ".native"
     try:
         plain = cohort if recipe["spacing"] == "native" and not recipe["knots"] else _plain(cohort, scratch, display)
-        training, (classes, table) = {case.name for case in _training(cohort)}, _numbering(list(cohort))
+        training, (classes, table) = {case.name for case in _training(cohort)}, _numbering(cohort)
         numbers = {name: table[value] for name, value in recipe["structures"].items()}
         for name, value in (plain.recipe or recipe)["structures"].items():  # they may be numbered otherwise there
             table[value] = numbers.get(name, 0)
@@ -125,7 +126,7 @@ def _same_scan(case: StoredCase, plain: Cohort) -> StoredCase:
 
 
 def write_preprocessed(cohort: Cohort, root: Path, display: Display) -> dict[str, str]:
-    training, (classes, table) = {case.name: case for case in _training(cohort)}, _numbering(list(cohort))
+    training, (classes, table) = {case.name: case for case in _training(cohort)}, _numbering(cohort)
     shapes, samples = {}, {}
 
     def write(writer: Writer) -> None:
@@ -140,7 +141,12 @@ def write_preprocessed(cohort: Cohort, root: Path, display: Display) -> dict[str
         writer.nifti(root / "gt_segmentations" / f"{name}.nii.gz", MAIN_LAYER, table)
         direction = tuple((grid.steps / grid.spacing)[:, ::-1].ravel().tolist())
         spacing, origin = grid.spacing.tolist(), tuple(grid.origin.tolist())
-        locations = {n: np.pad(found[n], ((0, 0), (1, 0))) if n in found else [] for n in range(1, len(classes) + 1)}
+        places: dict[Any, Array | None] = {n: found.get(n) for n in range(1, len(classes) + 1)}
+        if _IGNORE in classes.values():  # patches are then drawn only around annotated voxels
+            annotated = (labels != len(classes)).view(np.uint8)
+            del places[len(classes)]
+            places[-1, 0, *places] = sample_classes(annotated, measure_labels(annotated), _LOCATIONS).get(1)
+        locations = {key: [] if at is None else np.pad(at, ((0, 0), (1, 0))) for key, at in places.items()}
         properties = {
             "sitk_stuff": {"spacing": tuple(spacing[::-1]), "origin": origin, "direction": direction},
             "spacing": spacing,

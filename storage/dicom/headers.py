@@ -12,7 +12,7 @@ import xxhash
 from ..errors import Category
 from . import pixels, words
 from .parts import UNKNOWN_SERIES, Encoding, Part
-from .privacy import pseudonym, scrub
+from .privacy import pseudonym, scrub, scrub_each
 from .tags import Tags, read_tags
 
 _KEYWORDS = tuple(
@@ -238,4 +238,6 @@ def _labels(part: Part, modality: str, tags: Tags) -> Part:
         raise EOFError
     references = tuple(pseudonym(uid) for item in series if (uid := item.text("SeriesInstanceUID")))
     instances = tuple(sorted({instance_key(image.text("ReferencedSOPInstanceUID")) for image in images}))
-    return part._replace(labels=(modality, tuple(scrub(name, tags) for name in names), references, instances))
+    return part._replace(
+        labels=(modality, tuple(scrub_each(names, lambda name: scrub(name, tags))), references, instances)
+    )

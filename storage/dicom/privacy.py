@@ -1,11 +1,14 @@
 """Names for studies, files and structures that say nothing about the patient."""
 
+import calendar
 import hashlib
 import os
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +20,22 @@ _PLAIN_WORDS = re.compile(
     "acq|axial|cor|dcm|dic|dicom|example|file|frame|ima|image|img|instance|labels?|masks?|mha|mhd|multi|nii|nrrd|"
     "rtss|rtstruct|sag|scan|seg|segmentation|series|slice|struct|[a-z]{1,2}"
 )
-_DATE = re.compile(r"[1-9]\d{5}|\d\d?[-_.]\d\d?[-_.](19|20)\d\d|(19|20)\d\d[-_.]\d\d?[-_.]\d\d?")
+_DAY = r"(?:[12]\d|3[01]|0?[1-9])"
+_MONTH = f"(?:{'|'.join(f'{month[:3]}(?:{month[3:]})?' for month in calendar.month_name[1:])}|sept|mai|okt|dez)"
+_DATE = re.compile(
+    rf"[1-9]\d{{5}}|\d\d?[-_./]\d\d?[-_./](19|20)\d\d|(19|20)\d\d[-_./]\d\d?[-_./]\d\d?"
+    rf"|(?<!\d){_DAY}([-./]){_DAY}\3\d\d(?!\d)|{_DAY}[\W_]*{_MONTH}[\W_]*\d\d"
+    rf"|(?<![a-z]){_MONTH}[\W_]*({_DAY}[\W_]+)?(19|20)\d\d",
+    re.IGNORECASE,
+)
+_ANATOMY = re.compile(
+    "abdomen|aorta|body|bone|brain|breast|chest|colon|head|heart|kidney|left|lesion|liver|lung|neck|pancreas|pelvis|"
+    r"portal|right|spine|spleen|tumou?r|\d\d"
+)
+"""In research data a name is often "Liver 12". Such words tell nothing, and structures need them."""
+_WORD_BREAK = r"(?:(?<![^\W_])|(?![^\W_])|(?<=\d)(?=\D)|(?<=\D)(?=\d)|(?<=[^\W\d_A-Z])(?=[A-Z]))"
+_DISTINCT_LETTERS = 6
+"""A name this long is taken out even from inside a word."""
 
 
 @lru_cache(1024)
@@ -33,10 +51,24 @@ def file_tag(path: Path | str) -> str:
 
 def scrub(text: str, tags: "Tags") -> str:
     """Free text without the patient's name or ID, or a date."""
-    parts = [part.strip() for keyword in _IDENTIFIERS for part in re.split(r"[\^=]", tags.text(keyword))]
-    for part in sorted((part for part in parts if len(part) > 1), key=len, reverse=True):
-        text = re.sub(rf"(?<![^\W_]){re.escape(part)}(?![^\W_])", "x", text, flags=re.IGNORECASE)
-    return re.sub(rf"\d*(?:{_DATE.pattern})\d*", "x", text)
+    parts = {part.strip() for keyword in _IDENTIFIERS for part in re.split(r"[\^=]", tags.text(keyword))}
+    words = re.split(r"[\^=,\s]+", tags.text("PatientName"))
+    parts |= {part for word in words for part in ([word] if re.search(r"\d", word) else re.split(r"[\W_]", word))}
+    for part in sorted(parts, key=lambda part: (-len(part), part)):
+        if len(part) > 1 and not _ANATOMY.fullmatch(part.casefold()):
+            edge = "" if len(part) >= _DISTINCT_LETTERS else _WORD_BREAK
+            text = re.sub(f"{edge}(?i:{re.escape(part)}){edge}", "x", text)
+    return re.sub(rf"\d*(?:{_DATE.pattern})\d*", "x", text, flags=re.IGNORECASE)
+
+
+def scrub_each(names: Sequence[str], clean: Callable[[str], str]) -> list[str]:
+    """Names that differed, as by their dates, still differ once they are `clean`."""
+    cleaned, taken = {name: clean(name) for name in names}, set()
+    for name in sorted(cleaned, key=lambda name: (cleaned[name] != name, name)):
+        options = chain([cleaned[name]], (f"{cleaned[name]} {n}" for n in count(2)))
+        cleaned[name] = name if cleaned[name] == name else next(o for o in options if o.casefold() not in taken)
+        taken.add(cleaned[name].casefold())
+    return [cleaned[name] for name in names]
 
 
 def scrub_for(text: str, dicom: str) -> str:

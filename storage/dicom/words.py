@@ -2,14 +2,16 @@
 
 import re
 
+_WITH, _WITHOUT = "(w|with|mit|post)", "(wo|w o|without|ohne|pre)"
 _PHASES = {
     "multi": r"(\d|two|three|four|dual|tri|triple|quad|bi|multi|mehr) ?(phas\w*|ph)",
     "non_contrast": r"(non|no|pre|un|w o|wo|without|ohne|sans|sin) ?(iv )?(contrast\w*|con|enhanced|km|iv|c|ce)"
     r"|pre(?! ?(op|tace|rt|treat|surg)\w*)|native?|plain|nect|ncct|nc|w o|wo",
+    "both": f"{_WITH} (and |und )?{_WITHOUT}|{_WITHOUT} (and |und )?{_WITH}",
     "late_arterial": r"(late|spät) ?art\w*|pancreatic phase|corticomed\w*",
     "arterial": r"(?<!late )(?<!spät )(art|arteri[ae]l\w*|hap)|cta",
     "portal_venous": r"portal\w*|porto\w*|ven|veno\w*|venös\w*|veineu\w*|pvp?",
-    "delayed": r"delay\w*|equilibrium|excretory|tardi\w*|(late|spät\w*)(?! ?art)|([3-9]|[12]\d) ?min\w*",
+    "delayed": r"delay\w*|equilibrium|excretory|tardi\w*|(late|spät\w*)(?! ?(art|ven|port))|([3-9]|[12]\d) ?min\w*",
 }
 _REGIONS = {
     "chest": r"chest|thora\w*|lungs?|lunge|pulm\w*|mediast\w*|cap|ch|heart|cardiac",
@@ -28,6 +30,8 @@ def phase(description: str) -> str | None:
     """The one phase that is named. A protocol of several phases that names none, or names many, is "multi"."""
     found = _found(_PHASES, description)
     named = [name for name in found if name != "multi"]
+    if "both" in named:  # a protocol with and without contrast, of which this may be either part
+        named = [name for name in named if name not in ("both", "non_contrast")]
     return named[0] if len(named) == 1 else "multi" if found else None
 
 

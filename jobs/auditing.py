@@ -3,9 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from ..engine.records import seal_of, unlink
 from ..engine.workspace import Workspace
 from ..storage.errors import UsageError
+from ..storage.transforms import holds_transform, transform_file
 from .cohort import Cohort, StoredCase
 from .display import Display
 from .resources import usable_cores
@@ -46,6 +49,9 @@ def _check(case: StoredCase) -> str | None:
         if not case.is_intact({}):
             return "its files have changed since it was verified"
         case.store.grid()
+        pose = case.records["decision"]["plan"].get("pose")
+        if pose and not holds_transform(transform_file(case.path.parents[1], case.name), np.array(pose)):
+            return "its file in transforms/ is missing, or is not the transform that was verified"
     except (OSError, UsageError, ValueError) as error:
         return f"it cannot be read ({getattr(error, 'strerror', None) or error})"
     return None

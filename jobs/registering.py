@@ -18,7 +18,7 @@ from ..engine.workspace import Workspace
 from ..storage.cases import Dataset
 from ..storage.errors import UsageError
 from ..storage.pairs import ROLES, PairCase, pair_up, read_pairs
-from ..storage.transforms import write_transform
+from ..storage.transforms import transform_file, write_transform
 from .batch import Batch, Request, open_batch
 from .cohort import Cohort
 from .resources import Resources
@@ -66,6 +66,10 @@ def register(
         if options.patients == "auto":
             options = options.model_copy(update={"patients": "different" if has_template else "same"})
         _run(batch, dataset, Register(options, dataset.structure_values(), resources.hardware))
+        if rough := sum(outcome.columns.get("match") == "outline" for outcome in batch.outcomes.values()):
+            batch.notes.append(
+                f"Matched by outline only, as different patients: {rough}. --patients same refuses those."
+            )
         return batch.finish()
 
 
@@ -73,11 +77,7 @@ def write_transforms(workspace: Workspace, cases: Iterable[str]) -> None:
     """Write the transforms of complete cases, from their records."""
     for case in cases:
         pose = unlink(workspace.store(case).records)["decision"]["plan"]["pose"]
-        write_transform(_transform(workspace, case), np.array(pose))
-
-
-def _transform(workspace: Workspace, case: str) -> Path:
-    return workspace.root / "transforms" / f"{case}.tfm"
+        write_transform(transform_file(workspace.root, case), np.array(pose))
 
 
 def _absolute(path: str | Path) -> Path:
@@ -124,7 +124,7 @@ def _run(batch: Batch, dataset: Dataset, kind: Register) -> None:
         if scans := first_choice(case, kind.options):
             peaks[case.name] = peak_bytes(scans, kind.options)
     for name in outdated:
-        _transform(workspace, name).unlink(missing_ok=True)
+        transform_file(workspace.root, name).unlink(missing_ok=True)
     batch.enrol(dataset.cases)
     try:
         batch.run("Registering", flow, dataset.cases, peaks)

@@ -334,10 +334,7 @@ class _Arrangement:
                 self._exported |= {
                     (home, n): SPLITS[s] for n, s in splits.items() if isinstance(s, str) and s in SPLITS
                 }
-            for key, value in description.get("labels", {}).items():
-                if isinstance(value, list):  # an nnU-Net region, which names no single value
-                    continue
-                number, name = (int(key), str(value)) if key.isdigit() else (int(value), key)
+            for number, name in _class_names(description.get("labels", {})):
                 if number and self.classes.setdefault(number, name) != name:
                     raise UsageError(
                         f"{path} calls label {number} '{name}', but it is also called '{self.classes[number]}'. "
@@ -365,6 +362,20 @@ class _Arrangement:
 
     def _subject(self, file: Path) -> str:
         return file.relative_to(self.root).as_posix()
+
+
+def _class_names(labels: dict[str, Any]) -> Iterator[tuple[int, str]]:
+    """An nnU-Net region, such as "liver": [1, 2], names the one value that no smaller region has."""
+    taken: set[int] = set()
+    for key, value in sorted(labels.items(), key=lambda item: len(item[1]) if isinstance(item[1], list) else 0):
+        if not isinstance(value, list):
+            number, name = (int(key), str(value)) if key.isdigit() else (int(value), key)
+        elif len(own := {*map(int, value)} - taken) == 1:
+            number, name = own.pop(), key
+        else:
+            continue
+        taken.add(number)
+        yield number, name
 
 
 def _structure(mask: Path, case: str) -> str:

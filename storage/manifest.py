@@ -1,8 +1,9 @@
 """A CSV file that lists the cases."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from .cases import SPLITS, Case, Dataset, ImageFile, MaskFile, volume_stem, with_unique_names
@@ -11,6 +12,7 @@ from .dicom.patients import with_patients
 from .dicom.series import Series
 from .dicom.studies import find_studies
 from .errors import CaseError, UsageError
+from .files import digest_json
 from .labelling import labelled, masks_at
 from .layouts import IMAGE_WORDS, MASK_WORDS, role_of, words_of
 from .tables import CASE_HEADINGS, SPLIT_HEADINGS, Row, read_table
@@ -69,15 +71,26 @@ def name_rows(path: Path, rows: Sequence[Row], found: Sequence[Case], column: st
             cause = f"the case name '{row.cells['case']}' is on more than one row"
             problem = CaseError(f"{path.name}, line {row.line}", cause, "Give each row a name of its own.")
             cases[n] = replace(cases[n], problem=problem)
-    longer = [
-        f"{locate(path, row.cells[column]).parent.name}_{case.name}"
-        if not row.cells["case"] and volume_stem(Path(row.cells[column]).name)
-        else case.name
-        for row, case in zip(rows, cases, strict=True)
-    ]
+    longer = [case.name for case in cases]
+    namesakes = defaultdict(list)
+    for n, row in enumerate(rows):
+        namesakes[cases[n].name.casefold()] += [n] * (not row.cells["case"])
+    for group in (group for group in namesakes.values() if len(group) > 1):
+        for n, prefix, suffix in zip(group, *_telling_apart(path, [rows[n] for n in group], column), strict=True):
+            longer[n] = f"{prefix}{longer[n]}{suffix}"
     ignored = sorted({heading for row in rows for heading in row.others})
     notes = (f"Manifest columns that were not used: {', '.join(ignored)}.",) if ignored else ()
     return Dataset(with_unique_names(cases, longer), notes=notes)
+
+
+def _telling_apart(path: Path, rows: Sequence[Row], column: str) -> tuple[list[str], list[str]]:
+    """For cases of one name: the fewest folders that differ, or else a tag of the row. Neither rests on their order."""
+    files = [locate(path, row.cells[column]) for row in rows]
+    folders = [file.parent.parts[1:] if volume_stem(file.name) else () for file in files]  # DICOM's may name a patient
+    depth = next(n for n in count(1) if len({parts[-n:] for parts in folders}) == len(set(folders)))
+    prefixes = ["".join(f"{part}_" for part in parts[-depth:]) for parts in folders]
+    uses = Counter(prefixes)
+    return prefixes, [f"-{digest_json(row.cells)[:6]}" * (uses[p] > 1) for row, p in zip(rows, prefixes, strict=True)]
 
 
 def locate(manifest: Path, cell: str) -> Path:

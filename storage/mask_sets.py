@@ -8,13 +8,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-from .cases import Case, Dataset, ImageFile, Mask, MaskFile, Scan, Traits, volume_stem, with_unique_names
-from .dicom.privacy import name_file
+from .cases import (
+    Case,
+    Dataset,
+    ImageFile,
+    Mask,
+    MaskFile,
+    Scan,
+    Traits,
+    starts_with_air,
+    volume_stem,
+    with_unique_names,
+)
 from .discovery import with_loose_masks
 from .errors import CaseError
 from .files import Digests
 from .grid import Grid
-from .labelling import with_masks, with_segments
+from .labelling import labelled, with_masks, with_segments
 from .layouts import IMAGE_WORDS, MASK_WORDS, OVERLAP, across_folders, is_derived, role_of, split_of, without, words_of
 from .walking import walk
 
@@ -82,7 +92,7 @@ def _on_studies(studies: list[Case], sets: list[Case], taken: set[Path]) -> Iter
         if len(paths) != 1:
             apart.update(paths)
             return bare(scan)
-        return tuple(replace(mask, subject=name_file(mask.path)) for mask in members[paths[0]])
+        return labelled(scan, members[paths[0]]).masks
 
     joined = list(with_loose_masks([with_masks(case, bare) for case in studies], loose))
     apart = {case.loose_mask for case in joined}
@@ -156,7 +166,7 @@ def _named_sets(root: Path, files: Sequence[Path], knows: Knows) -> Iterator[Cas
         rest = None if _is_structure(name, knows) or name.casefold() in IMAGE_WORDS else without(name, home.name)
         homes[home][file] = name if rest is None or rest[:1].isdigit() else rest
     for home, names in homes.items():
-        splits = {file: list(_splits(name)) for file, name in names.items()}
+        splits = {file: list(_splits(name)) for file, name in _numbers_first(names, knows).items()}
         anchors = {
             tuple(words_of(p)): p for found in splits.values() for p, rest in found if _is_structure(rest, knows)
         }
@@ -168,6 +178,16 @@ def _named_sets(root: Path, files: Sequence[Path], knows: Knows) -> Iterator[Cas
                     break
         for prefix, named in members.items():
             yield _case(root, prefix or home.name, named, knows)
+
+
+def _numbers_first(names: dict[Path, str], knows: Knows) -> dict[Path, str]:
+    """Beside tumor_001, liver_001 is a structure of the case 001. Alone it is a case, as in the Decathlon."""
+    found = {file: match for file, name in names.items() if (match := re.fullmatch(r"(\D+?)[\W_]*(\d+)", name))}
+    structures = {knows(match[1]) for match in found.values()} - {None}
+    has_whole = any(knows(match[1]) and not knows(match[0]) for match in found.values())  # one that has no parts
+    if len(structures) < 2 or not has_whole or any(_is_structure(name, knows) for name in names.values()):
+        return names
+    return names | {file: f"{match[2]}_{match[1]}" for file, match in found.items()}
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:
@@ -183,7 +203,8 @@ def _case(root: Path, name: str, named: dict[Path, str], knows: Knows) -> Case:
         words = {word for word in words_of(rest) if not word.isdigit()}
         is_plain = not knows(rest) and words <= IMAGE_WORDS | MASK_WORDS
         in_mask_folder = file.parent != root and role_of(file.parent.name)[0] == "mask"
-        if is_plain and not words & MASK_WORDS and not in_mask_folder:
+        is_scan = is_plain or (bool(words & IMAGE_WORDS) and starts_with_air(file))  # such as ct_portal
+        if is_scan and not words & MASK_WORDS and not in_mask_folder:
             images.append(file)
         else:
             masks.append(MaskFile(file, _subject(root, file), None if is_plain else rest))

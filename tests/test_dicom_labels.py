@@ -103,6 +103,13 @@ def test_structures_that_differ_only_by_date_stay_apart(source, out):
     assert sorted(only(source, out)[1].classes.values()) == ["GTV x", "GTV x 2", "x"]
 
 
+def test_a_segment_that_is_only_numbered_is_named_by_its_code(source, out):
+    labels = seg(slices := series(), blocks(), ["Segment_1", "Segment_2", "Dot"])
+    labels.SegmentSequence[0].SegmentedPropertyTypeCodeSequence = [item(CodeMeaning="Liver")]
+    write(source, [*slices, labels])
+    assert sorted(only(source, out)[1].classes.values()) == ["Dot", "Liver", "Segment_2"]
+
+
 def test_labels_of_another_series_are_not_borrowed(source, out):
     write(source, [*series(), seg(series(FrameOfReferenceUID=uid()), blocks())])
     outcome, case = only(source, out)

@@ -7,6 +7,7 @@ import livers
 import nibabel as nib
 import numpy as np
 import pytest
+from ctprep import jobs
 from ctprep.engine.liver import plan
 from ctprep.engine.liver.kind import Liver
 from ctprep.jobs import UsageError, export, replay, verify
@@ -49,6 +50,67 @@ def test_spellings(source, out, names):
     case, record = measured(source, out)
     assert case.name == "p7"
     assert_is_the_phantom(record)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shift"),
+    [
+        ("tumor_gt", "tumor_pred", 1),
+        ("tumor_gt", "tumor_pred", 20),
+        ("tumor_2023", "tumor_2024", 1),
+        ("tumor", "HCC", 1),
+    ],
+)
+def test_two_versions_of_a_mask_are_never_merged(source, out, ours, theirs, shift):
+    masks = phantom()
+    masks[ours] = masks.pop("tumor")
+    write(source / "p", masks | {theirs: np.roll(masks[ours], shift, 0)})
+    assert "two versions of the tumor" in liver(source, out).quarantined[0].reason
+    assert_is_the_phantom(measured(source, out, labels=f"ignore={theirs}")[1])
+
+
+def test_parts_and_copies_are_merged_with_a_note(source, out):
+    masks, left = phantom(), np.arange(livers.SHAPE[0])[:, None, None] < 25
+    write(source / "p", masks | {"tumor_1": masks["tumor"] & left, "tumor_2": masks["tumor"] & ~left})
+    write(source / "p", {"liver_mask": masks["liver"]})
+    cohort = liver(source, out)
+    assert_is_the_phantom(cohort[0].records["execution"])
+    assert "tumor was merged from tumor, tumor_1, tumor_2" in cohort.outcomes[0].notes
+
+
+def test_cases_numbered_after_their_structures_with_windowed_scans(source, out):
+    for number in ("001", "002"):
+        write(source, {f"{structure}_{number}": mask for structure, mask in phantom().items()})
+    save(source / "ct_001.nii.gz", livers.scan(phantom()).clip(-100, 90), AFFINE)
+    cohort = liver(source, out)
+    assert [(case.name, case.store.has_image) for case in cohort] == [("001", True), ("002", False)]
+    assert_is_the_phantom(cohort["002"].records["execution"])
+
+
+def test_nnunet_regions_name_the_values(source, out):
+    save(source / "imagesTr/a_0000.nii.gz", livers.scan(phantom()), AFFINE)
+    save(source / "labelsTr/a.nii.gz", as_map(phantom()), AFFINE)
+    labels = {"background": 0, "liver": [1, 2, 3, 4], "tumor": 2, "portal": 3, "hepatic": [4]}
+    (source / "dataset.json").write_text(json.dumps({"channel_names": {"0": "CT"}, "labels": labels}))
+    assert_is_the_phantom(measured(source, out)[1])
+
+
+def test_a_tumour_away_from_the_liver_is_marked_and_not_planned_for(source, out, tmp_path):
+    masks = phantom()
+    masks["liver"][15:] = False
+    write(source / "p", masks)
+    assert "2 of 2 lesions lie outside the liver" in measured(source, out)[1]["measurements"]["review"]
+    assert "no tumour touches" in jobs.plan(out, tmp_path / "plan", progress=False).quarantined[0].reason
+
+
+def test_an_export_does_not_replace_corrected_masks(source, out, tmp_path):
+    write(source / "p", phantom())
+    for _ in range(2):
+        assert export(liver(source, out).path, tmp_path / "x", progress=False) == {}
+    corrected = save(tmp_path / "x/tumor/p.nii.gz", np.zeros(livers.SHAPE, np.uint8), AFFINE).read_bytes()
+    with pytest.raises(UsageError, match=r"tumor/p\.nii\.gz"):
+        export(out, tmp_path / "x", progress=False)
+    assert (tmp_path / "x/tumor/p.nii.gz").read_bytes() == corrected
 
 
 def test_cases_in_one_folder(source, out):

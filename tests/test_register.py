@@ -14,6 +14,8 @@ from ctprep.engine.register.climbing import Climb
 from ctprep.engine.register.poses import shift
 from ctprep.jobs import UsageError
 from ctprep.jobs.batch import Batch
+from ctprep.storage.dicom.index import Index
+from ctprep.storage.pairs import read_pairs
 from helpers import SHARED, ctprep, needs_shared, prepare, stored, table
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -97,6 +99,31 @@ def test_a_cohort_goes_to_a_template_and_other_patients_need_that(source, out, t
     alone = register(template, other, tmp_path / "alone")
     assert "same anatomy" in refusal(alone) and "--patients different" in alone.outcomes[0].remedy
     assert register(template, other, tmp_path / "alone", patients="different").exit_code == 0
+
+
+def test_verify_finds_a_changed_transform(scans, out):
+    register(*scans, out)
+    assert jobs.verify(out, progress=False) == {}
+    sitk.WriteTransform(sitk.TranslationTransform(3, (99, 0, 0)), out / "transforms/later.tfm")
+    assert "transforms/" in jobs.verify(out, progress=False)["later"]
+
+
+def test_names_do_not_depend_on_the_order_of_rows(source):
+    rows = ["p1/base/ct.nii,p1/later/ct.nii", "p2/base/ct.nii,p2/later/ct.nii", "p1/base/ct.nii,p2/later/ct.nii"]
+    for path in ",".join(rows).split(","):
+        write(source / path, LABELS)
+
+    def named(ordered):
+        (source / "pairs.csv").write_text("\n".join(["fixed,moving", *ordered]))
+        return {case.name: case.files for case in read_pairs(source / "pairs.csv", Index()).cases}
+
+    assert named(rows) == named(rows[::-1])
+    assert [name.partition("-")[0] for name in named(rows)] == ["p1_later_ct", "p2_later_ct", "p2_later_ct"]
+
+
+def test_a_scan_onto_itself_is_noted_even_through_a_link(scans, source, out):
+    (source / "link.nii").symlink_to(scans[0])
+    assert "one and the same scan" in register(scans[0], source / "link.nii", out).outcomes[0].notes[0]
 
 
 def test_two_folders_pair_by_name(tmp_path, out):
@@ -335,3 +362,13 @@ def test_real_abdomens_of_two_patients_meet_at_the_diaphragm(studies, out):
         np.argmax((image[:, 35:50, 20:30] < -500).mean(axis=(1, 2))[15:] > 0.5) for image in (case.image, own.image)
     ]
     assert min(domes) > 0 and abs(domes[0] - domes[1]) <= 5
+
+
+@needs_shared
+@pytest.mark.parametrize("axes", [(0,), (2,), (1, 2)])
+def test_another_patient_whose_header_is_reversed_is_not_matched_by_outline(studies, source, out, axes):
+    other = prepare(studies / "crlm_1004", out.with_name("other"), spacing=4, intensity="hu")[0].image[:]
+    image = sitk.GetImageFromArray(np.flip(other, axes).copy())
+    image.SetSpacing((4, 4, 4))
+    cohort = register(studies / "hcc_011_three_phases", write(source / "p.nii", image), out, patients="different")
+    assert "fit better with one scan" in refusal(cohort)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ USUAL = {"liver": (500, 2500), "vessel": (1, 100), "volume_ml": (0.1, 500), "dia
 """Outside these ranges a result is marked for review. Volumes are millilitres."""
 MOST_PIECES = 10_000
 """A mask in more pieces than this is speckle, in which any link would be chance."""
+_OUTSIDE = "it does not touch the liver"
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,9 @@ def _lesion_rows(lesions: Lesions, bits: Mapping[str, Bits], summary: Row) -> li
         flags = (_unusual(key, row[key], USUAL[key]) for key in ("volume_ml", "diameter_mm"))
         row |= {"review": "; ".join(filter(None, flags)), "diameter_ends": ends.round(6).tolist()}
         rows.append(row | _position("centre", centre))
+    if rows and "liver" in bits and bits["liver"].any():
+        for row in compress(rows, ~lesions.touch(bits["liver"])):
+            row["review"] = "; ".join(filter(None, [row["review"], _OUTSIDE]))
     for name in (name for name in VESSELS if name in bits and rows):
         found, touch = lesions.distances(bits[name]), lesions.touch(bits[name])
         after = lesions.distances(bits[mended(name)]) if summary.get(f"{name}_links") else found
@@ -120,5 +125,7 @@ def _findings(summary: Row, lesion_rows: list[Row], bits: Mapping[str, Bits]) ->
         yield "the liver reaches the edge of the scan"
     if not box and any(summary.get(f"{name}_links") for name in VESSELS):
         yield "links were made with no liver mask to confine them"
-    if flagged := sum(bool(row["review"]) for row in lesion_rows):
+    if outside := sum(_OUTSIDE in row["review"] for row in lesion_rows):
+        yield f"{outside} of {len(lesion_rows)} lesions lie outside the liver"
+    if flagged := sum(row["review"] not in ("", _OUTSIDE) for row in lesion_rows):
         yield f"{flagged} of {len(lesion_rows)} lesions have an unusual size"

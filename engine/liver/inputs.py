@@ -8,7 +8,7 @@ import numpy as np
 
 from ...kernels import measure_labels
 from ...kernels.teams import Array
-from ...storage.cases import Mask, MaskVolume, Scan
+from ...storage.cases import Mask, MaskFile, MaskVolume, Scan
 from ...storage.errors import CaseError
 from ...storage.files import Digests
 from ...storage.grid import Box, Grid, corner, shape_of, whole, widened, within
@@ -22,11 +22,13 @@ from ..masks import align
 from ..quality import check_hu
 from ..segmenting.segmenter import Model
 from .options import Options
-from .structures import IGNORED, VALUES, resembled
+from .structures import IGNORED, VALUES, is_part, name_key, resembled
 
 _MARGIN_VOXELS = 8
 _THINNEST_SLICE_MM = 0.5
 _LISTED = 5
+_PARTS_SHARE = 0.25
+"""Parts of one structure may overlap by this much of the smaller, as veins do where they meet."""
 _KNOWN = f"The structures are {', '.join(VALUES)}"
 
 Part = tuple[Box, Array]
@@ -132,6 +134,8 @@ class _Reader:
         self._scan, self._grid, self._options, self._classes = scan, grid, options, classes
         self._numbers = options.numbers or {n: s for n, name in classes.items() if (s := options.structure_of(name))}
         self._parts: dict[str, list[Part]] = defaultdict(list)
+        self._named: dict[str, list[tuple[str, list[Part]]]] = defaultdict(list)
+        """For each structure, the masks that were named as it or as a part of it."""
         self._unknown: list[str] = []
         self._has_map = self._liver_is_covered = False
 
@@ -141,12 +145,13 @@ class _Reader:
             remedy = "Add its masks: NIfTI files named liver, tumor, portal or hepatic, a label map, or a DICOM SEG."
             remedy += " Or have a model make them, with --segmenter vista3d."
             raise CaseError(self._scan.subject, "it has no masks", remedy)
-        for name in (name for mask in self._scan.masks for name in mask.structures):
+        for mask, name in ((own, name) for own in self._scan.masks for name in own.structures):
             if self._options.structure_of(name):
                 continue
             if meant := resembled(name):
                 remedy = f"Rename it, or add '{meant}={name}' or '{IGNORED}={name}' to --labels."
-                raise CaseError(self._scan.subject, f"'{name}' is no known structure, but looks like {meant}", remedy)
+                subject = mask.subject if isinstance(mask, MaskFile) else self._scan.subject
+                raise CaseError(subject, f"'{name}' is no known structure, but looks like {meant}", remedy)
             self._unknown.append(f"'{name}'")
 
     def add(self, mask: MaskVolume) -> None:
@@ -166,7 +171,7 @@ class _Reader:
 
         self.notes += mask.notes
         if structure and len(present) <= 1:
-            self._parts[structure] += (part for found in take(present).values() for part in found)
+            self._add_named(mask, structure, [part for found in take(present).values() for part in found])
         elif structure and not (self._options.numbers and sum(len(m.structures) for m in self._scan.masks) == 1):
             cause = f"it is named as one structure but holds several values ({_list(present)})"
             remedy = "Make it binary or, if it is a map of several classes, name it labels.nii.gz and give --labels."
@@ -178,6 +183,15 @@ class _Reader:
         else:
             self._add_map(take([value for value in present if self._numbers.get(value) in VALUES]))
             self._unknown += (self._classes.get(v, f"label {v}") for v in present if v not in self._numbers)
+
+    def _add_named(self, mask: MaskVolume, structure: str, parts: list[Part]) -> None:
+        name = mask.structure or structure
+        for other, theirs in self._named[structure]:
+            if _are_rivals((name, parts), (other, theirs)):
+                remedy = f"Remove one, or add '{IGNORED}={name}' to --labels." if name != other else "Remove one."
+                raise CaseError(mask.subject, f"'{name}' and '{other}' are two versions of the {structure}", remedy)
+        self._named[structure].append((name, parts))
+        self._parts[structure] += parts
 
     def _add_map(self, parts: dict[int, list[Part]]) -> None:
         """Maps after the first hold whole copies of structures that others cover in it."""
@@ -204,9 +218,36 @@ class _Reader:
             raise CaseError(self._scan.subject, cause, f"{_KNOWN}. Rename the masks, or name them with --labels.")
         if unknown:
             self.notes.append(f"left out, as no known structure: {_list(unknown)}")
+        for structure, named in self._named.items():
+            if len(named) > 1:
+                self.notes.append(f"{structure} was merged from {_list([name for name, _ in named])}")
         if self._liver_is_covered:
             self._parts["liver"] = [part for found in self._parts.values() for part in found]
         return self._parts
+
+
+def _are_rivals(*masks: tuple[str, list[Part]]) -> bool:
+    """Whether two masks of one structure are alternatives, whose union would be neither; and not parts, or copies."""
+    (name, small), (other, large) = sorted(masks, key=lambda mask: _count(mask[1]))
+    pairs = ((a, b, box) for a in small for b in large if (box := _shared(a[0], b[0])))
+    common = sum(np.count_nonzero(_cut(a, box) & _cut(b, box)) for a, b, box in pairs)
+    if common == _count(small) and (common == _count(large) or (is_part(name) and not is_part(other))):
+        return False
+    return name_key(name) == name_key(other) or bool(common > _PARTS_SHARE * _count(small))
+
+
+def _count(parts: list[Part]) -> int:
+    return sum(int(np.count_nonzero(voxels)) for _, voxels in parts)
+
+
+def _shared(a: Box, b: Box) -> Box | None:
+    box = tuple(slice(max(s.start, t.start), min(s.stop, t.stop)) for s, t in zip(a, b, strict=True))
+    return box if min(shape_of(box)) > 0 else None
+
+
+def _cut(part: Part, box: Box) -> Array:
+    start = corner(box) - corner(part[0])
+    return part[1][tuple(map(slice, start, start + shape_of(box)))]
 
 
 def _list(items: Sequence[object]) -> str:
@@ -240,6 +281,5 @@ def _picked(part: Part, picks: Array) -> Part:
 def _merged(parts: list[Part], box: Box) -> Array:
     out = np.zeros(shape_of(box), bool)
     for where, voxels in parts:
-        start = corner(where) - corner(box)
-        out[tuple(map(slice, start, start + voxels.shape))] |= voxels
+        _cut((box, out), where)[...] |= voxels
     return out

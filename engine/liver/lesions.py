@@ -21,7 +21,7 @@ _PASSES = 4
 _STRIDES = (16_381, 509, 17, 1)
 _FEW_POINTS = 500
 _ROWS_AT_ONCE = 512
-_NEIGHBOURS = np.array([(z, y, 1) for z, y in product((-1, 0, 1), repeat=2)])
+NEIGHBOURS = np.array([(z, y, 1) for z, y in product((-1, 0, 1), repeat=2)])
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,9 @@ class Lesions:
         lesions = _by_owner(self.grid.world(voxels[order] + corner(self.box)), owners[order], len(self.sizes))
         return np.array([_least_distance(points, tree) for points in lesions])
 
-    def touch(self, vessel: Bits) -> Array:
+    def touch(self, mask: Bits) -> Array:
         """Whether each lesion has a voxel in a mask, or at least a corner against it."""
-        apart = ~vessel.dilate(_NEIGHBOURS).crop(self.box)
+        apart = ~mask.dilate(NEIGHBOURS).crop(self.box)
         return self.runs.least(apart.unpack().view(np.uint8), np.zeros(3, int)) == 0
 
 

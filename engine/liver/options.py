@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ...storage.errors import UsageError
-from .structures import IGNORED, VALUES, name_key, structure_of
+from .structures import IGNORED, VALUES, full_key, name_key, structure_of
 
 Labels = str | Mapping[str, Any] | None
 
@@ -20,7 +20,7 @@ class Options(BaseModel):
     numbers: dict[int, str] = {}
     """The structure of each value of a label map."""
     names: dict[str, str] = {}
-    """The structure of masks with names of the user's own, by `name_key`."""
+    """The structure of masks with names of the user's own, by their keys."""
     min_lesion_voxels: int = 10
     bridging: bool = True
     review: bool = True
@@ -38,7 +38,8 @@ class Options(BaseModel):
             is_number = re.fullmatch(r"[-\d.]*", source)
             if is_number and not (re.fullmatch(r"\d{1,5}", source) and 0 < int(source) < 2**16):
                 raise UsageError(f"--labels: {source!r} is not a label value from 1 to 65535. {_EXAMPLE}.")
-            table, key = (numbers, int(source)) if is_number else (names, name_key(source))
+            key = full_key(source) if structure_of(source) else name_key(source)
+            table, key = (numbers, int(source)) if is_number else (names, key)
             if table.setdefault(key, structure) != structure:
                 raise UsageError(f"--labels gives {source} to both {table[key]} and {structure}. Give it to one.")
         return Options(
@@ -46,7 +47,7 @@ class Options(BaseModel):
         )
 
     def structure_of(self, name: str) -> str | None:
-        return self.names.get(name_key(name)) or structure_of(name)
+        return self.names.get(full_key(name)) or self.names.get(name_key(name)) or structure_of(name)
 
     def wanted(self, name: str) -> str | None:
         """The same, or None if it is to be ignored."""

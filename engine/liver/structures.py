@@ -22,12 +22,22 @@ _SPELLINGS = {
 _KNOWN = {word + ending: name for name, words in _SPELLINGS.items() for word in words for ending in ("", "s")}
 _FILLERS = {"mask", "label", "seg", "segmentation", "gt", "pred", "prediction"}
 _SIDES = {"left", "right", "middle", "main"}
+_OTHERS = re.compile("[ckz]yst|lobe|arter|duct")
 _ALIKE = 0.8
 
 
 def name_key(name: str) -> str:
     """A name without its letter case, its separators, and words such as "mask"."""
     return "".join(word for word in _words(name) if word not in _FILLERS)
+
+
+def full_key(name: str) -> str:
+    """As `name_key`, but it tells tumor_gt from tumor_pred."""
+    return "".join(_words(name))
+
+
+def is_part(name: str) -> bool:
+    return _whole(name) != name_key(name)
 
 
 def _words(name: str) -> list[str]:
@@ -47,6 +57,8 @@ def structure_of(name: str) -> str | None:
 
 def resembled(name: str) -> str | None:
     """The structure that an unknown name was probably meant for."""
+    if _OTHERS.search(_whole(name)):
+        return None
     return next((_KNOWN[match] for match in get_close_matches(_whole(name), _KNOWN, 1, _ALIKE)), None)
 
 

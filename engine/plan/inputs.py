@@ -13,6 +13,7 @@ from ...storage.grid import Box, Grid, shape_of, widened
 from ...storage.shards import Shards, read_array
 from ...storage.store import Store
 from ..hardware import PROCESS_BYTES, Hardware
+from ..liver.lesions import NEIGHBOURS
 from ..liver.structures import VESSELS, mended
 from .anatomy import VESSEL_REACH_MM, Anatomy
 from .assessing import Assessor
@@ -65,6 +66,8 @@ def load(store: Store, decisions: Decisions, digests: Digests, hardware: Hardwar
         grid, layers = store.grid(), used_layers(store)
         hardware.admit(peak_bytes(grid), subject)
         liver, tumour = (_required(store, name, digests) for name in ("liver", "tumor"))
+        if not (liver.dilate(NEIGHBOURS).words & tumour.words).any():
+            raise CaseError(subject, "no tumour touches its liver", "Check that the two masks belong together.")
         organ = Bits.union([liver, tumour])
         box = widened(organ.box() or (), math.ceil(VESSEL_REACH_MM / grid.spacing.min()) + 1, grid.shape)
         hardware.admit(peak_bytes(grid, box), subject)

@@ -1,5 +1,6 @@
 """Which series of each side is taken."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -33,6 +34,8 @@ def inspect_pair(case: PairCase, options: Options) -> Inspection:
             columns[f"{role} {name}"] = {role: scans[f"{role} {name}"].subject}
             if phase := side.columns.get(name, {}).get("phase"):
                 columns[f"{role} {name}"][f"{role}_phase"] = phase
+    if all(choices.values()) and _is_same(*(scans[names[0]] for names in choices.values())):
+        notes[choices["moving"][0]] = (*notes.get(choices["moving"][0], ()), "the two sides are one and the same scan")
     profile = {role: {**side.profile, "eligible": choices[role]} for role, side in sides.items()}
     return Inspection(
         {**profile, "classes": {str(value): name for value, name in case.classes.items()}},
@@ -91,4 +94,7 @@ def _scans(case: PairCase) -> dict[str, Scan]:
 
 
 def _is_same(first: Scan, second: Scan) -> bool:
-    return first.traits.key == second.traits.key and first.files == second.files
+    """However its files were reached."""
+    if first.traits.key != second.traits.key or len(first.files) != len(second.files):
+        return False
+    return all(os.path.realpath(a) == os.path.realpath(b) for a, b in zip(first.files[:1], second.files, strict=False))

@@ -66,6 +66,13 @@ class Pyramid:
             float(len(voxels) * abs(np.linalg.det(middle.affine)) / 1000),
         )
 
+    def mirrored(self, signs: tuple[int, int, int]) -> "Pyramid":
+        """As if its header had some of the axes L, P and S reversed."""
+        full, middle, coarse, body = (
+            Level(v.array, np.diag([*signs, 1]) @ v.affine) for v in (*self.levels, self.body)
+        )
+        return Pyramid((full, middle, coarse), body, self.tissue * signs, self.corners * signs, self.ml)
+
     @property
     def landmarks(self) -> Array:
         """Few enough points of the body to measure the distance between poses by."""

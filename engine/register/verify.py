@@ -1,5 +1,6 @@
 """Decide whether a pose is a true alignment, by evidence that the optimiser did not use, and check what was stored."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,15 @@ REVERSE_VOXELS = {"detail": 0.3, "outline": 0.5}
 _REVERSE_SEED, _OVERLAP_POINTS = 11, 5000
 _NCC_TOLERANCE = 0.03
 _MIRROR_GAIN = 0.1
+_REVERSALS = {
+    "turned over": (-1, -1, 1),
+    "turned end for end": (-1, 1, -1),
+    "mirrored head to foot": (1, 1, -1),
+    "mirrored front to back": (1, -1, 1),
+    "mirrored left to right": (-1, 1, 1),
+}
+_REVERSAL_GAIN = 0.03
+"""Real abdomens fit 0.02 to 0.2 worse when reversed."""
 _DEFORMED = "No one rigid pose fits. Crop both scans to the region that matters, or use deformable registration."
 _SAME_PART = "Check that the two show the same part of the body."
 
@@ -52,6 +62,8 @@ def _alignment(plan: Plan, inputs: Inputs) -> dict[str, Any]:
     cause = f"too little overlap: at the best pose {overlap:.0%} of the smaller body lies in the other"
     _require(inputs, overlap >= least, f"{cause}, and {least:.0%} is needed", _SAME_PART)
     likeness = _likeness(plan, inputs)
+    if not by_detail:
+        _upright(inputs)
     cause = "nothing in them fixes the pose: they fit as well after a slide or a turn"
     _require(inputs, evidence.firmness(pair, pose) >= LEAST_FIRMNESS, cause, "Supply scans that show more of the body.")
     _require(inputs, plan.converged, "the optimiser did not converge", _DEFORMED)
@@ -80,6 +92,19 @@ def _likeness(plan: Plan, inputs: Inputs) -> float:
     cause = f"they do not show the same anatomy: at the best pose their {plan.match}s correlate by {likeness:.2f}"
     _require(inputs, likeness >= least, f"{cause}, and {least:.2f} is needed", remedy)
     return likeness
+
+
+def _upright(inputs: Inputs) -> None:
+    """Any two trunks fit after a fashion. Like parts, lying as their headers say, fit best as they are."""
+    pair = inputs.outlines
+    upright = align_outlines(pair).value
+    fit, how = max(
+        (align_outlines(replace(pair, moving=pair.moving.mirrored(signs))).value, how)
+        for how, signs in _REVERSALS.items()
+    )
+    cause = f"their outlines fit better with one scan {how}: by {fit:.2f}, against {upright:.2f}"
+    remedy = f"{_SAME_PART} If they do, one header has an axis the wrong way round: convert that scan again."
+    _require(inputs, fit <= upright + _REVERSAL_GAIN, cause, remedy)
 
 
 def _arithmetic(plan: Plan, inputs: Inputs) -> None:

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Lock
 
 from ...storage import nifti
-from ...storage.errors import CaseError
-from ...storage.files import Digests
+from ...storage.errors import CaseError, UsageError
+from ...storage.files import Digests, digest, digest_file
 from ...storage.grid import Array
+from ...storage.ledger import Ledger
 from ...storage.shards import DamagedStore, Shards, read_array
 from ..cohort import StoredCase
 from ..display import Display
@@ -47,11 +49,18 @@ def write_cases(
 
     Files that match `patterns` and are of no case written now are moved to `.retired`.
     """
-    cores = usable_cores()
+    cores, lock, ledger = usable_cores(), Lock(), Ledger(root / ".exported")
+    _refuse_edits(root, ledger)
+
+    def remember(case: StoredCase, files: Sequence[Path]) -> None:
+        written = {file.relative_to(root).as_posix(): digest_file(file) for file in files}
+        with lock:
+            ledger.put(digest(case.name), [case.name, written])
 
     def one(case: StoredCase) -> tuple[list[Path], str]:
         writer = Writer(case, max(1, cores // len(cases)))
         try:
+            remember(case, ())
             write(writer)
             if not writer.case.is_intact(writer.digests):
                 raise DamagedStore(f"{writer.case.path} has changed since it was verified")
@@ -61,6 +70,7 @@ def write_cases(
             return [], str(error) if isinstance(error, CaseError) else f"{error}. Run the command that made it again."
         finally:
             advance()
+        remember(case, writer.files)
         return writer.files, ""
 
     with display.progress("Exporting", len(cases)) as advance, ThreadPoolExecutor(cores) as pool:
@@ -70,3 +80,13 @@ def write_cases(
         (root / ".retired" / stale.parent.name).mkdir(parents=True, exist_ok=True)
         stale.replace(root / ".retired" / stale.parent.name / stale.name)
     return {case.name: problem for case, (_, problem) in zip(cases, results, strict=True) if problem}
+
+
+def _refuse_edits(root: Path, ledger: Ledger) -> None:
+    """People correct masks in an export, and the next one must not undo that."""
+    written = {name: known for files in dict(ledger.values()).values() for name, known in files.items()}
+    if edited := [
+        name for name, known in written.items() if (root / name).is_file() and digest_file(root / name) != known
+    ]:
+        cause = f"Files in {root} were changed after they were exported ({len(edited)}, such as {edited[0]})"
+        raise UsageError(f"{cause}, and would be replaced. Move them away, or export to another folder.")

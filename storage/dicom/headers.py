@@ -217,8 +217,16 @@ def outlined(tags: Tags) -> Iterator[tuple[str, list[Tags]]]:
 
 def segments(tags: Tags) -> dict[int, str]:
     """The name of each segment by its number. Number 0 is a label map's background."""
-    named = {int(s.number("SegmentNumber", 0)): s.text("SegmentLabel") for s in tags.items("SegmentSequence")}
+    named = {int(s.number("SegmentNumber", 0)): _segment_name(s) for s in tags.items("SegmentSequence")}
     return {number: name or f"segment_{number}" for number, name in named.items() if number}
+
+
+def _segment_name(segment: Tags) -> str:
+    """A label that only counts gives way to the coded type, unless that is the stock one."""
+    label, codes = segment.text("SegmentLabel"), segment.items("SegmentedPropertyTypeCodeSequence")
+    meaning = codes[0].text("CodeMeaning") if codes else ""
+    is_counter = re.fullmatch(r"(segment|label)?[\W_]*\d*", label, re.IGNORECASE)
+    return meaning if is_counter and meaning.casefold() not in ("", "tissue") else label
 
 
 def _labels(part: Part, modality: str, tags: Tags) -> Part:

@@ -28,8 +28,9 @@ from .dicom.studies import find_studies
 from .errors import CaseError, UsageError
 from .grid import Grid
 from .labelling import with_segments
-from .layouts import arrange, is_other_modality, split_of
+from .layouts import arrange
 from .manifest import read_manifest
+from .naming import is_other_modality, split_of
 from .walking import walk
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".7z", ".rar")

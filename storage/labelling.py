@@ -9,7 +9,7 @@ from . import itk
 from .cases import Case, Dataset, Mask, MaskFile, Scan, volume_stem
 from .dicom.privacy import name_file, scrub_each
 from .dicom.series import Series
-from .layouts import role_of, without
+from .naming import role_of, without
 
 
 def masks_at(path: Path, image: Path | None = None) -> list[MaskFile]:

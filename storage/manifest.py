@@ -14,7 +14,7 @@ from .dicom.studies import find_studies
 from .errors import CaseError, UsageError
 from .files import digest_json
 from .labelling import labelled, masks_at
-from .layouts import IMAGE_WORDS, MASK_WORDS, role_of, words_of
+from .naming import IMAGE_WORDS, MASK_WORDS, role_of, words_of
 from .tables import CASE_HEADINGS, SPLIT_HEADINGS, Row, read_table
 from .walking import walk
 

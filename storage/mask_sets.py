@@ -25,7 +25,8 @@ from .errors import CaseError
 from .files import Digests
 from .grid import Grid
 from .labelling import labelled, with_masks, with_segments
-from .layouts import IMAGE_WORDS, MASK_WORDS, OVERLAP, across_folders, is_derived, role_of, split_of, without, words_of
+from .naming import IMAGE_WORDS, MASK_WORDS, OVERLAP, is_derived, role_of, split_of, stem_of, without, words_of
+from .siblings import across_folders
 from .walking import walk
 
 Knows = Callable[[str], object]
@@ -100,10 +101,6 @@ def _on_studies(studies: list[Case], sets: list[Case], taken: set[Path]) -> Iter
     yield from (c for c in sets if not isinstance(scan := c.scans[0], MaskSet) or scan.reference.path in apart)
 
 
-def _stem(file: Path) -> str:
-    return volume_stem(file.name) or file.name
-
-
 def _subject(root: Path, file: Path) -> str:
     return file.relative_to(root).as_posix() if file.is_relative_to(root) else file.name
 
@@ -134,7 +131,7 @@ def _filed_sets(
         return bool(role_of(folder)[0]) or _is_structure(folder, knows)
 
     mapped = {knows(name) for name in classes.values()} - {None}
-    for rows in across_folders(root, (file for file in files if not _is_structure(_stem(file), knows)), is_known):
+    for rows in across_folders(root, (file for file in files if not _is_structure(stem_of(file), knows)), is_known):
         folders = {file.parent.name for row in rows.values() for file in row}
         has_all = bool(mapped) and mapped <= set(map(knows, folders))
         for name, row in rows.items():
@@ -162,7 +159,7 @@ def _named_sets(root: Path, files: Sequence[Path], knows: Knows) -> Iterator[Cas
     """A case for each folder with a file named like liver.nii.gz, and each prefix as in case1_liver.nii.gz."""
     homes: dict[Path, dict[Path, str]] = defaultdict(dict)
     for file in files:
-        home, name = _home(root, file), _stem(file)
+        home, name = _home(root, file), stem_of(file)
         rest = None if _is_structure(name, knows) or name.casefold() in IMAGE_WORDS else without(name, home.name)
         homes[home][file] = name if rest is None or rest[:1].isdigit() else rest
     for home, names in homes.items():
@@ -228,15 +225,15 @@ def _around_masks(root: Path, case: Case, knows: Knows, wants_scans: bool = Fals
     """A volume file with no partner is taken for a label map, unless it is named as a scan or scans are wanted."""
 
     def named(mask: MaskFile) -> MaskFile:
-        is_one = mask.structure is None and _is_structure(_stem(mask.path), knows)
-        return replace(mask, structure=_stem(mask.path)) if is_one else mask
+        is_one = mask.structure is None and _is_structure(stem_of(mask.path), knows)
+        return replace(mask, structure=stem_of(mask.path)) if is_one else mask
 
     file = case.loose_mask
     if len(case.scans) == 1 and isinstance(scan := case.scans[0], ImageFile) and not (scan.masks or case.notes):
-        is_scan = IMAGE_WORDS & {*words_of(_stem(scan.path))} or role_of(scan.path.parent.name)[0] == "image"
+        is_scan = IMAGE_WORDS & {*words_of(stem_of(scan.path))} or role_of(scan.path.parent.name)[0] == "image"
         file = None if is_scan or wants_scans or case.problem else scan.path
     if file:
         mask = named(MaskFile(file, _subject(root, file)))
-        name = _home(root, file).name if {*words_of(_stem(file))} <= MASK_WORDS else case.name
+        name = _home(root, file).name if {*words_of(stem_of(file))} <= MASK_WORDS else case.name
         return Case(name, (MaskSet(mask, (mask,)),), case.split)
     return with_masks(case, lambda scan: [named(m) if isinstance(m, MaskFile) else m for m in scan.masks])

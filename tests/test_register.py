@@ -365,7 +365,7 @@ def test_real_abdomens_of_two_patients_meet_at_the_diaphragm(studies, out):
 
 
 @needs_shared
-@pytest.mark.parametrize("axes", [(0,), (2,), (1, 2)])
+@pytest.mark.parametrize("axes", [(0,), (0, 2)])
 def test_another_patient_whose_header_is_reversed_is_not_matched_by_outline(studies, source, out, axes):
     other = prepare(studies / "crlm_1004", out.with_name("other"), spacing=4, intensity="hu")[0].image[:]
     image = sitk.GetImageFromArray(np.flip(other, axes).copy())

@@ -14,8 +14,9 @@ from ..engine.liver.structures import VESSELS, mended
 from ..engine.policies import POLICIES
 from ..engine.segmenting.choosing import choose, settled
 from ..engine.segmenting.segmenter import MODEL_BYTES, Model
-from ..storage.cases import Case, Dataset
+from ..storage.cases import Case, Dataset, Mask, MaskFile
 from ..storage.errors import CaseError, UsageError
+from ..storage.labelling import with_masks
 from ..storage.mask_sets import with_mask_sets
 from ..storage.prepared import find_prepared, is_prepared
 from ..storage.tables import write_table
@@ -118,9 +119,22 @@ def _discover(batch: Batch, source: Path, options: Options, wants_scans: bool) -
         found = batch.discover(source)
         dataset = with_mask_sets(source, found, options.structure_of, wants_scans)
         batch.notes += dataset.notes[len(found.notes) :]
+    if options.numbers:
+        cases = [with_masks(case, lambda scan: [_by_number(m, options) for m in scan.masks]) for case in dataset.cases]
+        dataset = replace(dataset, cases=cases)
     if not dataset.cases:
         raise UsageError(f"{source} holds no case with masks. Check the path.")
     return dataset
+
+
+def _by_number(mask: Mask, options: Options) -> Mask:
+    """A segmentation whose names mean nothing to us is a label map, where the user has given its values."""
+    if isinstance(mask, MaskFile) and mask.is_one_layer:
+        numbered = (segment for segment in mask.segments if segment.value in options.numbers)
+        return (
+            mask if all(options.structure_of(s.name) for s in numbered) else replace(mask, structure=None, segments=())
+        )
+    return mask
 
 
 def _peak(case: Case, kind: Liver) -> int:

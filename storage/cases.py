@@ -35,6 +35,8 @@ class MaskVolume:
     """The name of a binary mask; None for a map of numbered classes."""
     volume: Volume
     notes: tuple[str, ...] = ()
+    is_from_map: bool = False
+    """Whether it is one class of a map, where the others cover it."""
 
 
 @dataclass(frozen=True)
@@ -100,14 +102,19 @@ def _reader(path: Path) -> ModuleType:
 def starts_with_air(path: Path) -> bool:
     """Whether a volume file plainly holds a CT, and so is no mask."""
     with suppress(CaseError, OSError):
-        return bool((_reader(path).first_values(path, path.name) < _AIR_BELOW_HU).any())
+        return bool(next(_reader(path).blocks(path, path.name)).min() < _AIR_BELOW_HU)
     return False
 
 
-def starts_as_mask(path: Path) -> bool:
+def is_binary(path: Path) -> bool:
+    """Whether a volume file holds nothing but 0 and one higher value. A scan soon shows that it does not."""
+    value = 0
     with suppress(CaseError, OSError):
-        values = _reader(path).first_values(path, path.name)
-        return bool(values.min() >= 0 and (values == values.round()).all())
+        for block in _reader(path).blocks(path, path.name):
+            value = value or block.max()
+            if value < 0 or ((block != 0) & (block != value)).any():
+                return False
+        return True
     return False
 
 
@@ -126,13 +133,18 @@ class MaskFile:
         return _reader(self.path).files_of(self.path)
 
     @property
+    def is_one_layer(self) -> bool:
+        return len(self.segments) > 1 and not any(segment.layer for segment in self.segments)
+
+    @property
     def structures(self) -> tuple[str, ...]:
         return tuple(s.name for s in self.segments) or (() if self.structure is None else (self.structure,))
 
     def read(self, image: Grid, digests: Digests) -> Iterator[MaskVolume]:
         if self.segments:
             volumes = itk.read_segments(self.path, self.subject, self.segments)
-            yield from (MaskVolume(self.subject, s.name, v) for s, v in zip(self.segments, volumes, strict=True))
+            for segment, volume in zip(self.segments, volumes, strict=True):
+                yield MaskVolume(self.subject, segment.name, volume, is_from_map=self.is_one_layer)
         else:
             volume = _reader(self.path).read_volume(self.path, self.subject, "labels", digests)
             yield MaskVolume(self.subject, self.structure, volume)

@@ -15,8 +15,8 @@ from .cases import (
     MaskFile,
     SetAside,
     Split,
+    is_binary,
     safe_name,
-    starts_as_mask,
     volume_stem,
     with_unique_names,
 )
@@ -30,7 +30,7 @@ from .grid import Grid
 from .labelling import with_segments
 from .layouts import arrange
 from .manifest import read_manifest
-from .naming import is_other_modality, split_of
+from .naming import split_of
 from .walking import walk
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".7z", ".rar")
@@ -112,7 +112,7 @@ def with_loose_masks(studies: list[Case], others: list[Case]) -> Iterator[Case]:
         except CaseError:
             continue
         matches = [scan for scan in near if _same_voxels(scan.grid, grid)]
-        if len(matches) == 1 and (path in named or (starts_as_mask(path) and not is_other_modality(path))):
+        if len(matches) == 1 and (path in named or is_binary(path)):
             owned[matches[0]].append(path)
 
     def labelled(scan: Series) -> Series:

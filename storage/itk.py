@@ -50,7 +50,7 @@ def segments(path: Path) -> list[Segment]:
             layer = own.get(b"Layer", 0 if b"LabelValue" in own else n)  # older files have a layer for each
             name = own.get(b"Name", b"").decode(errors="replace") or f"Segment_{n + 1}"
             found.append(Segment(name, int(layer), int(own.get(b"LabelValue", 1))))
-        return found if any(s.layer or not re.fullmatch(r"Segment_\d+", s.name) for s in found) else []
+        return found if any(s.layer or not re.fullmatch(r"Segment(_\d+)+", s.name) for s in found) else []
     return []
 
 
@@ -93,10 +93,10 @@ def read_header(path: Path, subject: str) -> tuple[Grid, tuple[str, ...]]:
         return grid, ()
 
 
-def first_values(path: Path, subject: str) -> Array:
+def blocks(path: Path, subject: str) -> Iterator[Array]:
     with _opened(path, subject) as (reader, _):
-        reader.SetExtractSize((*reader.GetSize()[:2], 1))
-        return import_module("SimpleITK").GetArrayFromImage(reader.Execute())
+        image = reader.Execute()
+        yield from map(np.array, import_module("SimpleITK").GetArrayViewFromImage(image))
 
 
 def read_segments(path: Path, subject: str, wanted: Sequence[Segment]) -> Iterator[Volume]:

@@ -45,6 +45,8 @@ def with_segments(dataset: Dataset) -> Dataset:
     def named(scan: Scan, mask: Mask) -> Mask:
         if not (isinstance(mask, MaskFile) and (found := itk.segments(mask.path))):
             return mask
+        if len(found) == 1 and mask.structure:  # the file's name says it
+            return replace(mask, segments=())
         names = scrub_each([segment.name for segment in found], scan.scrub if isinstance(scan, Series) else str)
         return replace(mask, segments=tuple(s._replace(name=name) for s, name in zip(found, names, strict=True)))
 

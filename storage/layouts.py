@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .cases import Case, Dataset, ImageFile, MaskFile, Split, starts_with_air, with_unique_names
+from .cases import Case, Dataset, ImageFile, MaskFile, Split, is_binary, starts_with_air, with_unique_names
 from .descriptions import Description, read_description, read_splits
 from .errors import CaseError
 from .naming import (
     IMAGE_WORDS,
     OVERLAP,
     is_derived,
-    is_other_modality,
     key_of,
     named_as_mask,
+    names_modality,
     place_of,
     role_of,
     split_of,
@@ -115,11 +115,13 @@ class _Arrangement:
     def _is_scan(self, file: Path, name: str) -> bool:
         """For a file that `name` would make a structure. The first of each name decides, so few are opened."""
         if name not in self._are_scans:
-            self._are_scans[name] = starts_with_air(file)
+            self._are_scans[name] = starts_with_air(file) or (names_modality(file) and not is_binary(file))
         return self._are_scans[name]
 
     def _cases(self, home: Path, files: list[Path], description: Description) -> Iterator[tuple[Case, Path]]:
         roles = {file: place_of(self.root, file)[1] or ("mask" if named_as_mask(file) else "image") for file in files}
+        keys = {key_of(stem_of(file)) for file in files if roles[file] == "image" and not named_as_mask(file)}
+        roles |= {file: "mask" for file in files if named_as_mask(file) and key_of(stem_of(file)) in keys}
         masks, images = ([file for file in files if roles[file] == role] for role in ("mask", "image"))
         plain = [file for file in images if stem_of(file).casefold() in IMAGE_WORDS]
         others = map(stem_of, {*images} - {*plain})
@@ -130,9 +132,7 @@ class _Arrangement:
 
     def _folder_case(self, home: Path, ct: Path, files: list[Path], images: list[Path]) -> Iterator[tuple[Case, Path]]:
         """The folder is the case, and its other files are masks unless they are plainly scans."""
-        scans = [
-            file for file in images if file != ct and (is_other_modality(file) or self._is_scan(file, stem_of(file)))
-        ]
+        scans = [file for file in images if file != ct and self._is_scan(file, stem_of(file))]
         yield self._case(home.name, ct, [file for file in files if file not in (ct, *scans)]), ct
         for file in scans:
             self._patients[file] = self._patients[ct] = str(home)
@@ -186,8 +186,10 @@ class _Arrangement:
         if names is None and len(masks) == 1 and named_as_mask(masks[0]):
             found = [replace(found[0], structure=None, lone_name=found[0].structure)]
         maps, parts = [m for m in found if m.structure is None], [m for m in found if m.structure is not None]
-        # Structures in a folder of their own are the annotation, and a map is their summary. Others are mere helpers.
+        # Structures in a folder of their own are the annotation, and a map is their summary. Others are mere helpers,
+        # unless they are several and the map has only one class.
         is_annotation = not maps or any(part.path.parent not in (image.parent, maps[0].path.parent) for part in parts)
+        is_annotation = is_annotation or (len(parts) > 1 and all(is_binary(mask.path) for mask in maps))
         used, unused = (parts, maps) if is_annotation else (maps, parts)
         scan = ImageFile(image, self._subject(image), tuple(used))
         if len(maps) > 1 and not is_annotation:

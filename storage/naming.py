@@ -41,7 +41,7 @@ def place_of(root: Path, file: Path) -> tuple[Path, str, Split | None]:
     return folder.parent if role else folder, role, split or own
 
 
-def is_other_modality(file: Path) -> bool:
+def names_modality(file: Path) -> bool:
     return not (_MODALITIES.isdisjoint(words_of(stem_of(file))) or named_as_mask(file))
 
 

@@ -17,7 +17,7 @@ from nibabel.spatialimages import HeaderDataError
 from .errors import CaseError
 from .files import DigestReader, Digests, replacing
 from .grid import LPS_TO_RAS, Array, Grid
-from .volume import Collector, Content, Volume, check_grid
+from .volume import Collector, Content, Volume, check_grid, rescale
 
 FORM_TOLERANCE_MM = 0.1
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
@@ -65,11 +65,14 @@ def read_volume(path: Path, subject: str, content: Content, digests: Digests) ->
         return Volume(collector.array, header.grid)
 
 
-def first_values(path: Path, subject: str) -> Array:
-    """Some voxels from the start of the file."""
+def blocks(path: Path, subject: str) -> Iterator[Array]:
+    """The voxels, a few at a time."""
     with _opened(path, subject) as (_, stream, header):
-        block = np.empty(min(_BLOCK_VOXELS, header.grid.voxels), header.dtype)
-        return _fill(stream, block).astype(float) * header.slope + header.intercept
+        for start in range(0, header.grid.voxels, _BLOCK_VOXELS):
+            block = _fill(stream, np.empty(min(_BLOCK_VOXELS, header.grid.voxels - start), header.dtype))
+            yield (
+                block if (header.slope, header.intercept) == (1, 0) else rescale(block, header.slope, header.intercept)
+            )
 
 
 def _fill(stream: Any, array: Array) -> Array:

@@ -98,6 +98,7 @@ def test_an_absent_phase_is_quarantined_and_a_new_one_recomputes(source, out):
         *((text, "multi") for text in ("Recon 2: LIVER 3 PHASE (AP)", "arterial and venous", "Triphasic")),
         *((text, None) for text in ("HEART", "pre-op planning", "CT AP", "ventricle", "Pelvis", "lateral")),
         *((text, "multi") for text in ("ABD W/WO", "CT with and without contrast", "PRE/POST", "wo w IV con")),
+        *((text, "non_contrast") for text in ("PRE W/ ORAL", "Abdomen W/WO Pre", "ABD W WO NON CONTRAST")),
         ("W/WO portal", "portal_venous"),
         ("Late venous", "portal_venous"),
         ("late arterial", "late_arterial"),

@@ -90,7 +90,7 @@ def test_a_seg_finds_its_pass_and_names_stay_apart_and_private(source, out):
         ("Meier-Orth^Li", "7", "Orth Li Liver", "x x Liver"),
         ("Liver 12", "LUNG1-001", "Liver Lung-Left LUNG1-001", "Liver Lung-Left x"),
         ("A", "B", "12/03/2021 12Mar2021 12.03.21 March 12, 2021 2021/3/12", "x x x x x"),
-        ("A", "B", "PTV 70-63-56 L3-4 marker 12 GTV_3.5", "PTV 70-63-56 L3-4 marker 12 GTV_3.5"),
+        ("A", "B", "PTV 70-63-56 L3-4 marker 12 T10-11-12", "PTV 70-63-56 L3-4 marker 12 T10-11-12"),
     ],
 )
 def test_what_is_taken_out_of_a_structures_name(name, identifier, text, expected):
@@ -208,11 +208,12 @@ def test_a_mask_file_beside_a_dicom_folder(source, out, ending):
 
 def test_a_file_on_a_series_grid_is_its_mask_by_any_name_unless_it_is_a_scan(source, out):
     write(source / "dicom", series())
-    for name, array in (("GTV", blocks()[..., 1]), ("converted", blocks()[..., 1] * np.int16(1040) - 1000)):
+    windowed = blocks()[..., 0] * np.uint8(100) + blocks()[..., 1] * np.uint8(50)
+    for name, array in (("GTV_PET", blocks()[..., 1]), ("windowed", windowed)):
         image = sitk.GetImageFromArray(array)
         image.SetSpacing((0.75, 1.25, 2.5))
         image.SetOrigin((-9, -12, -14))
         sitk.WriteImage(image, source / f"{name}.nii.gz")
-    converted, study = prepare(source, out, spacing="native", intensity="hu", crop=False)
-    assert (converted.name, converted.labels) == ("converted", None)
+    (study,) = cohort = prepare(source, out, spacing="native", intensity="hu", crop=False)
+    assert [outcome.case for outcome in cohort.quarantined] == ["windowed"]
     np.testing.assert_array_equal(study.labels[:], blocks()[..., 1])

@@ -125,6 +125,7 @@ def found(source):
                 "b": "train b/ct.nii b/masks/liver.nii=liver",
             },
         ),
+        ("ct/val/a_image.nii ct/val/a_label.nii", {"a_image": "val ct/val/a_image.nii ct/val/a_label.nii"}),
         ("a/x.nii b/X.nii", {"a_x": "train a/x.nii", "b_X": "train b/X.nii"}),
         ("c/ct.nii c/seg.nii c/mask.nii", {"c": "it has more than one label map (c/mask.nii, c/seg.nii)"}),
     ],
@@ -278,6 +279,13 @@ def test_other_scans_among_the_structures_are_cases_of_their_own(source, out, in
     found = {case.name: list(case.classes.values()) for case in cohort}
     assert [case.patient for case in cohort] == ["one_denoised_a1"] * 2 + ["s2"] * 2
     assert found == {"one_images_a1": ["liver"], "one_denoised_a1": [], "s2": ["liver"], "s2_late": []}
+
+
+def test_binary_files_are_structures_whatever_they_are_called(source):
+    image, labels = scan()
+    for name, array in {"ct": image, "GTV_PET": labels == 1, "PTV_dose": labels == 2, "mask": image > -500}.items():
+        save(source / "p" / f"{name}.nii", array.astype(np.int16))
+    assert found(source) == {"p": "train p/ct.nii p/GTV_PET.nii=GTV_PET p/PTV_dose.nii=PTV_dose"}
 
 
 def test_a_structure_with_several_values_is_not_flattened(source, out):

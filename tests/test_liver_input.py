@@ -7,6 +7,7 @@ import livers
 import nibabel as nib
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from ctprep import jobs
 from ctprep.engine.liver import plan
 from ctprep.engine.liver.kind import Liver
@@ -85,6 +86,31 @@ def test_cases_numbered_after_their_structures_with_windowed_scans(source, out):
     cohort = liver(source, out)
     assert [(case.name, case.store.has_image) for case in cohort] == [("001", True), ("002", False)]
     assert_is_the_phantom(cohort["002"].records["execution"])
+
+
+def slicer(path, array, names):
+    image = sitk.ReadImage(save(path.with_name("temporary.nii"), array, AFFINE))
+    path.with_name("temporary.nii").unlink()
+    for n, name in enumerate(names):
+        image.SetMetaData(f"Segment{n}_Name", name)
+        image.SetMetaData(f"Segment{n}_LabelValue", str(n + 1))
+    sitk.WriteImage(image, path)
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"), [("liver mass portal hepatic mass", None), ("Leber Herd P H Herd", LABELS)]
+)
+def test_one_layer_of_slicer_segments_is_a_label_map(source, out, names, labels):
+    array = as_map(phantom())
+    array[19:23, 13:16, 5:7] = 2 if labels else 5
+    slicer(source / "p/Segmentation.seg.nrrd", array, names.split())
+    assert_is_the_phantom(measured(source, out, labels=labels)[1])
+
+
+def test_a_files_name_goes_before_that_of_its_only_segment(source, out):
+    write(source / "p", {name: mask for name, mask in phantom().items() if name != "tumor"})
+    slicer(source / "p/tumor.nrrd", phantom()["tumor"].astype(np.uint8), ["draft"])
+    assert_is_the_phantom(measured(source, out)[1])
 
 
 def test_nnunet_regions_name_the_values(source, out):

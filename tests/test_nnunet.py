@@ -78,6 +78,9 @@ def test_new_scans_under_a_recipe_keep_its_numbers(cohort, source, tmp_path):
         "cyst": 3,
     }
     assert np.unique(nib.load(folder / "gt_segmentations/only_cyst.nii.gz").dataobj).tolist() == [0, 3]
+    (folder / "splits_final.json").write_text("[]")
+    with pytest.raises(jobs.UsageError, match="splits_final"):
+        jobs.export(later.path, folder, "nnunet", progress=False)
 
 
 def test_its_loader_draws_only_around_annotated_voxels(inline, source, out, tmp_path):

@@ -13,7 +13,7 @@ from ..geometry import union
 from ..masks import align
 from .options import Options
 from .parts import Part, boxes_of, overlap_of, parts_of, size_of
-from .structures import IGNORED, VALUES, is_part, name_key, resembled
+from .structures import IGNORED, VALUES, VESSELS, is_part, name_key, resembled
 
 _LISTED = 5
 _PARTS_SHARE = 0.25
@@ -34,8 +34,8 @@ class Reader:
         self._scan, self._grid, self._options, self._classes = scan, grid, options, classes
         self._numbers = options.numbers or {n: s for n, name in classes.items() if (s := options.structure_of(name))}
         self._parts: dict[str, list[Part]] = defaultdict(list)
-        self._named: dict[str, list[tuple[str, list[Part]]]] = defaultdict(list)
-        """For each structure, the masks that were named as it or as a part of it."""
+        self._named: dict[str, list[tuple[str, str, list[Part]]]] = defaultdict(list)
+        """For each structure, the subject, name and voxels of each mask that was named as it or as a part of it."""
         self._unknown: list[str] = []
         self._has_map = self._liver_is_covered = False
 
@@ -86,11 +86,13 @@ class Reader:
 
     def _add_named(self, mask: MaskVolume, structure: str, parts: list[Part]) -> None:
         name = mask.structure or structure
-        for other, theirs in self._named[structure]:
-            if _are_rivals((name, parts), (other, theirs)):
+        self._liver_is_covered |= structure == "liver" and mask.is_from_map
+        for subject, other, theirs in self._named[structure]:
+            is_same_file = subject == mask.subject and (mask.is_from_map or name == other)
+            if not is_same_file and _are_rivals(structure, (name, parts), (other, theirs)):
                 remedy = f"Remove one, or add '{IGNORED}={name}' to --labels." if name != other else "Remove one."
                 raise CaseError(mask.subject, f"'{name}' and '{other}' are two versions of the {structure}", remedy)
-        self._named[structure].append((name, parts))
+        self._named[structure].append((mask.subject, name, parts))
         self._parts[structure] += parts
 
     def _add_map(self, parts: dict[int, list[Part]]) -> None:
@@ -120,17 +122,18 @@ class Reader:
             self.notes.append(f"left out, as no known structure: {_list(unknown)}")
         for structure, named in self._named.items():
             if len(named) > 1:
-                self.notes.append(f"{structure} was merged from {_list([name for name, _ in named])}")
+                self.notes.append(f"{structure} was merged from {_list([name for _, name, _ in named])}")
         if self._liver_is_covered:
             self._parts["liver"] = [part for found in self._parts.values() for part in found]
         return self._parts
 
 
-def _are_rivals(*masks: tuple[str, list[Part]]) -> bool:
+def _are_rivals(structure: str, *masks: tuple[str, list[Part]]) -> bool:
     """Whether two masks of one structure are alternatives, whose union would be neither; and not parts, or copies."""
     (name, small), (other, large) = sorted(masks, key=lambda mask: size_of(mask[1]))
     common = overlap_of(small, large)
-    if common == size_of(small) and (common == size_of(large) or (is_part(name) and not is_part(other))):
+    may_be_part = (is_part(name) and not is_part(other)) or (structure in VESSELS and name_key(name) != name_key(other))
+    if common == size_of(small) and (common == size_of(large) or may_be_part):
         return False
     return name_key(name) == name_key(other) or common > _PARTS_SHARE * size_of(small)
 

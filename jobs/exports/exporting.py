@@ -5,13 +5,12 @@ from pathlib import Path
 
 from ...engine.liver.structures import LAYERS
 from ...storage.errors import UsageError
-from ...storage.files import write_json
 from ...storage.owned import claim
 from ...storage.store import MAIN_LAYER
 from ..cohort import Cohort
 from ..display import Display
 from . import nnunet
-from .folder import Writer, write_cases
+from .folder import Writer, describe, write_cases
 
 
 def export(out: str | Path, dest: str | Path, format: str = "nifti", *, progress: bool = True) -> dict[str, str]:
@@ -45,5 +44,5 @@ def _nifti(cohort: Cohort, root: Path, display: Display) -> dict[str, str]:
     written = [case for case in cohort if case.name not in problems]
     classes = {value: name for case in written for value, name in case.classes.items()}
     labels, splits = {0: "background", **dict(sorted(classes.items()))}, {case.name: case.split for case in written}
-    write_json(root / "dataset.json", {"labels": labels, "splits": splits})
+    describe(root, "dataset.json", {"labels": labels, "splits": splits})
     return problems

@@ -5,16 +5,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
+from typing import Any
 
 from ...storage import nifti
 from ...storage.errors import CaseError, UsageError
-from ...storage.files import Digests, digest, digest_file
+from ...storage.files import Digests, digest, digest_file, write_json
 from ...storage.grid import Array
 from ...storage.ledger import Ledger
 from ...storage.shards import DamagedStore, Shards, read_array
 from ..cohort import StoredCase
 from ..display import Display
 from ..resources import usable_cores
+
+_LEDGER = ".exported"
+"""The digest of each file, as it was written."""
 
 
 @dataclass
@@ -49,7 +53,7 @@ def write_cases(
 
     Files that match `patterns` and are of no case written now are moved to `.retired`.
     """
-    cores, lock, ledger = usable_cores(), Lock(), Ledger(root / ".exported")
+    cores, lock, ledger = usable_cores(), Lock(), Ledger(root / _LEDGER)
     _refuse_edits(root, ledger)
 
     def remember(case: StoredCase, files: Sequence[Path]) -> None:
@@ -80,6 +84,12 @@ def write_cases(
         (root / ".retired" / stale.parent.name).mkdir(parents=True, exist_ok=True)
         stale.replace(root / ".retired" / stale.parent.name / stale.name)
     return {case.name: problem for case, (_, problem) in zip(cases, results, strict=True) if problem}
+
+
+def describe(root: Path, name: str, value: Any) -> None:
+    """Write a JSON file about all cases."""
+    write_json(root / name, value)
+    Ledger(root / _LEDGER).put(name, [f"/{name}", {name: digest_file(root / name)}])
 
 
 def _refuse_edits(root: Path, ledger: Ledger) -> None:

@@ -14,14 +14,13 @@ import numpy as np
 from ...engine.prepare.anchors import sample_classes
 from ...kernels import measure_labels
 from ...storage.errors import CaseError, UsageError
-from ...storage.files import write_json
 from ...storage.grid import Array
 from ...storage.store import MAIN_LAYER
 from .. import splits
 from ..cohort import Cohort, StoredCase
 from ..display import Display
 from ..replaying import recorded_inputs
-from .folder import Writer, write_cases
+from .folder import Writer, describe, write_cases
 from .nnunet_plans import DATA_FOLDER, fingerprint, plans
 
 VALUES_KEY = "ctprep_values"
@@ -61,12 +60,12 @@ def _numbering(cohort: Cohort) -> tuple[dict[int, str], Array]:
     return classes, table
 
 
-def _describe(root: Path, training: Sequence[StoredCase], classes: dict[int, str], channel: str) -> None:
+def _write_description(root: Path, training: Sequence[StoredCase], classes: dict[int, str], channel: str) -> None:
     labels = {"background": 0}
     for number, (value, name) in enumerate(classes.items(), 1):
         labels[f"{name}_{value}" if name in labels else name] = number
     facts = {"channel_names": {"0": channel}, "labels": labels, "numTraining": len(training), "file_ending": ".nii.gz"}
-    write_json(root / "dataset.json", facts | {VALUES_KEY: [0, *classes]})
+    describe(root, "dataset.json", facts | {VALUES_KEY: [0, *classes]})
     sides, patients = splits.split(training, 0, 0), len({case.patient for case in training})
     if sides["val"] and sides["train"]:
         folds = [{"train": sides["train"], "val": sides["val"]}]
@@ -74,7 +73,7 @@ def _describe(root: Path, training: Sequence[StoredCase], classes: dict[int, str
         folds = (
             splits.folds(training, min(5, patients), 0) if patients > 1 else [dict.fromkeys(("train", "val"), training)]
         )
-    write_json(root / "splits_final.json", [{k: [case.name for case in v] for k, v in fold.items()} for fold in folds])
+    describe(root, "splits_final.json", [{k: [case.name for case in v] for k, v in fold.items()} for fold in folds])
 
 
 def write_raw(cohort: Cohort, root: Path, display: Display) -> dict[str, str]:
@@ -97,7 +96,7 @@ def write_raw(cohort: Cohort, root: Path, display: Display) -> dict[str, str]:
         problems = write_cases(root, list(cohort), write, display, ["imagesT[rs]/*.nii.gz", "labelsT[rs]/*.nii.gz"])
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    _describe(root, [case for case in _training(cohort) if case.name not in problems], classes, "CT")
+    _write_description(root, [case for case in _training(cohort) if case.name not in problems], classes, "CT")
     return problems
 
 
@@ -166,9 +165,9 @@ def write_preprocessed(cohort: Cohort, root: Path, display: Display) -> dict[str
     if written := [name for name in training if name not in problems]:
         spacing = [(cohort.recipe or {})["spacing"]] * 3
         facts = fingerprint([shapes[name] for name in written], spacing, np.concatenate([samples[n] for n in written]))
-        write_json(root / "dataset_fingerprint.json", facts)
-        write_json(root / "nnUNetPlans.json", plans(root.name, facts, cohort.patch_size or []))
-        _describe(root, [training[name] for name in written], classes, "noNorm")
+        describe(root, "dataset_fingerprint.json", facts)
+        describe(root, "nnUNetPlans.json", plans(root.name, facts, cohort.patch_size or []))
+        _write_description(root, [training[name] for name in written], classes, "noNorm")
     return problems
 
 

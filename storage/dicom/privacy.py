@@ -24,13 +24,13 @@ _DAY = r"(?:[12]\d|3[01]|0?[1-9])"
 _MONTH = f"(?:{'|'.join(f'{month[:3]}(?:{month[3:]})?' for month in calendar.month_name[1:])}|sept|mai|okt|dez)"
 _DATE = re.compile(
     rf"[1-9]\d{{5}}|\d\d?[-_./]\d\d?[-_./](19|20)\d\d|(19|20)\d\d[-_./]\d\d?[-_./]\d\d?"
-    rf"|(?<!\d){_DAY}([-./]){_DAY}\3\d\d(?!\d)|{_DAY}[\W_]*{_MONTH}[\W_]*\d\d"
+    rf"|(?<![^\W_]){_DAY}([-./]){_DAY}\3\d\d(?!\d)|(?<![^\W_]){_DAY}[\W_]*{_MONTH}[\W_]*\d\d"
     rf"|(?<![a-z]){_MONTH}[\W_]*({_DAY}[\W_]+)?(19|20)\d\d",
     re.IGNORECASE,
 )
 _ANATOMY = re.compile(
-    "abdomen|aorta|body|bone|brain|breast|chest|colon|head|heart|kidney|left|lesion|liver|lung|neck|pancreas|pelvis|"
-    r"portal|right|spine|spleen|tumou?r|\d\d"
+    "abdomen|adrenal|aorta|bladder|body|bone|brain|breast|chest|colon|head|heart|kidney|left|lesion|liver|lung|neck|"
+    r"pancreas|pelvis|portal|prostate|rectum|right|spine|spleen|thorax|tumou?r|[cgp]tv|[clr]t|seg|\d\d"
 )
 """In research data a name is often "Liver 12". Such words tell nothing, and structures need them."""
 _WORD_BREAK = r"(?:(?<![^\W_])|(?![^\W_])|(?<=\d)(?=\D)|(?<=\D)(?=\d)|(?<=[^\W\d_A-Z])(?=[A-Z]))"

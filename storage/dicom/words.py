@@ -3,11 +3,12 @@
 import re
 
 _WITH, _WITHOUT = "(w|with|mit|post)", "(wo|w o|without|ohne|pre)"
+_BOTH = re.compile(rf"\b({_WITH} (and |und )?{_WITHOUT}|{_WITHOUT} (and |und )?{_WITH}(?! (oral|po)))\b")
+"""A protocol with and without contrast, of which a series may be either part."""
 _PHASES = {
     "multi": r"(\d|two|three|four|dual|tri|triple|quad|bi|multi|mehr) ?(phas\w*|ph)",
     "non_contrast": r"(non|no|pre|un|w o|wo|without|ohne|sans|sin) ?(iv )?(contrast\w*|con|enhanced|km|iv|c|ce)"
     r"|pre(?! ?(op|tace|rt|treat|surg)\w*)|native?|plain|nect|ncct|nc|w o|wo",
-    "both": f"{_WITH} (and |und )?{_WITHOUT}|{_WITHOUT} (and |und )?{_WITH}",
     "late_arterial": r"(late|spät) ?art\w*|pancreatic phase|corticomed\w*",
     "arterial": r"(?<!late )(?<!spät )(art|arteri[ae]l\w*|hap)|cta",
     "portal_venous": r"portal\w*|porto\w*|ven|veno\w*|venös\w*|veineu\w*|pvp?",
@@ -21,17 +22,19 @@ _REGIONS = {
 _FILTERS = {"lung": r"lung\w*|bl\d\d\w*|fc5\d", "bone": r"bone\w*|edge|sharp|knochen|fc3\d|y[a-f]|[a-z]{1,2}[5-9]\d\w?"}
 
 
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", text.casefold()))
+
+
 def _found(patterns: dict[str, str], text: str) -> list[str]:
-    words = " ".join(re.findall(r"[^\W_]+", text.casefold()))
+    words = _words(text)
     return [name for name, pattern in patterns.items() if re.search(rf"\b(?:{pattern})\b", words)]
 
 
 def phase(description: str) -> str | None:
     """The one phase that is named. A protocol of several phases that names none, or names many, is "multi"."""
-    found = _found(_PHASES, description)
+    found = _found(_PHASES, _BOTH.sub("multiphase", _words(description)))
     named = [name for name in found if name != "multi"]
-    if "both" in named:  # a protocol with and without contrast, of which this may be either part
-        named = [name for name in named if name not in ("both", "non_contrast")]
     return named[0] if len(named) == 1 else "multi" if found else None
 
 

@@ -250,6 +250,8 @@ def holding(batch: Batch) -> Iterator[Batch]:
     root = batch.workspace.root
     is_new = not os.path.lexists(root)
     with claim(root, batch.request.job):
+        if (root / "cases").exists() and (root / "cases").stat().st_dev != root.stat().st_dev:
+            raise UsageError(f"{root / 'cases'} is on another disk than {root}. Move or link the whole folder instead.")
         if (root / RUN_FILE).exists():
             batch.follow(read_run(root))
         batch.workspace.sweep()

@@ -167,6 +167,8 @@ def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: 
         kind = replace(kind, stash=_stash(batch, training, preview))
         profile = _survey(batch, replace(flow, kind=kind), options, training, *preview.peaks(kind, None))
         if not any(outcome.state == "pending" for outcome in batch.outcomes.values()):
+            if batch.has_earlier_results and not batch.earlier_records:
+                raise _explained("No case is usable with these options, so the earlier results were kept.", batch)
             return
     choice, trail = decide(options, flow.policy, profile)
     if trail.fell_back:
@@ -175,8 +177,7 @@ def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: 
     try:
         recipe = resolve_recipe(options, choice, profile, dataset)
     except UsageError as error:
-        lost = [f"{o.case} was set aside: {o.reason}. {o.remedy}" for o in batch.outcomes.values() if o.reason]
-        raise UsageError(" ".join([str(error), *batch.notes, *lost[:3]])) from None
+        raise _explained(str(error), batch) from None
     typical = np.median(profile.spacings or [[1.0] * 3], axis=0) if recipe.spacing == "native" else recipe.spacing
     decision = {"policy": options.policy, "choice": choice, **trail.audit}
     decision |= {"run": trail.record(trail.state), "patch_size": patch_size(typical)}
@@ -190,6 +191,11 @@ def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: 
     kind = replace(kind, recipe=recipe)
     flow = replace(flow, kind=kind, after_fallback=trail.fell_back)
     batch.run("Preparing", flow, dataset.cases, *preview.peaks(kind, recipe.spacing))
+
+
+def _explained(message: str, batch: Batch) -> UsageError:
+    lost = [f"{o.case} was set aside: {o.reason}. {o.remedy}" for o in batch.outcomes.values() if o.reason]
+    return UsageError(" ".join([message, *batch.notes, *lost[:3]]))
 
 
 def _stash(batch: Batch, training: Sequence[Case], preview: Preview) -> Stash:

@@ -39,6 +39,7 @@ def study(source, *all_series):
         ({"steps": LONG, "ConvolutionKernel": "B70f"}, {}, {"task": "mediastinum"}, "filter"),
         ({"steps": LONG}, {"SeriesDescription": "Abd W/O"}, {"phase": "Non-Contrast"}, "phase is unknown"),
         ({"steps": LONG}, {"ContrastBolusStartTime": "235950", "AcquisitionTime": "000015"}, {"phase": "art"}, "phase"),
+        ({"steps": LONG, "SeriesDescription": "PV VNC"}, {"SeriesDescription": "PV"}, {"task": "abdomen"}, "phase"),
         ({"steps": LONG, "Modality": "MR"}, {}, {}, "not CT"),
         ({"steps": LONG, "ImageType": ["DERIVED", "SECONDARY", "MIP"]}, {}, {}, "projection"),
         ({"steps": LONG, "RescaleType": "MGML"}, {}, {}, "not HU"),
@@ -106,6 +107,14 @@ def test_an_absent_phase_is_quarantined_and_a_new_one_recomputes(source, out):
 )
 def test_descriptions(description, phase):
     assert words.phase(description) == phase
+
+
+def test_options_that_rule_out_every_case_leave_earlier_results_alone(source, out):
+    study(source, series())
+    recipe = prepare(source, out).recipe
+    with pytest.raises(jobs.UsageError, match="earlier results were kept"):
+        prepare(source, out, phase="delayed")
+    assert (jobs.open_cohort(out).recipe, jobs.verify(out, progress=False)) == (recipe, {})
 
 
 def test_a_broken_series_gives_way_and_says_so(source, out):

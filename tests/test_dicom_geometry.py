@@ -259,6 +259,64 @@ def test_passes_in_one_series_become_candidates(source, out, kind):
     assert_is_the_field(cases[1], b, offset=50)
 
 
+def stop(first, count, offset=0, **tags):
+    """Slices of one volume, from its slice `first`."""
+    return series((2.5,) * (count - 1), origin=(-9, -12, -14 + 2.5 * first), offset=offset, **tags)
+
+
+def assert_passes(source, out, slices, expected):
+    """`expected` has the slices of each pass, whose offset is 50 more than that of the one before."""
+    for number, d in enumerate(slices, 1):
+        d.InstanceNumber = number
+    write(source, joined(slices))
+    cases = sorted(prepare(source, out, **NATIVE, all_series=True), key=lambda case: case.image[0, 0, 0])
+    assert [len(case.image[:]) for case in cases] == list(map(len, expected))
+    for n, (case, own) in enumerate(zip(cases, expected, strict=True)):
+        assert_is_the_field(case, own, offset=50 * n)
+
+
+@pytest.mark.parametrize("tag", ["NominalPercentageOfCardiacPhase", "AcquisitionTime"])
+def test_moments_at_several_stops_of_the_couch_are_not_mixed(source, out, tag):
+    def at(bed, moment):
+        value = 20 * moment if "Phase" in tag else f"10{bed:02}{moment:02}"
+        return stop(4 * bed, 4, 50 * moment, AcquisitionNumber=bed + 1, **{tag: value})
+
+    slices = [d for bed in range(3) for moment in range(3) for d in at(bed, moment)]
+    assert_passes(source, out, slices, [stop(0, 12)] * 3)
+
+
+def test_a_longer_pass_does_not_go_on_from_an_earlier_short_one(source, out):
+    stops = [(0, 0), (0, 1), (1, 1), (2, 1), (0, 2), (1, 2), (2, 2)]
+    slices = [d for n, (bed, own) in enumerate(stops) for d in stop(4 * bed, 4, 50 * own, AcquisitionNumber=n)]
+    assert_passes(source, out, slices, [stop(0, 4), stop(0, 12), stop(0, 12)])
+
+
+@pytest.mark.parametrize("shared", [1, 2])
+def test_acquisitions_that_meet_in_a_seam_are_one_volume(source, out, shared):
+    slices = stop(0, 8, AcquisitionNumber=1) + stop(8 - shared, 8, AcquisitionNumber=2, KVP=100)
+    assert_passes(source, out, slices, [stop(0, 16 - shared)])
+
+
+def test_a_pass_that_covers_part_of_its_series_says_so(source, out):
+    write(source, joined(stop(0, 12, AcquisitionNumber=1), stop(6, 11, 50, AcquisitionNumber=2)))
+    assert "covers 28 of the series' 40 mm" in only(source, out)[0].notes[0]
+
+
+def test_a_key_image_and_a_resend_in_another_syntax_are_dropped(source, out):
+    slices, again = series(), series()
+    for d in again:
+        d.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
+    write(source, joined(slices, again, stop(4, 1, 9, ImageType=["DERIVED", "SECONDARY"])))
+    assert_is_the_field(only(source, out)[1], slices)
+
+
+def test_a_slice_without_the_slope_that_the_others_have_is_quarantined(source, out):
+    slices = series(RescaleSlope=0.5)
+    del slices[3].RescaleSlope
+    write(source, slices)
+    assert "003.dcm" in only(source, out)[0].reason
+
+
 def test_passes_that_nothing_tells_apart_are_quarantined(source, out):
     write(source, joined(*two_passes("")))
     assert "nothing in their headers" in only(source, out)[0].reason

@@ -217,3 +217,46 @@ def test_a_file_on_a_series_grid_is_its_mask_by_any_name_unless_it_is_a_scan(sou
     (study,) = cohort = prepare(source, out, spacing="native", intensity="hu", crop=False)
     assert [outcome.case for outcome in cohort.quarantined] == ["windowed"]
     np.testing.assert_array_equal(study.labels[:], blocks()[..., 1])
+
+
+def squares(*planes, x=0.0):
+    """One on each of these slices of `series`, moving along x by `x` mm a slice."""
+    corners = np.array([[-7, -8, 0], [-4, -8, 0], [-4, -4, 0], [-7, -4, 0]]) + 0.1 * np.array([1, 1, 0])
+    return [corners + np.array([x * k, 0, -14 + 2.5 * k]) for k in planes]
+
+
+def labelled_slices(case, name):
+    return np.flatnonzero(case.mask(name).any(axis=(1, 2))).tolist()
+
+
+def test_seeds_stay_on_their_slices_and_a_long_couch_is_clipped(source, out):
+    regions = {"seeds": squares(1, 4, 7, 10, x=1.3), "sparse": squares(1, 4, 7, 10), "couch": squares(*range(-30, 3))}
+    write(source, [*(slices := series()), structure_set(slices, regions)])
+    outcome, case = only(source, out)
+    assert [labelled_slices(case, name) for name in regions] == [[1, 4, 7, 10], list(range(12)), [0, 1, 2]]
+    assert "30 planes of couch" in outcome.notes[0]
+
+
+def test_a_correction_under_the_same_uid_is_kept_in_a_fixed_order(source, out):
+    write(source, slices := series())
+    first, second = (structure_set(slices, {"gtv": squares(k)}) for k in (2, 5))
+    second.update({key: first.get(key) for key in ("SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")})
+    for folder, labels in (("a", first), ("b", second), ("c", first)):
+        write(source / folder, [labels])
+    case = only(source, out)[1]
+    assert {name: labelled_slices(case, name) for name in case.classes.values()} == {"gtv": [2], "gtv_2": [5]}
+
+
+def test_a_shared_frame_of_reference_lends_no_labels_to_another_patient(source, out):
+    write(source, [*series(PatientID="someone else"), structure_set(series(), {"gtv": squares(2)})])
+    cohort = prepare(source, out, spacing="native", intensity="hu")
+    assert (cohort[0].labels, "not in the input" in cohort.quarantined[0].reason) == (None, True)
+
+
+def test_a_segment_is_not_spread_over_the_thickness_of_overlapping_slices(source, out):
+    masks = np.zeros((12, 20, 26, 1), np.uint8)
+    masks[[2, 9], 4:8, 4:8] = 1
+    labels = seg(slices := series(SliceThickness=5), masks, ["nodule"])
+    labels.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].pop("SpacingBetweenSlices", None)
+    write(source, [*slices, labels])
+    assert labelled_slices(only(source, out)[1], "nodule") == [2, 9]

@@ -63,7 +63,7 @@ def read_entries(file: BinaryIO, folder: str) -> list[Entry]:
             raise EOFError
         return []
     series = series or f"{folder} {tags.text('SeriesNumber')}"
-    study = pseudonym(tags.text("StudyInstanceUID") or space or series, tags.text("PatientID"))
+    study = pseudonym(tags.text("StudyInstanceUID") or space or series, tags.text("PatientID").upper())
     number = tags.number("SeriesNumber")
     part = Part(study, pseudonym(series), space and pseudonym(space), None if math.isnan(number) else int(number))
     uid = instance_key(tags.text("SOPInstanceUID"))
@@ -137,7 +137,7 @@ def _frames(
     part = part._replace(
         encoding=encoding,
         lossy=tags.text("LossyImageCompression") == "01" or encoding.syntax in pixels.LOSSY,
-        phase=_phase(description),
+        phase="non_contrast" if words.is_virtual(description, tags.text("ImageType")) else _phase(description),
         injection=injection if injection > 0 else None,
         filter=_filter(kernel, description),
         regions=_regions(description, tags.text("BodyPartExamined")),
@@ -149,7 +149,7 @@ def _frames(
         times = map(frame.seconds, ("FrameAcquisitionDateTime", "AcquisitionTime", "AcquisitionDateTime"))
         own = (
             position if len(position) == 3 else _NOWHERE,
-            frame.number("RescaleSlope", 1.0),
+            frame.number("RescaleSlope"),
             frame.number("RescaleIntercept"),
             frame.number("FrameAcquisitionNumber", frame.number("AcquisitionNumber")),
             frame.number("InstanceNumber", 0 if n else math.nan) + n / len(frames),

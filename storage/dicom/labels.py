@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from io import BytesIO
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,8 +26,14 @@ if TYPE_CHECKING:
 
 _ON_SLICE = 0.1
 """In slices: a plane this close to a slice was drawn on it."""
+_COARSEST_MM = 10.5
+"""No series that labels are drawn on has a wider step."""
 _SAME_PIXEL = 0.05
 _REDRAW = "Check that the labels belong to this series, and export them again on its grid."
+
+
+Drawn = tuple[Volume, int, int]
+"""A structure, how many of its planes lie beyond the scan, and how many it has."""
 
 
 class _Astray(Exception):
@@ -51,9 +58,13 @@ class Labels:
             tags, extent = reader.read_tags(BytesIO(data))
             masks = _segments(tags, data, extent, image) if self.modality == "SEG" else _regions(tags, image)
             try:
-                for name, (volume, outside) in zip(self.structures, masks, strict=True):
+                astray = []
+                for name, (volume, outside, planes) in zip(self.structures, masks, strict=True):
+                    astray += [2 * outside > planes] * bool(planes)
                     cut = f"{self.modality}: {outside} planes of {name} lie beyond the scan and were left out"
                     yield MaskVolume(f"{self.modality} {name}", name, volume, (cut,) * bool(outside))
+                if astray and all(astray):
+                    raise _Astray("most of each structure lies beyond the scan")
             except _Astray as error:
                 raise CaseError(f"{self.modality}, {name_file(self.path)}", str(error), _REDRAW) from None
 
@@ -68,24 +79,23 @@ def _on_slices(levels: Array, reach: float, image: Grid) -> tuple[dict[int, int]
     `levels` are the planes' slice indices. Planes that were not drawn on slices hold for `reach` slices each way.
     """
     inside = np.abs(levels - (image.shape[0] - 1) / 2) <= image.shape[0] / 2
-    if inside.sum() * 2 < len(levels):
-        raise _Astray("most of a structure lies beyond the scan")
     distance = np.abs(np.arange(image.shape[0])[:, None] - levels)
     near = np.flatnonzero(distance.min(axis=1, initial=np.inf) <= max(reach, _ON_SLICE) + 1e-6)
     chosen = {k: int(distance[k].argmin()) for k in near.tolist()}
-    if len(levels) and not chosen:  # thinner than a slice, and between two
+    if inside.any() and not chosen:  # thinner than a slice, and between two
         k, n = divmod(int(distance.argmin()), len(levels))
         chosen[k] = n
     return chosen, int((~inside).sum())
 
 
-def _segments(tags: "Tags", data: bytes, extent: tuple[int, int] | None, image: Grid) -> Iterator[tuple[Volume, int]]:
+def _segments(tags: "Tags", data: bytes, extent: tuple[int, int] | None, image: Grid) -> Iterator[Drawn]:
     if extent is None:
         raise EOFError
     encoding, frames = _headers().encoding_of(tags), _headers().each_frame(tags)
     check_decoder(encoding)
     stored, kind = open_frames(data, extent[0], encoding), tags.text("SegmentationType")
-    least = tags.number("MaximumFractionalValue", 1) / 2 if kind == "FRACTIONAL" else 0.5
+    is_graded = kind == "FRACTIONAL" and any(stored(n).max() > 1 for n in range(len(frames)))
+    least = tags.number("MaximumFractionalValue", 1) / 2 if is_graded else 0.5
     for number in _headers().segments(tags):
         own = [n for n, f in enumerate(frames) if kind == "LABELMAP" or f.number("ReferencedSegmentNumber") == number]
 
@@ -95,11 +105,11 @@ def _segments(tags: "Tags", data: bytes, extent: tuple[int, int] | None, image: 
         yield _stack([frames[n] for n in own], plane, image)
 
 
-def _stack(frames: list["Tags"], plane: Callable[[int], Array], image: Grid) -> tuple[Volume, int]:
+def _stack(frames: list["Tags"], plane: Callable[[int], Array], image: Grid) -> Drawn:
     """One segment's frames as a volume."""
     out = allocate(image.shape, np.uint8)
     if not frames:
-        return Volume(out, image), 0
+        return Volume(out, image), 0, 0
     first, origins = frames[0], np.array([frame.numbers("ImagePositionPatient") for frame in frames])
     axes = np.reshape(first.numbers("ImageOrientationPatient"), (2, 3))[::-1] * np.c_[first.numbers("PixelSpacing")]
     upward = np.cross(*axes) / np.linalg.norm(np.cross(*axes))
@@ -113,14 +123,21 @@ def _stack(frames: list["Tags"], plane: Callable[[int], Array], image: Grid) -> 
         out = np.zeros((levels.max() + 1, *size), np.uint8)
         for n, level in enumerate(levels):
             out[level] |= plane(n)
-        return Volume(out, Grid.of(out.shape, np.column_stack([upward * step, *axes]), origins[depth.argmin()])), 0
+        return (
+            Volume(out, Grid.of(out.shape, np.column_stack([upward * step, *axes]), origins[depth.argmin()])),
+            0,
+            len(frames),
+        )
     starts = image.index(origins)
     beyond = np.abs(starts[:, 0] - (image.shape[0] - 1) / 2) > image.shape[0] / 2
     filled = [n for n in range(len(frames)) if not beyond[n] or plane(n).any()]
-    chosen, outside = _on_slices(starts[filled, 0], step / 2 / abs(float(image.steps[:, 0] @ upward)), image)
+    # Slices may be thicker than their step, so a thickness counts only where the frames really are that far apart.
+    is_step = first.number("SpacingBetweenSlices", 0) or (len(gaps) and gaps.min() < min(1.1 * step, _COARSEST_MM))
+    reach = step / 2 / abs(float(image.steps[:, 0] @ upward)) if is_step else 0.5
+    chosen, outside = _on_slices(starts[filled, 0], reach, image)
     for k, n in chosen.items():
         out[k : k + 1] = _resized(plane(filled[n]), steps[1:], starts[filled[n], 1:], image.shape[1:])[None]
-    return Volume(out, image), outside
+    return Volume(out, image), outside, len(filled)
 
 
 def _resized(plane: Array, steps: Array, start: Array, shape: tuple[int, ...]) -> Array:
@@ -135,7 +152,7 @@ def _resized(plane: Array, steps: Array, start: Array, shape: tuple[int, ...]) -
     return transform(plane.view(np.uint8), inverse, -inverse @ start, shape, order=0, mode="grid-constant")
 
 
-def _regions(tags: "Tags", image: Grid) -> Iterator[tuple[Volume, int]]:
+def _regions(tags: "Tags", image: Grid) -> Iterator[Drawn]:
     if not tags.items("RTROIObservationsSequence") and _is_cut_short(tags):
         raise EOFError
     for _, contours in _headers().outlined(tags):
@@ -146,10 +163,10 @@ def _regions(tags: "Tags", image: Grid) -> Iterator[tuple[Volume, int]]:
                 raise _Astray("its contours do not lie in the planes of the slices")
             planes[round(points[:, 0].mean(), 1)].append((points[:, 1:], "XOR" in contour.text("ContourGeometricType")))
         levels, out = np.array(list(planes)), allocate(image.shape, np.uint8)
-        chosen, outside = _on_slices(levels, max(0.5, _usual_step(levels) / 2), image)
+        chosen, outside = _on_slices(levels, max(0.5, _usual_step(planes, image) / 2), image)
         for k, n in chosen.items():
             out[k : k + 1] = _draw(planes[levels[n]], image.shape[1:])[None]
-        yield Volume(out, image), outside
+        yield Volume(out, image), outside, len(levels)
 
 
 def _is_cut_short(tags: "Tags") -> bool:
@@ -159,10 +176,14 @@ def _is_cut_short(tags: "Tags") -> bool:
     return not is_whole or len(tags.items("ROIContourSequence")) < len(tags.items("StructureSetROISequence"))
 
 
-def _usual_step(levels: Array) -> float:
-    """Contours drawn on a coarser series skip slices evenly. A few far apart are separate pieces."""
-    gaps = np.diff(np.sort(levels))
-    return float(gaps.min()) if len(gaps) >= 3 and np.median(gaps) < 1.2 * gaps.min() else 1.0
+def _usual_step(planes: dict[float, list[tuple[Array, bool]]], image: Grid) -> float:
+    """Contours drawn on a coarser series skip slices evenly, and lie over each other. Others are separate pieces."""
+    gaps = np.diff(levels := sorted(planes))
+    if len(gaps) < 3 or np.median(gaps) > 1.2 * gaps.min() or gaps.min() * image.spacing[0] > _COARSEST_MM:
+        return 1.0
+    outlines = [np.concatenate([points for points, _ in planes[level]]) for level in levels]
+    stacked = [(a.min(0) <= b.max(0)).all() and (b.min(0) <= a.max(0)).all() for a, b in pairwise(outlines)]
+    return float(gaps.min()) if np.mean(stacked) > 0.5 else 1.0
 
 
 def _draw(contours: list[tuple[Array, bool]], shape: tuple[int, ...]) -> Array:

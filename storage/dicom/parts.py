@@ -62,8 +62,8 @@ FRAME = np.dtype(
         ("frame", "i4"),
         ("offset", "i8"),  # of the file's pixel data
         ("position", "f8", 3),
-        ("slope", "f8"),
-        ("intercept", "f8"),  # NaN if absent, like the next three
+        ("slope", "f8"),  # NaN if absent, like the next four
+        ("intercept", "f8"),
         ("acquisition", "f8"),
         ("instance", "f8"),
         ("time", "f8"),

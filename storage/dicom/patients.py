@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 
 from ..cases import Case
 from ..files import digest_json
@@ -25,7 +26,7 @@ def with_patients(cases: Sequence[Case], ledger: Ledger) -> list[Case]:
     key = digest_json([(n, cases[n].name, scan.traits.key, scan.traits.content) for n, scan in studies.items()])
     if (leaders := ledger.get(key)) is None:
         seen: dict[str | int, int] = {}
-        leaders = [seen.setdefault(_patient_id(scan) or n, n) for n, scan in studies.items()]
+        leaders = [seen.setdefault(patient_id(next(iter(scan.paths.values()))) or n, n) for n, scan in studies.items()]
         ledger.put(key, leaders)
     patients = [case.patient or f"case {n}" for n, case in enumerate(cases)]
     aliases: dict[str, str] = {}
@@ -39,9 +40,9 @@ def with_patients(cases: Sequence[Case], ledger: Ledger) -> list[Case]:
     return [replace(case, patient=root(patient)) for case, patient in zip(cases, patients, strict=True)]
 
 
-def _patient_id(scan: Series) -> str | None:
+def patient_id(path: str | Path) -> str | None:
     reader = import_module(".tags", __package__)
-    with suppress(Exception), open(next(iter(scan.paths.values())), "rb") as file, reader.quietly():
+    with suppress(Exception), open(path, "rb") as file, reader.quietly():
         text = reader.read_tags(file, ("PatientID",))[0].text("PatientID").casefold()
         return None if text in _PLACEHOLDERS else text
     return None

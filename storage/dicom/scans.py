@@ -22,6 +22,7 @@ _REMEDIES: dict[Category, str] = {
     "missing_metadata": "Export the series again, without removing its geometry or rescale tags.",
     "conversion_failure": "Export the series again as plain 16-bit CT.",
 }
+_MOST = 0.8
 _WHOLE_SERIES = "Add a whole CT series of this study."
 
 
@@ -57,20 +58,33 @@ def _scans(listing: Listing, frames: Array, subject: str) -> Iterator[Series | S
     if images["bare"].all():
         raise CaseError(subject, "its pixels are a mask's, not HU", _WHOLE_SERIES, "excluded_candidate")
     unique = [stacks.drop_copies(plane, parts) for plane in stacks.by_plane(images, parts)]
-    found = [(stack, copies) for plane, copies in unique for stack in stacks.split(plane, parts)]
+    found = [
+        (stack, copies)
+        for plane, copies in unique
+        for stack in stacks.split(stacks.drop_key_images(plane, parts), parts)
+    ]
     volumes = [(stack, copies) for stack, copies in found if _is_volume(stack)]
     if not volumes:
         _check_intact(listing, found[0][0], subject)
         raise CaseError(subject, _why_flat([s for s, _ in found]), _WHOLE_SERIES, "excluded_candidate")
     left = Counter(objection[0].removeprefix("it ") for objection in objections if objection)
     left["does not belong to a stack of slices"] = sum(len(s) for s, _ in found if not _is_volume(s))
+    left["repeats the position of another"] = sum(len(plane) for plane, _ in unique) - sum(len(s) for s, _ in found)
     notes = [f"left out {count} of its images, as each {why}" for why, count in left.items() if count]
     for order, (stack, copies) in enumerate(volumes, 1):
         name = subject if len(volumes) == 1 else f"{subject}, pass {order} of {len(volumes)}"
         try:
-            yield _series(listing, stack, copies, name, notes, order if len(volumes) > 1 else None)
+            told = notes + _shortfall(stack, [other for other, _ in volumes], stacks.normal(listing.part(stack[0])))
+            yield _series(listing, stack, copies, name, told, order if len(volumes) > 1 else None)
         except CaseError as problem:
             yield _set_aside(listing, stack, problem)
+
+
+def _shortfall(stack: Array, volumes: list[Array], upward: Array) -> list[str]:
+    own, whole = (np.ptp(frames["position"] @ upward) for frames in (stack, np.concatenate(volumes)))
+    return [f"it covers {own:.0f} of the series' {whole:.0f} mm; --all-series keeps every pass"] * bool(
+        own < _MOST * whole
+    )
 
 
 def _is_volume(stack: Array) -> bool:
@@ -104,12 +118,18 @@ def _series(listing: Listing, stack: Array, copies: Array, subject: str, notes: 
             check_decoder(encoding)
     unscaled = np.isnan(stack["intercept"])
     lacking = (unscaled & np.nan_to_num(stack["intercept"]).any()) | (stack["slope"] == 0)
+    lacking |= np.isnan(stack["slope"]) & (np.nan_to_num(stack["slope"], nan=1) != 1).any()
     for file in stack["file"][lacking][:1].tolist():
         where, cause = (
             f"{subject}, {name_file(listing.path(file))}",
             "it has no valid RescaleSlope or RescaleIntercept",
         )
         raise CaseError(where, cause, _REMEDIES["missing_metadata"], "missing_metadata")
+    steps = np.diff(stack["position"] @ stacks.normal(listing.part(stack[0])))
+    for n in np.flatnonzero(steps <= stacks.SAME_POSITION_MM)[:1].tolist():
+        names = " and ".join(name_file(listing.path(file)) for file in stack["file"][n : n + 2])
+        cause = f"different images lie at one position, and nothing in their headers sorts them into volumes: {names}"
+        raise CaseError(subject, cause, "Remove the one that does not belong, or export each phase as its own series.")
     try:
         grid, remarks = stacks.grid_of(stack, listing.parts)
     except stacks.NotAVolume as error:

@@ -20,6 +20,7 @@ from .privacy import name_file, scrub_for
 
 AGAIN = "Copy or export the file again."
 _FRAMES_AT_ONCE = 32
+_UNSCALED = (("slope", 1.0), ("intercept", 0.0))
 
 
 @contextmanager
@@ -98,8 +99,8 @@ class Series:
             file = int(frame["file"])
             with blaming(self.paths[file], self.subject):
                 stored = (held.get(file) or open_file(frame))(int(frame["frame"]))
-            intercept = 0.0 if np.isnan(frame["intercept"]) else float(frame["intercept"])
-            return to_hu(stored, float(frame["slope"]), intercept, self.encodings[int(frame["part"])].padding)
+            slope, intercept = (usual if np.isnan(frame[key]) else float(frame[key]) for key, usual in _UNSCALED)
+            return to_hu(stored, slope, intercept, self.encodings[int(frame["part"])].padding)
 
         with ThreadPoolExecutor(threads) as pool:
             for start in range(0, len(frames), _FRAMES_AT_ONCE):

@@ -16,6 +16,9 @@ _SAME_COSINE = 2e-3
 _SAME_SPACING = 1e-3
 _LOST_RATIO, _HOLE_RATIO = 1.6, 2.5
 _LOST_SHARE = 0.03
+_KEY_SHARE = 0.2
+_SEAM_SLICES = 2
+"""Consecutive acquisitions may share this many positions, and still be one volume."""
 _WINDOW = 5
 _WIDEST_STEP = 12
 """In units of the usual step: wider is a hole, however many such steps follow each other."""
@@ -66,12 +69,22 @@ def drop_copies(frames: Array, parts: Sequence[Part]) -> tuple[Array, Array]:
         peers = kept.setdefault((levels[n], part.variant, str(frame["acquisition"]), str(frame["time"])), [])
         for peer in peers:
             comparable = parts[frames["part"][peer]].encoding == part.encoding and not frame["damaged"]
-            if frame["sample" if comparable else "uid"] == frames["sample" if comparable else "uid"][peer]:
+            marks = ("sample",) if comparable else ("uid",) if frame["damaged"] else ("uid", "instance")
+            if any(frame[mark] == frames[mark][peer] for mark in marks):
                 pairs += [] if frame["damaged"] else [(peer, n)]
                 break
         else:
             peers.append(n)
     return frames[sorted(n for peers in kept.values() for n in peers)], frames[np.array(pairs, int).reshape(-1, 2)]
+
+
+def drop_key_images(frames: Array, parts: Sequence[Part]) -> Array:
+    """A viewer may save a marked copy of a slice into its series."""
+    is_original = np.array([parts[number].original for number in frames["part"].tolist()])
+    if not 0 < (~is_original).sum() < _KEY_SHARE * len(frames):
+        return frames
+    levels = _levels(frames["position"] @ normal(parts[frames["part"][0]]))
+    return frames[is_original | ~np.isin(levels, levels[is_original])]
 
 
 def split(frames: Array, parts: Sequence[Part]) -> list[Array]:
@@ -87,19 +100,41 @@ def split(frames: Array, parts: Sequence[Part]) -> list[Array]:
     blocks: dict[tuple[str, str], list[int]] = {}
     for n, (number, acquisition) in enumerate(zip(frames["part"], frames["acquisition"].astype(str), strict=True)):
         blocks.setdefault((parts[number].variant, acquisition), []).append(n)
-    stacks: list[Array] = []
-    for block in (run for members in blocks.values() for run in _passes(everything[members], depth, frames)):
-        if stacks and not _overlap(depth[stacks[-1]], depth[block]):
-            stacks[-1] = np.concatenate([stacks[-1], block])
-        else:
-            stacks.append(block)
+    runs = [run for members in blocks.values() for run in _passes(everything[members], depth, frames)]
+    stacks = _joined(runs, depth, np.array([parts[number].variant for number in frames["part"].tolist()]))
     if not _repeats(depth) and min(map(len, stacks)) < MIN_SLICES:  # the numbers say nothing about the order
         stacks = [everything]
     return [frames[stack[np.argsort(depth[stack], kind="stable")]] for stack in stacks]
 
 
-def _overlap(a: Array, b: Array) -> bool:
-    return bool(min(a.max(), b.max()) >= max(a.min(), b.min()) - SAME_POSITION_MM)
+def _joined(runs: list[Array], depth: Array, variants: Array) -> list[Array]:
+    """A run goes on from the latest stack of its variant. Of several at one stop of the couch, each takes its own."""
+    places = [(variants[run[0]], round(depth[run].min(), 1), round(depth[run].max(), 1)) for run in runs]
+    stacks: list[Array] = []
+    for at, (run, place) in enumerate(zip(runs, places, strict=True)):
+        own = [n for n, stack in enumerate(stacks) if variants[stack[-1]] == place[0]]
+        is_at_a_stop = places[max(at - 1, 0) : at + 2].count(place) > 1 and np.ptp(depth[run]) < np.ptp(depth) / 2
+        options = own if is_at_a_stop else own[-1:]
+        if stacks and not own:  # a skull base at another voltage goes on from there; another heartbeat phase does not
+            before, now = (np.flatnonzero(variants == variant) for variant in (variants[stacks[-1][-1]], place[0]))
+            options = [] if _beyond(before, now, depth) is None else [len(stacks) - 1]
+        for n in options:
+            if (rest := _beyond(stacks[n], run, depth)) is not None:
+                stacks[n] = np.concatenate([stacks[n], rest])
+                break
+        else:
+            stacks.append(run)
+    return stacks
+
+
+def _beyond(stack: Array, run: Array, depth: Array) -> Array | None:
+    """The frames of a run that go on from a stack; None if the two overlap by more than a seam."""
+    low, high, z = depth[stack].min(), depth[stack].max(), depth[run]
+    if z.min() > high + SAME_POSITION_MM or z.max() < low - SAME_POSITION_MM:
+        return run
+    margin = np.ptp(z) / len(run) / 4
+    rest = run[z > high + margin] if z.mean() > high else run[z < low - margin]
+    return rest if len(run) - len(rest) <= _SEAM_SLICES and min(len(rest), len(stack)) > 2 * _SEAM_SLICES else None
 
 
 def _passes(block: Array, depth: Array, frames: Array) -> list[Array]:
@@ -142,9 +177,6 @@ def grid_of(stack: Array, parts: Sequence[Part]) -> tuple[Grid, list[str]]:
         raise NotAVolume("its PixelSpacing is zero or negative", again)
     depth = (positions - positions[0]) @ upward
     gaps = np.diff(depth)
-    if gaps.min() <= SAME_POSITION_MM:
-        cause = "different images lie at one position, and nothing in their headers sorts them into volumes"
-        raise NotAVolume(cause, "Export each phase or reconstruction as a series of its own.")
     direction = (positions[-1] - positions[0]) / depth[-1]
     astray = np.linalg.norm(positions - positions[0] - np.outer(depth, direction), axis=1).max()
     if astray > max(1.5 * ROUNDING_MM, min(part.spacing) / 4):

@@ -1,8 +1,11 @@
 """A listing to cases: one for each study, with every series as a candidate and labels on their series."""
 
 import os
+import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,7 @@ from ..grid import Array
 from .index import Listing
 from .labels import Labels
 from .parts import UNKNOWN_SERIES, Part
+from .patients import patient_id
 from .privacy import file_tag, name_file
 from .scans import scans_of
 from .series import AGAIN, Series
@@ -98,16 +102,16 @@ def _adopt_broken(listing: Listing, series: dict[tuple[str, str], Array]) -> lis
 def _attach(listing: Listing, labels: list[Array], places: dict[str, list[_Place]], studies: dict[str, _Study]) -> None:
     """Put each SEG and RTSTRUCT on the stack whose slices it refers to. Structures keep one spelling in a cohort."""
     spellings: dict[str, str] = {}
-    seen = set()
-    for frame in sorted(labels, key=lambda frame: int(frame["uid"])):
+    seen: dict[object, list[str]] = defaultdict(list)
+    for frame in sorted(labels, key=lambda frame: (listing.part(frame).number or 0, listing.path(frame["file"]))):
         part, path = listing.part(frame), listing.path(frame["file"])
         assert part.labels is not None
         modality, names, referred, instances = part.labels
-        if not names or (frame["uid"], part) in seen:
+        if not names or any(_is_copy(path, other) for other in seen[frame["uid"], part]):
             continue
-        seen.add((frame["uid"], part))
+        seen[frame["uid"], part].append(path)
         named = [place for name in referred for place in places.get(name, [])]
-        near = named or (places.get(part.space, []) if part.space else [])
+        near = named or [p for p in places.get(part.space, []) if part.space and _is_own(p, part, path)]
         scans = [(place, scan) for place in near if isinstance(scan := place.scan, Series)]
         shared = [int(np.isin(scan.frames["uid"], instances).sum()) for _, scan in scans]
         best = [found for found, count in zip(scans, shared, strict=True) if count == max(shared)]
@@ -129,11 +133,24 @@ def _attach(listing: Listing, labels: list[Array], places: dict[str, list[_Place
         (near[0].study if near else studies[part.study]).scans.append(SetAside(problem, (Path(path),)))
 
 
+def _is_copy(path: str, other: str) -> bool:
+    """An editor may keep the UID of what it corrects."""
+    with suppress(Exception), import_module(".tags", __package__).quietly():
+        first, second = (import_module("pydicom").dcmread(file, force=True) for file in (path, other))
+        return all(first.get(key) == second.get(key) for key in ("ROIContourSequence", "PixelData"))
+    return False
+
+
+def _is_own(place: _Place, labels: Part, path: str) -> bool:
+    """An anonymiser may give all patients one frame of reference."""
+    return place.part.study == labels.study or patient_id(path) == patient_id(place.scan.files[0])
+
+
 def _note_strays(listing: Listing, studies: dict[str, _Study]) -> None:
-    """A file named as DICOM that is not, such as an empty one, may be a lost slice."""
+    """A file that is empty, or is named as DICOM and is not, may be a lost slice."""
     strays = defaultdict(list)
     for number in np.setdiff1d(np.arange(len(listing.files)), listing.frames["file"]).tolist():
-        if (path := listing.path(number)).casefold().endswith(_DICOM_ENDINGS):
+        if (path := listing.path(number)).casefold().endswith(_DICOM_ENDINGS) or _is_empty(path):
             strays[os.path.dirname(path)].append(path)
     for study in studies.values() if strays else ():
         folders = {str(file.parent) for scan in study.scans for file in scan.files}
@@ -141,3 +158,9 @@ def _note_strays(listing: Listing, studies: dict[str, _Study]) -> None:
             more = f" (nor are {len(paths) - 1} more)" if len(paths) > 1 else ""
             problem = CaseError(name_file(paths[0]), f"it is empty or not DICOM{more}", AGAIN, "conversion_failure")
             study.scans.append(SetAside(problem, tuple(map(Path, paths))))
+
+
+def _is_empty(path: str) -> bool:
+    with suppress(OSError):
+        return bool(re.search(r"\d", os.path.basename(path))) and os.path.getsize(path) == 0
+    return False

@@ -14,6 +14,7 @@ _PHASES = {
     "portal_venous": r"portal\w*|porto\w*|ven|veno\w*|venös\w*|veineu\w*|pvp?",
     "delayed": r"delay\w*|equilibrium|excretory|tardi\w*|(late|spät\w*)(?! ?(art|ven|port))|([3-9]|[12]\d) ?min\w*",
 }
+_VIRTUAL = re.compile(r"\b(vnc|vue|virtual (non|un|nat)\w*)\b")
 _REGIONS = {
     "chest": r"chest|thora\w*|lungs?|lunge|pulm\w*|mediast\w*|cap|ch|heart|cardiac",
     "abdomen": r"abd\w*|liver|leber|hepat\w*|pancrea\w*|kidneys?|renal|pelvi\w*|cap|ab",
@@ -36,6 +37,11 @@ def phase(description: str) -> str | None:
     found = _found(_PHASES, _BOTH.sub("multiphase", _words(description)))
     named = [name for name in found if name != "multi"]
     return named[0] if len(named) == 1 else "multi" if found else None
+
+
+def is_virtual(description: str, image_type: str) -> bool:
+    """Whether the iodine was taken out by computation, whatever phase it was scanned in."""
+    return bool(_VIRTUAL.search(_words(f"{description} {image_type}")))
 
 
 def regions(description: str, body_part: str) -> tuple[str, ...]:

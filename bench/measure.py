@@ -97,7 +97,7 @@ def _time(result):
 
 
 def _peak(result):
-    return f"{result.peak_bytes / 1e6:.0f} MB" if result.peak_bytes else ""
+    return f"{result.peak_bytes / 1e6:.0f} MB" if result.peak_bytes > 5e5 else ""
 
 
 def figure(work, text):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from ctprep import jobs
+from ctprep.engine.hardware import one_blas_thread
 from ctprep.engine.plan.anatomy import Anatomy
 from ctprep.engine.plan.assessing import Assessor
 from ctprep.engine.plan.cells import Sheet
@@ -39,7 +40,8 @@ def surfaces(lesions, zoom=1):
         assess = Assessor(replace(anatomy), Rules())
         found[:] = [assess(propose(assess)[BEST])]
 
-    result, best = call(plan), found[0]
+    with one_blas_thread():  # as every job runs a case
+        result, best = call(plan), found[0]
     missed = " missed" * (zoom == 1 and result.seconds > TARGET_SECONDS)
     work = f"Three surfaces, {lesions} lesions in {grid.describe()} (target {TARGET_SECONDS} s{missed})"
     outcome = f"remnant {best.figures['remnant_percent']}%{', flagged' * bool(best.flaws)}"

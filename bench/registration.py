@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import SimpleITK as sitk
+from ctprep.engine.hardware import one_blas_thread
 from ctprep.engine.register.alignment import align
 from ctprep.engine.register.pyramids import Pair
 from ctprep.kernels.device import get_device
@@ -121,7 +122,9 @@ def phases():
 
 def run(parts=(known, hard, phases)):
     """The rows of the common table come first, and then a table of accuracy for each part."""
-    for lines in [list(part()) for part in parts]:
+    with one_blas_thread():  # as every job runs a case; no peer uses NumPy's BLAS
+        tables = [list(part()) for part in parts]
+    for lines in tables:
         print("", *lines, sep="\n")
 
 

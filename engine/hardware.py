@@ -1,7 +1,9 @@
 """The device, threads and memory that one case may use."""
 
 import importlib
+import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
@@ -28,6 +30,13 @@ def count_gpus() -> int:
         return importlib.import_module("cupy").cuda.runtime.getDeviceCount()
     except (ImportError, RuntimeError):
         return 0
+
+
+def one_blas_thread() -> AbstractContextManager[Any]:
+    """Our matrices are small. BLAS's idle threads would spin beside the kernels', and slow planning sixfold."""
+    if os.environ.get("OPENBLAS_NUM_THREADS") == "1":  # as in our own processes, and on Dask's workers
+        return nullcontext()
+    return importlib.import_module("threadpoolctl").threadpool_limits(1, "blas")
 
 
 class Site:

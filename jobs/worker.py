@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..engine.hardware import PROCESS_BYTES, SITE, Item, Result, Site, count_gpus
+from ..engine.hardware import PROCESS_BYTES, SITE, Item, Result, Site, count_gpus, one_blas_thread
 from ..kernels import set_threads
 from .heap import KEPT_BYTES, release_freed_memory
 
@@ -216,7 +216,8 @@ def _on_compiling(notify: Callable[[], object]) -> Iterator[None]:
 
 
 def in_process(terms: Terms, work: Callable[[Item], Result], item: Item, on_compiling: Callable[[], object]) -> Result:
-    return _Lone(terms).run(work, item, on_compiling)
+    with one_blas_thread():
+        return _Lone(terms).run(work, item, on_compiling)
 
 
 def on_worker(terms: Terms, work: Callable[[Item], Result], item: Item) -> Result:

@@ -1,7 +1,9 @@
 """The arguments and the printing that commands share."""
 
+import os
 from collections.abc import Iterable
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,7 +35,8 @@ Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Use this Dask 
 
 def warm_up(source: Path, device: str, scheduler: str | None) -> None:
     """If there may be several cases, load the workers' libraries on another core while this process loads its own."""
-    if not (source.is_dir() or source.suffix.casefold() == ".csv"):
+    files = (name for _, _, names in os.walk(source) for name in names)
+    if source.suffix.casefold() != ".csv" and len(list(islice(files, 3))) < 3:  # at most a scan and its labels
         import_lean("numba.np.arraymath")
     elif not scheduler and device.casefold() != "cuda":
         import_module("..forking", __package__).start_fork_server()

@@ -47,7 +47,9 @@ _NOWHERE = (math.nan,) * 3
 Entry = tuple[Part, tuple[Any, ...]]
 """A frame: what it shares with others, and its own fields of `FRAME` from "frame" on."""
 
-_phase, _regions, _filter = (lru_cache(256)(f) for f in (words.phase, words.regions, words.sharp_filter))
+_phase, _is_virtual, _regions, _filter = map(
+    lru_cache(256), (words.phase, words.is_virtual, words.regions, words.sharp_filter)
+)
 
 
 def read_entries(file: BinaryIO, folder: str) -> list[Entry]:
@@ -137,7 +139,7 @@ def _frames(
     part = part._replace(
         encoding=encoding,
         lossy=tags.text("LossyImageCompression") == "01" or encoding.syntax in pixels.LOSSY,
-        phase="non_contrast" if words.is_virtual(description, tags.text("ImageType")) else _phase(description),
+        phase="non_contrast" if _is_virtual(description, tags.text("ImageType")) else _phase(description),
         injection=injection if injection > 0 else None,
         filter=_filter(kernel, description),
         regions=_regions(description, tags.text("BodyPartExamined")),

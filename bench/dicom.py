@@ -79,7 +79,7 @@ def headers(count):
                 content = buffer.getvalue().replace(b"2.25.1000000", b"2.25.%d" % (1000000 + number))
                 (folder / str(number) / f"{n}.dcm").write_bytes(content)
         (folder / "done.txt").touch()
-    result = command(lambda _: [CTPREP, "inspect", folder, "--device", "cpu"], 1)
+    result = command(lambda _: [CTPREP, "inspect", folder, "--device", "cpu"], 2)
     figure(f"Inspecting {count:,} files", f"{result.seconds:.1f} s, {result.peak_bytes / 1e6:.0f} MB")
 
 

@@ -264,15 +264,15 @@ def stop(first, count, offset=0, **tags):
     return series((2.5,) * (count - 1), origin=(-9, -12, -14 + 2.5 * first), offset=offset, **tags)
 
 
-def assert_passes(source, out, slices, expected):
-    """`expected` has the slices of each pass, whose offset is 50 more than that of the one before."""
+def assert_passes(source, out, slices, expected, step=50):
+    """`expected` has the slices of each pass, whose offset is `step` more than that of the one before."""
     for number, d in enumerate(slices, 1):
         d.InstanceNumber = number
     write(source, joined(slices))
     cases = sorted(prepare(source, out, **NATIVE, all_series=True), key=lambda case: case.image[0, 0, 0])
     assert [len(case.image[:]) for case in cases] == list(map(len, expected))
     for n, (case, own) in enumerate(zip(cases, expected, strict=True)):
-        assert_is_the_field(case, own, offset=50 * n)
+        assert_is_the_field(case, own, offset=step * n)
 
 
 @pytest.mark.parametrize("tag", ["NominalPercentageOfCardiacPhase", "AcquisitionTime"])
@@ -297,9 +297,16 @@ def test_acquisitions_that_meet_in_a_seam_are_one_volume(source, out, shared):
     assert_passes(source, out, slices, [stop(0, 16 - shared)])
 
 
+def test_passes_of_many_rotations_stay_apart_whatever_their_voltages(source, out):
+    short = [d for n in range(3) for d in stop(7 + 8 * n, 8, AcquisitionNumber=n, KVP=(120, 140, 120)[n])]
+    long = [d for n in range(4) for d in stop(8 * n, 8, 250, AcquisitionNumber=3 + n, KVP=140 if n < 2 else 120)]
+    assert_passes(source, out, short + long, [stop(7, 24), stop(0, 32)], step=250)
+
+
 def test_a_pass_that_covers_part_of_its_series_says_so(source, out):
-    write(source, joined(stop(0, 12, AcquisitionNumber=1), stop(6, 11, 50, AcquisitionNumber=2)))
-    assert "covers 28 of the series' 40 mm" in only(source, out)[0].notes[0]
+    later = stop(11, 9, 50, AcquisitionNumber=2, AcquisitionTime="101610")
+    write(source, joined(stop(0, 12, AcquisitionNumber=1, AcquisitionTime="101500"), later))
+    assert "covers 28 of the series' 48 mm" in only(source, out)[0].notes[0]
 
 
 def test_a_key_image_and_a_resend_in_another_syntax_are_dropped(source, out):

@@ -260,3 +260,19 @@ def test_a_segment_is_not_spread_over_the_thickness_of_overlapping_slices(source
     labels.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].pop("SpacingBetweenSlices", None)
     write(source, [*slices, labels])
     assert labelled_slices(only(source, out)[1], "nodule") == [2, 9]
+
+
+def test_one_frame_of_a_coarser_series_keeps_its_thickness(source, out):
+    masks = np.zeros((4, 20, 26, 1), np.uint8)
+    masks[1, 4:8, 4:8] = 1
+    labels = seg(series((7.5,) * 3, SliceThickness=7.5), masks, ["nodule"])
+    labels.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].pop("SpacingBetweenSlices", None)
+    write(source, [*series(), labels])
+    assert labelled_slices(only(source, out)[1], "nodule") == [2, 3, 4]
+
+
+def test_labels_that_lie_beyond_the_scan_are_refused_despite_empty_frames(source, out):
+    masks = np.zeros((30, 20, 26, 2), np.uint8)
+    masks[20:25, 4:8, 4:8, 0] = 1
+    write(source, [*series(), seg(series((2.5,) * 29), masks, ["liver", "unused"], omit_empty_frames=False)])
+    assert "beyond the scan" in only(source, out)[0].reason

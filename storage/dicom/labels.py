@@ -26,8 +26,7 @@ if TYPE_CHECKING:
 
 _ON_SLICE = 0.1
 """In slices: a plane this close to a slice was drawn on it."""
-_COARSEST_MM = 10.5
-"""No series that labels are drawn on has a wider step."""
+_NEAR_MM = 10.5
 _SAME_PIXEL = 0.05
 _REDRAW = "Check that the labels belong to this series, and export them again on its grid."
 
@@ -46,6 +45,8 @@ class Labels:
     modality: str
     structures: tuple[str, ...]
     """In the file's order."""
+    is_own: bool
+    """Whether it refers to this series. If not, it may have been drawn on a coarser one."""
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -56,15 +57,16 @@ class Labels:
         with blaming(self.path, self.modality), reader.quietly():
             data = read_file(self.path, digests)
             tags, extent = reader.read_tags(BytesIO(data))
-            masks = _segments(tags, data, extent, image) if self.modality == "SEG" else _regions(tags, image)
+            is_seg, is_own = self.modality == "SEG", self.is_own
+            masks = _segments(tags, data, extent, image, is_own) if is_seg else _regions(tags, image, is_own)
             try:
                 astray = []
                 for name, (volume, outside, planes) in zip(self.structures, masks, strict=True):
                     astray += [2 * outside > planes] * bool(planes)
                     cut = f"{self.modality}: {outside} planes of {name} lie beyond the scan and were left out"
                     yield MaskVolume(f"{self.modality} {name}", name, volume, (cut,) * bool(outside))
-                if astray and all(astray):
-                    raise _Astray("most of each structure lies beyond the scan")
+                if 2 * sum(astray) > len(astray):
+                    raise _Astray("most of its structures lie beyond the scan")
             except _Astray as error:
                 raise CaseError(f"{self.modality}, {name_file(self.path)}", str(error), _REDRAW) from None
 
@@ -88,7 +90,7 @@ def _on_slices(levels: Array, reach: float, image: Grid) -> tuple[dict[int, int]
     return chosen, int((~inside).sum())
 
 
-def _segments(tags: "Tags", data: bytes, extent: tuple[int, int] | None, image: Grid) -> Iterator[Drawn]:
+def _segments(tags: "Tags", data: bytes, extent: tuple[int, int] | None, image: Grid, is_own: bool) -> Iterator[Drawn]:
     if extent is None:
         raise EOFError
     encoding, frames = _headers().encoding_of(tags), _headers().each_frame(tags)
@@ -102,10 +104,10 @@ def _segments(tags: "Tags", data: bytes, extent: tuple[int, int] | None, image: 
         def plane(n: int, own: list[int] = own, number: int = number) -> Array:
             return stored(own[n]) == number if kind == "LABELMAP" else stored(own[n]) >= least
 
-        yield _stack([frames[n] for n in own], plane, image)
+        yield _stack([frames[n] for n in own], plane, image, is_own)
 
 
-def _stack(frames: list["Tags"], plane: Callable[[int], Array], image: Grid) -> Drawn:
+def _stack(frames: list["Tags"], plane: Callable[[int], Array], image: Grid, is_own: bool) -> Drawn:
     """One segment's frames as a volume."""
     out = allocate(image.shape, np.uint8)
     if not frames:
@@ -123,21 +125,18 @@ def _stack(frames: list["Tags"], plane: Callable[[int], Array], image: Grid) -> 
         out = np.zeros((levels.max() + 1, *size), np.uint8)
         for n, level in enumerate(levels):
             out[level] |= plane(n)
-        return (
-            Volume(out, Grid.of(out.shape, np.column_stack([upward * step, *axes]), origins[depth.argmin()])),
-            0,
-            len(frames),
-        )
+        grid = Grid.of(out.shape, np.column_stack([upward * step, *axes]), origins[depth.argmin()])
+        return Volume(out, grid), 0, len(frames)
     starts = image.index(origins)
     beyond = np.abs(starts[:, 0] - (image.shape[0] - 1) / 2) > image.shape[0] / 2
     filled = [n for n in range(len(frames)) if not beyond[n] or plane(n).any()]
-    # Slices may be thicker than their step, so a thickness counts only where the frames really are that far apart.
-    is_step = first.number("SpacingBetweenSlices", 0) or (len(gaps) and gaps.min() < min(1.1 * step, _COARSEST_MM))
-    reach = step / 2 / abs(float(image.steps[:, 0] @ upward)) if is_step else 0.5
-    chosen, outside = _on_slices(starts[filled, 0], reach, image)
+    is_thickness = is_own and not first.number("SpacingBetweenSlices", 0)  # slices may be thicker than their step
+    reach = 0.5 if is_thickness else step / 2 / abs(float(image.steps[:, 0] @ upward))
+    (chosen, outside), drawn = _on_slices(starts[filled, 0], reach, image), set()
     for k, n in chosen.items():
-        out[k : k + 1] = _resized(plane(filled[n]), steps[1:], starts[filled[n], 1:], image.shape[1:])[None]
-    return Volume(out, image), outside, len(filled)
+        out[k : k + 1] = mask = _resized(plane(filled[n]), steps[1:], starts[filled[n], 1:], image.shape[1:])[None]
+        drawn |= {n} if mask.any() else set()
+    return Volume(out, image), outside, outside + len(drawn)
 
 
 def _resized(plane: Array, steps: Array, start: Array, shape: tuple[int, ...]) -> Array:
@@ -152,7 +151,7 @@ def _resized(plane: Array, steps: Array, start: Array, shape: tuple[int, ...]) -
     return transform(plane.view(np.uint8), inverse, -inverse @ start, shape, order=0, mode="grid-constant")
 
 
-def _regions(tags: "Tags", image: Grid) -> Iterator[Drawn]:
+def _regions(tags: "Tags", image: Grid, is_own: bool) -> Iterator[Drawn]:
     if not tags.items("RTROIObservationsSequence") and _is_cut_short(tags):
         raise EOFError
     for _, contours in _headers().outlined(tags):
@@ -163,7 +162,7 @@ def _regions(tags: "Tags", image: Grid) -> Iterator[Drawn]:
                 raise _Astray("its contours do not lie in the planes of the slices")
             planes[round(points[:, 0].mean(), 1)].append((points[:, 1:], "XOR" in contour.text("ContourGeometricType")))
         levels, out = np.array(list(planes)), allocate(image.shape, np.uint8)
-        chosen, outside = _on_slices(levels, max(0.5, _usual_step(planes, image) / 2), image)
+        chosen, outside = _on_slices(levels, max(0.5, _usual_step(planes, image, is_own) / 2), image)
         for k, n in chosen.items():
             out[k : k + 1] = _draw(planes[levels[n]], image.shape[1:])[None]
         yield Volume(out, image), outside, len(levels)
@@ -176,14 +175,18 @@ def _is_cut_short(tags: "Tags") -> bool:
     return not is_whole or len(tags.items("ROIContourSequence")) < len(tags.items("StructureSetROISequence"))
 
 
-def _usual_step(planes: dict[float, list[tuple[Array, bool]]], image: Grid) -> float:
-    """Contours drawn on a coarser series skip slices evenly, and lie over each other. Others are separate pieces."""
+def _usual_step(planes: dict[float, list[tuple[Array, bool]]], image: Grid, is_own: bool) -> float:
+    """Contours drawn on a coarser series skip slices evenly. A few far apart are separate pieces.
+
+    On their own series, contours that skip slices are one piece only if they are near and lie over each other.
+    """
     gaps = np.diff(levels := sorted(planes))
-    if len(gaps) < 3 or np.median(gaps) > 1.2 * gaps.min() or gaps.min() * image.spacing[0] > _COARSEST_MM:
+    if len(gaps) < 3 or np.median(gaps) > 1.2 * gaps.min():
         return 1.0
     outlines = [np.concatenate([points for points, _ in planes[level]]) for level in levels]
     stacked = [(a.min(0) <= b.max(0)).all() and (b.min(0) <= a.max(0)).all() for a, b in pairwise(outlines)]
-    return float(gaps.min()) if np.mean(stacked) > 0.5 else 1.0
+    is_one_piece = np.mean(stacked) > 0.5 and gaps.min() * image.spacing[0] <= _NEAR_MM
+    return float(gaps.min()) if is_one_piece or not is_own else 1.0
 
 
 def _draw(contours: list[tuple[Array, bool]], shape: tuple[int, ...]) -> Array:

@@ -1,7 +1,7 @@
 """Geometry: the frames of one series to stacks of slices, and a stack to its grid."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -19,6 +19,7 @@ _LOST_SHARE = 0.03
 _KEY_SHARE = 0.2
 _SEAM_SLICES = 2
 """Consecutive acquisitions may share this many positions, and still be one volume."""
+_SEAM_SECONDS = 45
 _WINDOW = 5
 _WIDEST_STEP = 12
 """In units of the usual step: wider is a hole, however many such steps follow each other."""
@@ -101,40 +102,58 @@ def split(frames: Array, parts: Sequence[Part]) -> list[Array]:
     for n, (number, acquisition) in enumerate(zip(frames["part"], frames["acquisition"].astype(str), strict=True)):
         blocks.setdefault((parts[number].variant, acquisition), []).append(n)
     runs = [run for members in blocks.values() for run in _passes(everything[members], depth, frames)]
-    stacks = _joined(runs, depth, np.array([parts[number].variant for number in frames["part"].tolist()]))
+    variants = np.array([parts[number].variant for number in frames["part"].tolist()])
+    stacks = _by_variant(variants, depth) or _seamed(_joined(runs, depth), depth, frames["time"])
     if not _repeats(depth) and min(map(len, stacks)) < MIN_SLICES:  # the numbers say nothing about the order
         stacks = [everything]
     return [frames[stack[np.argsort(depth[stack], kind="stable")]] for stack in stacks]
 
 
-def _joined(runs: list[Array], depth: Array, variants: Array) -> list[Array]:
-    """A run goes on from the latest stack of its variant. Of several at one stop of the couch, each takes its own."""
-    places = [(variants[run[0]], round(depth[run].min(), 1), round(depth[run].max(), 1)) for run in runs]
+def _by_variant(variants: Array, depth: Array) -> list[Array]:
+    """A stack for each, if each covers the same positions once: heartbeat phases, or energies."""
+    levels, stacks = _levels(depth), [np.flatnonzero(variants == name) for name in dict.fromkeys(variants.tolist())]
+    is_whole = (np.array_equal(np.sort(levels[stack]), np.arange(levels.max() + 1)) for stack in stacks)
+    return stacks if len(stacks) > 1 and all(is_whole) else []
+
+
+def _joined(runs: list[Array], depth: Array) -> list[Array]:
+    """A run goes on from the stack before it, unless they overlap.
+
+    Where the couch stopped for several runs, and did so before, each goes on from its counterpart there.
+    """
     stacks: list[Array] = []
-    for at, (run, place) in enumerate(zip(runs, places, strict=True)):
-        own = [n for n, stack in enumerate(stacks) if variants[stack[-1]] == place[0]]
-        is_at_a_stop = places[max(at - 1, 0) : at + 2].count(place) > 1 and np.ptp(depth[run]) < np.ptp(depth) / 2
-        options = own if is_at_a_stop else own[-1:]
-        if stacks and not own:  # a skull base at another voltage goes on from there; another heartbeat phase does not
-            before, now = (np.flatnonzero(variants == variant) for variant in (variants[stacks[-1][-1]], place[0]))
-            options = [] if _beyond(before, now, depth) is None else [len(stacks) - 1]
-        for n in options:
-            if (rest := _beyond(stacks[n], run, depth)) is not None:
-                stacks[n] = np.concatenate([stacks[n], rest])
-                break
-        else:
-            stacks.append(run)
+    before = 0
+    for _, group in groupby(runs, lambda run: (round(depth[run].min(), 1), round(depth[run].max(), 1))):
+        stop = list(group)
+        if len(stop) == before <= len(stacks) and not any(_overlap(depth[s], depth[stop[0]]) for s in stacks[-before:]):
+            stacks[-before:] = map(np.concatenate, zip(stacks[-before:], stop, strict=True))
+            continue
+        before = len(stop)
+        for run in stop:
+            if stacks and not _overlap(depth[stacks[-1]], depth[run]):
+                stacks[-1] = np.concatenate([stacks[-1], run])
+            else:
+                stacks.append(run)
     return stacks
 
 
-def _beyond(stack: Array, run: Array, depth: Array) -> Array | None:
-    """The frames of a run that go on from a stack; None if the two overlap by more than a seam."""
-    low, high, z = depth[stack].min(), depth[stack].max(), depth[run]
-    if z.min() > high + SAME_POSITION_MM or z.max() < low - SAME_POSITION_MM:
-        return run
-    margin = np.ptp(z) / len(run) / 4
-    rest = run[z > high + margin] if z.mean() > high else run[z < low - margin]
-    return rest if len(run) - len(rest) <= _SEAM_SLICES and min(len(rest), len(stack)) > 2 * _SEAM_SLICES else None
+def _overlap(a: Array, b: Array) -> bool:
+    return bool(min(a.max(), b.max()) >= max(a.min(), b.min()) - SAME_POSITION_MM)
+
+
+def _seamed(stacks: list[Array], depth: Array, times: Array) -> list[Array]:
+    """All the stacks as one, if each only just overlaps those before it and then goes on."""
+    whole = stacks[0]
+    for stack in stacks[1:]:
+        low, high, z = depth[whole].min(), depth[whole].max(), depth[stack]
+        margin = np.ptp(z) / len(z) / 4
+        rest = stack[z > high + margin] if z.mean() > high else stack[z < low - margin]
+        if len(stack) - len(rest) > _SEAM_SLICES or min(len(rest), len(whole)) <= 2 * _SEAM_SLICES:
+            return stacks
+        if times[stack].min() - times[whole].max() > _SEAM_SECONDS:  # by then the contrast is in another phase
+            return stacks
+        whole = np.concatenate([whole, rest])
+    return [whole]
 
 
 def _passes(block: Array, depth: Array, frames: Array) -> list[Array]:

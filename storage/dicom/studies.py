@@ -111,7 +111,7 @@ def _attach(listing: Listing, labels: list[Array], places: dict[str, list[_Place
             continue
         seen[frame["uid"], part].append(path)
         named = [place for name in referred for place in places.get(name, [])]
-        near = named or [p for p in places.get(part.space, []) if part.space and _is_own(p, part, path)]
+        near = named or [p for p in places.get(part.space, []) if part.space and _may_be_theirs(p, part, path)]
         scans = [(place, scan) for place in near if isinstance(scan := place.scan, Series)]
         shared = [int(np.isin(scan.frames["uid"], instances).sum()) for _, scan in scans]
         best = [found for found, count in zip(scans, shared, strict=True) if count == max(shared)]
@@ -122,7 +122,7 @@ def _attach(listing: Listing, labels: list[Array], places: dict[str, list[_Place
                 name = spellings.setdefault(name.casefold(), name)
                 taken.append(next(n for n in (name, *(f"{name}_{k + 2}" for k in range(len(taken)))) if n not in taken))
             notes = () if named else (f"the {modality} was matched to {scan.subject} by their frame of reference",)
-            mask = Labels(path, modality, tuple(taken[-len(names) :]))
+            mask = Labels(path, modality, tuple(taken[-len(names) :]), bool(named))
             place.study.scans[place.at] = replace(scan, masks=(*scan.masks, mask), notes=scan.notes + notes)
             continue
         cause, remedy = "the CT series that it labels is not in the input, or was set aside", "Add that series."
@@ -141,9 +141,9 @@ def _is_copy(path: str, other: str) -> bool:
     return False
 
 
-def _is_own(place: _Place, labels: Part, path: str) -> bool:
+def _may_be_theirs(place: _Place, labels: Part, path: str) -> bool:
     """An anonymiser may give all patients one frame of reference."""
-    return place.part.study == labels.study or patient_id(path) == patient_id(place.scan.files[0])
+    return place.part.study == labels.study or len({patient_id(path), patient_id(place.scan.files[0])} - {None}) < 2
 
 
 def _note_strays(listing: Listing, studies: dict[str, _Study]) -> None:

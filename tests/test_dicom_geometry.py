@@ -276,13 +276,14 @@ def assert_passes(source, out, slices, expected, step=50):
 
 
 @pytest.mark.parametrize("tag", ["NominalPercentageOfCardiacPhase", "AcquisitionTime"])
-def test_moments_at_several_stops_of_the_couch_are_not_mixed(source, out, tag):
+@pytest.mark.parametrize("beds", [2, 3])
+def test_moments_at_several_stops_of_the_couch_are_not_mixed(source, out, tag, beds):
     def at(bed, moment):
         value = 20 * moment if "Phase" in tag else f"10{bed:02}{moment:02}"
         return stop(4 * bed, 4, 50 * moment, AcquisitionNumber=bed + 1, **{tag: value})
 
-    slices = [d for bed in range(3) for moment in range(3) for d in at(bed, moment)]
-    assert_passes(source, out, slices, [stop(0, 12)] * 3)
+    slices = [d for bed in range(beds) for moment in range(3) for d in at(bed, moment)]
+    assert_passes(source, out, slices, [stop(0, 4 * beds)] * 3)
 
 
 def test_a_longer_pass_does_not_go_on_from_an_earlier_short_one(source, out):

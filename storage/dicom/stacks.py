@@ -1,7 +1,7 @@
 """Geometry: the frames of one series to stacks of slices, and a stack to its grid."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -103,7 +103,11 @@ def split(frames: Array, parts: Sequence[Part]) -> list[Array]:
         blocks.setdefault((parts[number].variant, acquisition), []).append(n)
     runs = [run for members in blocks.values() for run in _passes(everything[members], depth, frames)]
     variants = np.array([parts[number].variant for number in frames["part"].tolist()])
-    stacks = _by_variant(variants, depth) or _seamed(_joined(runs, depth), depth, frames["time"])
+    reach = _LOST_RATIO * max(part.thickness, float(np.median(steps[steps > SAME_POSITION_MM])))
+    stacks = _by_variant(variants, depth) or _seamed(_joined(_joined(runs, depth, reach), depth), depth, frames["time"])
+    is_whole = any(len(stack) == _levels(depth).max() + 1 and not _repeats(depth[stack]) for stack in stacks)
+    if not is_whole or len(stacks[0]) == len(stacks[-1]) < max(map(len, stacks)):  # the latter: two stops of a cine
+        stacks = _by_visit(frames, depth) or stacks
     if not _repeats(depth) and min(map(len, stacks)) < MIN_SLICES:  # the numbers say nothing about the order
         stacks = [everything]
     return [frames[stack[np.argsort(depth[stack], kind="stable")]] for stack in stacks]
@@ -116,24 +120,23 @@ def _by_variant(variants: Array, depth: Array) -> list[Array]:
     return stacks if len(stacks) > 1 and all(is_whole) else []
 
 
-def _joined(runs: list[Array], depth: Array) -> list[Array]:
-    """A run goes on from the stack before it, unless they overlap.
+def _by_visit(frames: Array, depth: Array) -> list[Array]:
+    """If every position was scanned equally often, and in a known order: a stack of first visits, of second ones..."""
+    levels, stamps = _levels(depth), np.nan_to_num([frames[key] for key in ("acquisition", "time", "instance")])
+    counts = np.bincount(levels)
+    if not (counts.min() == counts.max() > 1 and np.diff(stamps).any(axis=0).all()):
+        return []
+    return list(np.argsort(levels, kind="stable").reshape(-1, counts[0]).T)
 
-    Where the couch stopped for several runs, and did so before, each goes on from its counterpart there.
-    """
-    stacks: list[Array] = []
-    before = 0
-    for _, group in groupby(runs, lambda run: (round(depth[run].min(), 1), round(depth[run].max(), 1))):
-        stop = list(group)
-        if len(stop) == before <= len(stacks) and not any(_overlap(depth[s], depth[stop[0]]) for s in stacks[-before:]):
-            stacks[-before:] = map(np.concatenate, zip(stacks[-before:], stop, strict=True))
-            continue
-        before = len(stop)
-        for run in stop:
-            if stacks and not _overlap(depth[stacks[-1]], depth[run]):
-                stacks[-1] = np.concatenate([stacks[-1], run])
-            else:
-                stacks.append(run)
+
+def _joined(runs: list[Array], depth: Array, reach: float = np.inf) -> list[Array]:
+    """A run goes on from the stack before it, unless they overlap or it starts out of `reach` of where that ended."""
+    stacks = runs[:1]
+    for run in runs[1:]:
+        if abs(depth[run[0]] - depth[stacks[-1][-1]]) <= reach and not _overlap(depth[stacks[-1]], depth[run]):
+            stacks[-1] = np.concatenate([stacks[-1], run])
+        else:
+            stacks.append(run)
     return stacks
 
 

@@ -304,6 +304,11 @@ def test_passes_of_many_rotations_stay_apart_whatever_their_voltages(source, out
     assert_passes(source, out, short + long, [stop(7, 24), stop(0, 32)], step=250)
 
 
+def test_the_slice_where_the_couch_turns_goes_with_its_own_pass(source, out):
+    there, back = stop(0, 8), stop(0.5, 8, 50)
+    assert_passes(source, out, there + back[::-1], [there, back])
+
+
 def test_a_pass_that_covers_part_of_its_series_says_so(source, out):
     later = stop(11, 9, 50, AcquisitionNumber=2, AcquisitionTime="101610")
     write(source, joined(stop(0, 12, AcquisitionNumber=1, AcquisitionTime="101500"), later))

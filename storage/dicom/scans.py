@@ -11,7 +11,7 @@ from ..errors import CaseError, Category
 from ..files import digest
 from ..grid import Array
 from ..volume import check_grid
-from . import stacks
+from . import passes, stacks
 from .index import Listing
 from .phases import with_phases
 from .pixels import IN_PLACE, check_decoder
@@ -57,11 +57,11 @@ def _scans(listing: Listing, frames: Array, subject: str) -> Iterator[Series | S
     images = frames[[objection is None for objection in objections]]
     if images["bare"].all():
         raise CaseError(subject, "its pixels are a mask's, not HU", _WHOLE_SERIES, "excluded_candidate")
-    unique = [stacks.drop_copies(plane, parts) for plane in stacks.by_plane(images, parts)]
+    unique = [passes.drop_copies(plane, parts) for plane in passes.by_plane(images, parts)]
     found = [
         (stack, copies)
         for plane, copies in unique
-        for stack in stacks.split(stacks.drop_key_images(plane, parts), parts)
+        for stack in passes.split(passes.drop_key_images(plane, parts), parts)
     ]
     volumes = [(stack, copies) for stack, copies in found if _is_volume(stack)]
     if not volumes:

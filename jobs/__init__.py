@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from .replaying import replay
     from .reporting.page import report
     from .restoring import restore
-    from .training import CaseDataset, PatchDataset
+    from .training import CaseDataset as CaseDataset
+    from .training import PatchDataset as PatchDataset
 
+# Without the datasets, so that `import *` needs no PyTorch.
 __all__ = [
-    "CaseDataset",
     "Cohort",
-    "PatchDataset",
     "StoredCase",
     "UsageError",
     "bench",

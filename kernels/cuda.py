@@ -1,6 +1,7 @@
 """Kernels on CUDA: a team is a block. This is the only module that imports `numba.cuda`."""
 
 import importlib
+import threading
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,14 @@ from . import teams
 from .compiling import Compiler
 from .teams import Array, Body, Crew
 
+vars(np).setdefault("row_stack", np.vstack)  # NumPy 2.5 dropped this alias, and numba-cuda 0.30 cannot load without it
 cuda: Any = importlib.import_module("numba.cuda")
 cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = False
 
-LANES = 128
-MAX_TEAMS = 2048
+LANES = 64
+MAX_TEAMS = 4096
+_launching = threading.Lock()
+"""Numba fails if two threads load a kernel at once. A launch only queues its work, so streams still overlap."""
 
 
 def _team(crew: Crew) -> Any:
@@ -101,7 +105,8 @@ class Cuda:
     def launch(self, body: Body, teams: int, *args: Any) -> None:
         pointer = self.xp.cuda.get_current_stream().ptr
         stream = cuda.external_stream(pointer) if pointer else 0
-        compiler.get(body, args)[teams, LANES, stream]((0, teams), *map(_unsynchronised, args))
+        with _launching:
+            compiler.get(body, args)[teams, LANES, stream]((0, teams), *map(_unsynchronised, args))
 
 
 def _unsynchronised(arg: Any) -> Any:

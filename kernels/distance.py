@@ -16,7 +16,7 @@ from .device import Device, as_spacing, device_of, scratch
 from .packs import CPU_PACK, filled, if_less, least, load, most, plus, square_root, store
 from .teams import Array, Crew, kernel, lanes, leading_zeros, lowest_bit, share, team
 
-_GPU_BAND = 128
+_GPU_BAND = 64
 _NOWHERE = 1 << 40
 
 

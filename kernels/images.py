@@ -95,7 +95,7 @@ def _filter(
     taps = z_weights.shape[1]
     left, width = int(x_first.min()), int(np.ptp(x_first)) + taps
     if device.is_gpu:
-        band, run = 4, 16 * taps
+        band, run = 2, 4 * taps
         teams = device.teams(-(-len(z_first) // run) * -(-len(y_first) // band))
     else:  # the work is even, so each thread takes one slab
         teams = get_threads()

@@ -10,7 +10,9 @@ from . import teams
 from .compiling import Compiler
 from .teams import Array, Body, Crew
 
-vars(np).setdefault("row_stack", np.vstack)  # NumPy 2.5 dropped this alias, and numba-cuda 0.30 cannot load without it
+np.__dict__.setdefault(
+    "row_stack", np.vstack
+)  # NumPy 2.5 dropped this alias, and numba-cuda 0.30 cannot load without it
 cuda: Any = importlib.import_module("numba.cuda")
 cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = False
 

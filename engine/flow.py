@@ -48,6 +48,10 @@ class Recovery:
     fallback: bool = True
 
 
+CORRECT_ONLY = Recovery(replan=False, fallback=False)
+"""For jobs that would give a wrong result on another series: other lesions, or a transform that was not meant."""
+
+
 @dataclass(frozen=True)
 class Inspection:
     profile: dict[str, Any]

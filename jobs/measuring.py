@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..engine.flow import Flow, Recovery
+from ..engine.flow import CORRECT_ONLY, Flow
 from ..engine.liver.kind import Liver, lacks_masks
 from ..engine.liver.options import Labels, Options, label_table
 from ..engine.liver.structures import VESSELS, mended
@@ -24,8 +24,6 @@ from .batch import Batch, Request, open_batch
 from .cohort import Cohort
 from .resources import Resources
 
-_NO_OTHER_SERIES = Recovery(replan=False, fallback=False)
-"""The masks of another series are other lesions."""
 _MODEL_SECONDS = 4 * 3600
 
 _LESION_COLUMNS = [
@@ -80,7 +78,7 @@ def liver(
             batch.display.once(f"Getting the weights of {chosen.name} ready.")
             model = Model.fetched(chosen)
         kind = Liver(options, dataset.classes, resources.hardware, model)
-        flow = Flow(kind, POLICIES["auto"], _NO_OTHER_SERIES)
+        flow = Flow(kind, POLICIES["auto"], CORRECT_ONLY)
         for name in _TABLES:  # an interrupted run must not leave an earlier one's rows
             (batch.workspace.root / name).unlink(missing_ok=True)
         batch.enrol(dataset.cases)

@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from ..engine.flow import Flow, Recovery
+from ..engine.flow import CORRECT_ONLY, Flow
 from ..engine.plan.inputs import peak_bytes
 from ..engine.plan.kind import Planner
 from ..engine.plan.options import Options
@@ -21,7 +21,6 @@ from .batch import Batch, Request, open_batch
 from .cohort import Cohort
 from .resources import Resources
 
-_ONE_SERIES = Recovery(replan=False, fallback=False)
 _TABLES = ("plans.csv", "surfaces.csv")
 _SURFACE_COLUMNS = [
     *("margin_mm", "remnant_ml", "surface", "admissible", "confirmed", "margin_p5_mm", "remnant_percent"),
@@ -63,7 +62,7 @@ def plan(
         Request("plan", {"input": input}, asked | {"ranker": options.ranker}), out, resources, progress
     ) as batch:
         root, cases = batch.workspace.root, _discover(Path(os.path.abspath(input)))
-        flow = Flow(Planner(options, root, resources.hardware), POLICIES["auto"], _ONE_SERIES)
+        flow = Flow(Planner(options, root, resources.hardware), POLICIES["auto"], CORRECT_ONLY)
         _borrow_decisions(batch)
         for name in _TABLES:  # an interrupted run must not leave an earlier one's rows
             (root / name).unlink(missing_ok=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..engine.flow import Flow, Recovery
+from ..engine.flow import CORRECT_ONLY, Flow
 from ..engine.options import parsed
 from ..engine.policies import POLICIES
 from ..engine.records import unlink
@@ -22,9 +22,6 @@ from ..storage.transforms import transform_file, write_transform
 from .batch import Batch, Request, open_batch
 from .cohort import Cohort
 from .resources import Resources
-
-_NO_OTHER_SERIES = Recovery(replan=False, fallback=False)
-"""A transform to another series than the one that was meant would be a wrong result."""
 
 
 def register(
@@ -113,7 +110,7 @@ def _discover(batch: Batch, sources: list[Path], labels: Path | None, options: O
 
 def _run(batch: Batch, dataset: Dataset, kind: Register) -> None:
     """A transform goes before its case can change, and comes back once the case is complete."""
-    workspace, flow = batch.workspace, Flow(kind, POLICIES["auto"], _NO_OTHER_SERIES)
+    workspace, flow = batch.workspace, Flow(kind, POLICIES["auto"], CORRECT_ONLY)
     peaks, outdated = {}, set(workspace.stored_cases())
     for case in dataset.cases:
         assert isinstance(case, PairCase)

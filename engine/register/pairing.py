@@ -95,6 +95,7 @@ def _scans(case: PairCase) -> dict[str, Scan]:
 
 def _is_same(first: Scan, second: Scan) -> bool:
     """However its files were reached."""
-    if first.traits.key != second.traits.key or len(first.files) != len(second.files):
+    if first.traits.key != second.traits.key:
         return False
-    return all(os.path.realpath(a) == os.path.realpath(b) for a, b in zip(first.files[:1], second.files, strict=False))
+    a, b = first.files, second.files
+    return len(a) == len(b) and (not a or os.path.realpath(a[0]) == os.path.realpath(b[0]))

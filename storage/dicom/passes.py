@@ -40,6 +40,13 @@ def _repeats(depth: Array) -> bool:
     return _levels(depth).max() + 1 < len(depth)
 
 
+def _layers(depth: Array) -> list[Array]:
+    """The first frame at every position, the second, and so on; none unless all positions repeat equally often."""
+    levels = _levels(depth)
+    counts = np.bincount(levels)
+    return list(np.argsort(levels, kind="stable").reshape(-1, counts[0]).T) if counts.min() == counts.max() > 1 else []
+
+
 def drop_copies(frames: Array, parts: Sequence[Part]) -> tuple[Array, Array]:
     """The frames without copies; and pairs of a kept frame and its copy, for the reader to compare in full."""
     levels = _levels(frames["position"] @ normal(parts[frames["part"][0]]))
@@ -85,7 +92,8 @@ def split(frames: Array, parts: Sequence[Part]) -> list[Array]:
     runs = [run for block in _blocks(variants, frames["acquisition"]) for run in _passes(block, depth, frames)]
     runs = _turned(_joined(runs, depth, reach), depth)
     stacks = _by_variant(variants, depth) or _seamed(_joined(runs, depth), depth, frames["time"])
-    is_whole = any(len(stack) == _levels(depth).max() + 1 and not _repeats(depth[stack]) for stack in stacks)
+    positions = _levels(depth).max() + 1
+    is_whole = any(len(stack) == positions and not _repeats(depth[stack]) for stack in stacks)
     if not is_whole or len(stacks[0]) == len(stacks[-1]) < max(map(len, stacks)):  # the latter: two stops of a cine
         stacks = _by_visit(frames, depth) or stacks
     if not _repeats(depth) and min(map(len, stacks)) < MIN_SLICES:  # the numbers say nothing about the order
@@ -122,11 +130,8 @@ def _by_variant(variants: Array, depth: Array) -> list[Array]:
 
 def _by_visit(frames: Array, depth: Array) -> list[Array]:
     """If every position was scanned equally often, and in a known order: a stack of first visits, of second ones..."""
-    levels, stamps = _levels(depth), np.nan_to_num([frames[key] for key in ("acquisition", "time", "instance")])
-    counts = np.bincount(levels)
-    if not (counts.min() == counts.max() > 1 and np.diff(stamps).any(axis=0).all()):
-        return []
-    return list(np.argsort(levels, kind="stable").reshape(-1, counts[0]).T)
+    stamps = np.nan_to_num([frames[key] for key in ("acquisition", "time", "instance")])
+    return _layers(depth) if np.diff(stamps).any(axis=0).all() else []
 
 
 def _joined(runs: list[Array], depth: Array, reach: float = np.inf) -> list[Array]:
@@ -167,12 +172,9 @@ def _passes(block: Array, depth: Array, frames: Array) -> list[Array]:
     runs = list(_runs(z))
     if len(runs) > 1 and all(len(run) >= MIN_SLICES for run in runs):
         return [block[run] for run in runs]
-    levels = _levels(z)
-    counts = np.bincount(levels)
-    if counts.min() == counts.max() > 1:
-        layers = np.argsort(levels, kind="stable").reshape(-1, counts[0]).T
-        if all(abs(np.sign(np.diff(layer)).sum()) == len(layer) - 1 for layer in layers):
-            return list(block[layers])
+    layers = _layers(z)
+    if layers and all(abs(np.sign(np.diff(layer)).sum()) == len(layer) - 1 for layer in layers):
+        return [block[layer] for layer in layers]
     return [block]
 
 

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 import cupy as cp
 import numpy as np
 from ctprep import kernels
-from ctprep.kernels.points import Lattice, scatter
-from ctprep.kernels.pyramid import Level
-from ctprep.kernels.similarity import mutual_information
+from ctprep.kernels.registration.points import Lattice, scatter
+from ctprep.kernels.registration.pyramid import Level
+from ctprep.kernels.registration.similarity import mutual_information
 from cupyx.scipy import ndimage
 
 from .measure import Result, heading, row

@@ -40,7 +40,7 @@ def monai_script(source, out, device):
 
 
 def main(device="cuda", cases=CASES):
-    from ctprep.jobs.phantoms import write_full_size
+    from ctprep.jobs.demo_scans import write_full_size
 
     with tempfile.TemporaryDirectory() as folder:
         source, title = write_full_size(Path(folder), cases), f"{cases} cases on {device}"

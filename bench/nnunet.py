@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from ctprep.storage import nifti
+from ctprep.storage.formats import nifti
 from ctprep.storage.grid import Grid
 
 from . import data

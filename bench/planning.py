@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 from ctprep import jobs
 from ctprep.engine.hardware import one_blas_thread
-from ctprep.engine.plan.anatomy import Anatomy
-from ctprep.engine.plan.assessing import Assessor
-from ctprep.engine.plan.cells import Sheet
-from ctprep.engine.plan.options import Rules
-from ctprep.engine.plan.ordering import ALLOWANCE_ML, baseline, shielded
-from ctprep.engine.plan.proposing import BEST, propose
-from ctprep.kernels.bits import Bits
+from ctprep.engine.resection.anatomy import Anatomy
+from ctprep.engine.resection.assessing import Assessor
+from ctprep.engine.resection.cells import Sheet
+from ctprep.engine.resection.options import Rules
+from ctprep.engine.resection.ordering import ALLOWANCE_ML, baseline, shielded
+from ctprep.engine.resection.proposing import BEST, propose
+from ctprep.kernels.backend.device import get_device
 from ctprep.kernels.cutting import Simulator
-from ctprep.kernels.device import get_device
+from ctprep.kernels.masks.bits import Bits
 from ctprep.storage.grid import Grid
 
 from . import data, liver

@@ -13,7 +13,7 @@ import SimpleITK as sitk
 from ctprep.engine.hardware import one_blas_thread
 from ctprep.engine.register.alignment import align
 from ctprep.engine.register.pyramids import Pair
-from ctprep.kernels.device import get_device
+from ctprep.kernels.backend.device import get_device
 
 from . import data, protocol
 from .measure import Result, call, row

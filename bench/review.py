@@ -10,9 +10,9 @@ import trimesh
 from ctprep.engine.liver.anatomy import surfaces_of
 from ctprep.engine.liver.review import attach_meshes, attach_slices
 from ctprep.kernels import connected_components
-from ctprep.kernels.bits import Bits
+from ctprep.kernels.masks.bits import Bits
 from ctprep.storage.grid import ZYX_TO_LPS, Grid
-from ctprep.storage.store import Store
+from ctprep.storage.zarr.store import Store
 from scipy import ndimage
 from skimage.measure import marching_cubes
 

@@ -11,7 +11,7 @@ import nibabel as nib
 import numpy as np
 import psutil
 from ctprep.jobs import open_cohort
-from ctprep.storage import nifti
+from ctprep.storage.formats import nifti
 from ctprep.storage.grid import ZYX_TO_LPS, Grid
 
 from . import data

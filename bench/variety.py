@@ -12,8 +12,9 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 from ctprep.jobs import open_cohort
-from ctprep.storage import nifti, shards
+from ctprep.storage.formats import nifti
 from ctprep.storage.grid import Grid
+from ctprep.storage.zarr import shards
 from isal import igzip
 from scipy.spatial.transform import Rotation
 

@@ -16,13 +16,13 @@ from pydantic import BaseModel
 from ..storage.cases import Case
 from ..storage.errors import CaseError, Category
 from ..storage.files import Digests, Fingerprint, digest_json, stamp
-from ..storage.store import Store
-from .guard import AUDIT_FIELDS, Catalog, Choice, guard
+from ..storage.zarr.store import Store
 from .hardware import SITE
-from .policies import POLICIES, Policy, View
-from .preview import preview
+from .policy.guard import AUDIT_FIELDS, Catalog, Choice, guard
+from .policy.rules import POLICIES, Policy, View
 from .records import link, seal_of, unlink, versions
-from .workspace import Workspace
+from .results_folder import ResultsFolder
+from .volumes.preview import preview
 
 State = Literal["complete_agent", "complete_fallback", "quarantined", "failed_system", "pending"]
 Result = TypeVar("Result")
@@ -206,11 +206,11 @@ class Flow:
     after_fallback: bool = False
     """Whether the expert rules, and not the policy, decided for the whole cohort."""
 
-    def run(self, workspace: Workspace, case: Case) -> Outcome:
+    def run(self, workspace: ResultsFolder, case: Case) -> Outcome:
         """Take a case to a final state. Unless it is complete, nothing has been stored."""
         return self.resume(workspace, case, rehash=True) or self._settle(case, partial(self._produce, workspace, case))
 
-    def replay(self, original: Workspace, workspace: Workspace, case: Case) -> Outcome:
+    def replay(self, original: ResultsFolder, workspace: ResultsFolder, case: Case) -> Outcome:
         """As `run`, from the choice and plan that `original` froze. No policy is asked, and nothing is recovered."""
 
         def attempt(trail: Trail, inspection: Inspection) -> Outcome:
@@ -239,7 +239,7 @@ class Flow:
 
         return self._settle(case, attempt)
 
-    def resume(self, workspace: Workspace, case: Case, rehash: bool = False) -> Outcome | None:
+    def resume(self, workspace: ResultsFolder, case: Case, rehash: bool = False) -> Outcome | None:
         """The outcome of a stored case, if it is intact and its settings and input are still the same.
 
         Without `rehash` no file is read to find out, and one that was touched counts as changed.
@@ -294,7 +294,7 @@ class Flow:
 
     def _produce(
         self,
-        workspace: Workspace,
+        workspace: ResultsFolder,
         case: Case,
         trail: Trail,
         inspection: Inspection,

@@ -11,9 +11,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..kernels.device import Device, get_device, get_threads
+from ..kernels.backend.device import Device, get_device, get_threads
 from ..storage.errors import CaseError
-from ..storage.spill import folder_of, spilling
+from ..storage.zarr.spill import folder_of, spilling
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

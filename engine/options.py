@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from ..storage.errors import UsageError
-from .series import parse_phase
+from .policy.series import parse_phase
 
 Model = TypeVar("Model", bound=BaseModel)
 

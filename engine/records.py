@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from ..storage.files import digest_json
-from ..storage.store import FORMAT_VERSION
+from ..storage.zarr.store import FORMAT_VERSION
 
 
 @cache

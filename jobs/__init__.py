@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..storage.errors import UsageError
-    from .auditing import verify
-    from .benchmarking import bench
-    from .cohort import Cohort, StoredCase, open_cohort
-    from .deciding import confirm, edit, sequence
-    from .exports.exporting import export
-    from .inspecting import inspect
-    from .measuring import liver
-    from .planning import plan
-    from .preparing import prepare
-    from .registering import register
-    from .replaying import replay
-    from .reporting.page import report
-    from .restoring import restore
-    from .training import CaseDataset as CaseDataset
-    from .training import PatchDataset as PatchDataset
+    from .benchmark import bench
+    from .inspection import inspect
+    from .kinds.liver import liver
+    from .kinds.plan import plan
+    from .kinds.prepare import prepare
+    from .kinds.register import register
+    from .results.cohort import Cohort, StoredCase, open_cohort
+    from .results.edit import confirm, edit, sequence
+    from .results.exports.exporting import export
+    from .results.replay import replay
+    from .results.report.page import report
+    from .results.restore import restore
+    from .results.verify import verify
+    from .training.datasets import CaseDataset as CaseDataset
+    from .training.datasets import PatchDataset as PatchDataset
 
 # Without the datasets, so that `import *` needs no PyTorch.
 __all__ = [
@@ -44,26 +44,26 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CaseDataset": ".training",
-    "Cohort": ".cohort",
-    "PatchDataset": ".training",
-    "StoredCase": ".cohort",
+    "CaseDataset": ".training.datasets",
+    "Cohort": ".results.cohort",
+    "PatchDataset": ".training.datasets",
+    "StoredCase": ".results.cohort",
     "UsageError": "..storage.errors",
-    "confirm": ".deciding",
-    "edit": ".deciding",
-    "bench": ".benchmarking",
-    "export": ".exports.exporting",
-    "inspect": ".inspecting",
-    "liver": ".measuring",
-    "open_cohort": ".cohort",
-    "plan": ".planning",
-    "prepare": ".preparing",
-    "register": ".registering",
-    "replay": ".replaying",
-    "report": ".reporting.page",
-    "restore": ".restoring",
-    "sequence": ".deciding",
-    "verify": ".auditing",
+    "confirm": ".results.edit",
+    "edit": ".results.edit",
+    "bench": ".benchmark",
+    "export": ".results.exports.exporting",
+    "inspect": ".inspection",
+    "liver": ".kinds.liver",
+    "open_cohort": ".results.cohort",
+    "plan": ".kinds.plan",
+    "prepare": ".kinds.prepare",
+    "register": ".kinds.register",
+    "replay": ".results.replay",
+    "report": ".results.report.page",
+    "restore": ".results.restore",
+    "sequence": ".results.edit",
+    "verify": ".results.verify",
 }
 
 

@@ -1,18 +1,18 @@
 """Array kernels. Each takes 3-D NumPy or CuPy arrays and returns the same kind."""
 
-from .body import body_box, body_mask
-from .bridging import Link, audit_gaps, bridge_gaps
-from .components import connected_components, measure_components
-from .device import set_threads
-from .distance import distance_transform, signed_distance
-from .images import resample, sample_image
-from .intensity import histogram, map_intensity
-from .labels import resample_labels, sample_labels
-from .morphology import ball_closing, ball_dilation, ball_erosion
-from .regions import measure_labels
-from .sampling import Sampling
-from .surfaces import surface_mesh
-from .thinning import skeletonize
+from .backend.device import set_threads
+from .masks.body import body_box, body_mask
+from .masks.components import connected_components, measure_components
+from .masks.distance import distance_transform, signed_distance
+from .masks.morphology import ball_closing, ball_dilation, ball_erosion
+from .masks.regions import measure_labels
+from .masks.surfaces import surface_mesh
+from .resampling.images import resample, sample_image
+from .resampling.intensity import histogram, map_intensity
+from .resampling.labels import resample_labels, sample_labels
+from .resampling.sampling import Sampling
+from .vessels.bridging import Link, audit_gaps, bridge_gaps
+from .vessels.skeleton import skeletonize
 
 __all__ = [
     "Link",

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from .teams import Array, Body
+from .backend.vocabulary import Array, Body
 
 CELL_MM = 4.0
 STEP_SECONDS = 4.17
@@ -163,7 +163,7 @@ def blood_by_step(exposed: Array) -> Array:
 
 
 def _compiled(body: Body, *args: Any) -> Any:
-    from .cpu import compiler
+    from .backend.cpu import compiler
 
     return compiler.get(body, args)
 

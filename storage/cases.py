@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Literal, NoReturn, Protocol
 
-from . import itk, nifti
 from .errors import CaseError
 from .files import Digests, digest
+from .formats import itk, nifti
 from .grid import Grid
 from .volume import Volume
 

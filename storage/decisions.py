@@ -14,8 +14,8 @@ import numpy as np
 
 from .errors import CaseError, UsageError
 from .files import read_json, write_json
+from .formats.tables import Row, read_table, write_table
 from .grid import Array
-from .tables import Row, read_table, write_table
 
 FOLDER = "edits"
 FARTHEST_MM = 10_000

@@ -7,7 +7,7 @@ import numpy as np
 
 from .errors import CaseError
 from .grid import ZYX_TO_LPS, Array, Box, Grid, whole
-from .spill import Spill, allocate, discard, split
+from .zarr.spill import Spill, allocate, discard, split
 
 AIR_HU = -1000
 MAX_VOXELS = 2**33

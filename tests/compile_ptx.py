@@ -12,7 +12,7 @@ import pytest
 
 
 def compile_all():
-    from ctprep.kernels import cpu, cuda
+    from ctprep.kernels.backend import cpu, cuda
 
     if pytest.main(["-q", "-p", "no:cacheprovider", str(Path(__file__).with_name("kernels"))]):
         sys.exit("the CPU suite failed")
@@ -24,7 +24,7 @@ def compile_all():
 
 
 def main():
-    from ctprep.kernels.teams import KERNELS
+    from ctprep.kernels.backend.vocabulary import KERNELS
 
     faults, seen = [], set()
     for number, (body, signature, ptx) in enumerate(compile_all()):

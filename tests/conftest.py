@@ -8,7 +8,7 @@ import pytest
 def pytest_sessionfinish(session):
     """Under the simulator, a kernel that no test launched fails the run."""
     if os.environ.get("CTPREP_COVER_KERNELS"):
-        from ctprep.kernels.teams import KERNELS
+        from ctprep.kernels.backend.vocabulary import KERNELS
 
         if missed := [body.__name__ for body in KERNELS if body not in sys.modules["simulator"].LAUNCHED]:
             print(f"\nnever launched on CUDA: {missed}")
@@ -18,8 +18,8 @@ def pytest_sessionfinish(session):
 @pytest.fixture
 def inline(monkeypatch):
     """Run cases in this process, without Dask: quicker, and patches reach them."""
-    from ctprep.jobs.cluster import Runner
-    from ctprep.jobs.worker import in_process
+    from ctprep.jobs.executors.runner import Runner
+    from ctprep.jobs.executors.worker import in_process
 
     def here(runner, work, items, *_):
         return ((item, in_process(runner._terms, work, item, lambda: None)) for item in items)

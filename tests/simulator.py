@@ -61,7 +61,7 @@ def install():
     for name in FUNCTIONS.split():
         setattr(cupy, name, _wrap(name))
 
-    from ctprep.kernels import cuda
+    from ctprep.kernels.backend import cuda
 
     launch = cuda.Cuda.launch
 

@@ -16,7 +16,7 @@ import pytest
 from ctprep import jobs
 from ctprep.engine.records import unlink
 from ctprep.storage.files import Fingerprint
-from ctprep.storage.store import Store
+from ctprep.storage.zarr.store import Store
 from helpers import add_case, contents, ctprep, family, faulty, prepare, scan, start, table, wait_for
 
 KILLS = int(os.environ.get("CTPREP_KILLS", 6))

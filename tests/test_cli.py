@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from ctprep.jobs.cluster import Runner, WorkerDied
-from ctprep.jobs.display import Display
-from ctprep.jobs.resources import Resources
+from ctprep.jobs.executors.resources import Resources
+from ctprep.jobs.executors.runner import Runner, WorkerDied
+from ctprep.jobs.progress import Display
 from helpers import add_case, ctprep, table, wait_for
 
 ROOT = Path(__file__).parents[1]
@@ -95,7 +95,8 @@ def test_a_wheel_runs_outside_the_checkout_and_caches_kernels_when_read_only(tmp
     shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info"))
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--no-build-isolation"]
     subprocess.run([*install, "--target", site, project], check=True)
-    (site / "ctprep/kernels/__pycache__").touch()  # stops even root from writing beside the sources
+    for package in (site / "ctprep/kernels").rglob("__init__.py"):
+        package.with_name("__pycache__").touch()  # stops even root from writing beside the sources
     environment = os.environ | {"PYTHONPATH": str(site), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     code = f"import ctprep.jobs.cli as cli; assert cli.__file__.startswith({str(site)!r}); cli.main()"
     for name, compiles in (("first", True), ("second", False)):

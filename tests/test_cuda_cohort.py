@@ -23,9 +23,9 @@ def gpu(request, monkeypatch):
         simulator.install()
         request.getfixturevalue("inline")
         monkeypatch.setattr("ctprep.engine.hardware.count_gpus", lambda: 1)
-        monkeypatch.setattr("ctprep.jobs.resources.count_gpus", lambda: 1)
-        monkeypatch.setattr("ctprep.jobs.worker.count_gpus", lambda: 1)
-        monkeypatch.setattr("ctprep.jobs.resources.find_spec", lambda name: name)
+        monkeypatch.setattr("ctprep.jobs.executors.resources.count_gpus", lambda: 1)
+        monkeypatch.setattr("ctprep.jobs.executors.worker.count_gpus", lambda: 1)
+        monkeypatch.setattr("ctprep.jobs.executors.resources.find_spec", lambda name: name)
 
 
 @pytest.mark.parametrize("options", [{"spacing": 4}, {"spacing": "native"}, {"spacing": 4, "interpolation": "cubic"}])
@@ -51,7 +51,7 @@ def test_cuda_equals_cpu(source, tmp_path, options):
 @pytest.mark.parametrize("metric", ["mi", "correlation"])
 def test_registration_on_cuda_equals_that_on_the_cpu(monkeypatch, source, tmp_path, metric):
     if DEVICE == "simulator":  # it would take hours, so only the arrays are a device's and the CPU runs the kernels
-        from ctprep.kernels import cpu, cuda
+        from ctprep.kernels.backend import cpu, cuda
         from simulator import DeviceArray
 
         def launch(_, body, teams, *args):

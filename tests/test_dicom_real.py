@@ -12,10 +12,10 @@ from ctprep.engine.flow import Flow, Recovery
 from ctprep.engine.hardware import Hardware
 from ctprep.engine.prepare.kind import Prepare
 from ctprep.engine.prepare.recipe import Recipe
-from ctprep.engine.workspace import Workspace
+from ctprep.engine.results_folder import ResultsFolder
 from ctprep.storage.dicom.index import Index
 from ctprep.storage.dicom.pixels import open_frames
-from ctprep.storage.discovery import discover
+from ctprep.storage.discovery.find import discover
 from dicoms import NATIVE, hu_of, only, uid, write
 from helpers import SHARED, needs_shared, prepare
 from scipy import ndimage
@@ -239,7 +239,7 @@ class Scripted:
 def run(source, out, policy, recovery):
     (case,) = discover(source).cases
     out.mkdir()
-    return Flow(Prepare({}, Hardware(), recipe=RECIPE), policy, recovery).run(Workspace(out), case)
+    return Flow(Prepare({}, Hardware(), recipe=RECIPE), policy, recovery).run(ResultsFolder(out), case)
 
 
 def real_series(folder, number):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 from ctprep.jobs import UsageError, export, inspect
-from ctprep.storage.discovery import discover
+from ctprep.storage.discovery.find import discover
 from helpers import AFFINE, PLAIN, add_case, prepare, save, scan, table
 
 

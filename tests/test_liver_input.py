@@ -12,7 +12,7 @@ from ctprep import jobs
 from ctprep.engine.liver import plan
 from ctprep.engine.liver.kind import Liver
 from ctprep.jobs import UsageError, export, replay, verify
-from ctprep.storage import shards, spill
+from ctprep.storage.zarr import shards, spill
 from dicoms import series, uid
 from dicoms import write as write_dicom
 from helpers import ctprep, prepare, save, table

@@ -87,5 +87,5 @@ def test_a_kernel_that_breaks_a_rule_is_caught(monkeypatch, source, out, rule, v
         masks["portal"][20:25] = False
     write(source / "a", masks)
     assert liver(source, out.with_name("sound"))[0].records["execution"]["measurements"]["portal_links"] == 0
-    monkeypatch.setattr(f"ctprep.kernels.{rule}", value)
+    monkeypatch.setattr(f"ctprep.kernels.vessels.{rule}", value)
     assert_caught(source, out, finding)

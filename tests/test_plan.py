@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 from ctprep import jobs
-from ctprep.engine.plan import assessing, execute
-from ctprep.engine.plan.bezier import Patch
+from ctprep.engine.resection import assessing, execute
+from ctprep.engine.resection.bezier import Patch
 from ctprep.jobs import UsageError
 from ctprep.storage.decisions import Decisions
 from ctprep.storage.errors import CaseError

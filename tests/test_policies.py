@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from ctprep import jobs
-from ctprep.engine import language
+from ctprep.engine.policy import language_model
 from dicoms import series, uid, write, write_tie
 from helpers import add_case, contents, ctprep, prepare, reserved_port
 
@@ -134,7 +134,7 @@ def test_one_correction_is_allowed(endpoint, source, out):
 
 @pytest.mark.parametrize("is_silent", [False, True])
 def test_a_dead_endpoint_ends_in_the_fallback_or_in_quarantine(endpoint, source, out, monkeypatch, is_silent):
-    monkeypatch.setattr(language, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(language_model, "TIMEOUT_SECONDS", 0.2)
     endpoint.shutdown()
     add_case(source, "c")
     write_tie(source)

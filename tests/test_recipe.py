@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import references
 from ctprep import jobs
-from ctprep.engine.guard import Catalog, guard
-from ctprep.engine.policies import Rules
+from ctprep.engine.policy.guard import Catalog, guard
+from ctprep.engine.policy.rules import Rules
 from ctprep.engine.prepare import stash
 from ctprep.engine.prepare.recipe import patch_size, planner_spacing
-from ctprep.jobs import UsageError, preparing
-from ctprep.jobs.batch import Batch
+from ctprep.jobs import UsageError
+from ctprep.jobs.driver import Batch
+from ctprep.jobs.kinds import prepare as preparing
 from ctprep.storage.cases import ImageFile
 from ctprep.storage.errors import CaseError
 from helpers import PLAIN, add_case, prepare, save, scan, stored

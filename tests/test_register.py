@@ -13,9 +13,9 @@ from ctprep.engine.register import kind, plan, verify
 from ctprep.engine.register.climbing import Climb
 from ctprep.engine.register.poses import shift
 from ctprep.jobs import UsageError
-from ctprep.jobs.batch import Batch
+from ctprep.jobs.driver import Batch
 from ctprep.storage.dicom.index import Index
-from ctprep.storage.pairs import read_pairs
+from ctprep.storage.discovery.pairs import read_pairs
 from helpers import SHARED, ctprep, needs_shared, prepare, stored, table
 
 pytestmark = pytest.mark.usefixtures("inline")

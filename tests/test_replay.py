@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from ctprep import jobs
-from ctprep.engine.policies import Rules
+from ctprep.engine.policy.rules import Rules
 from ctprep.engine.prepare import execute
 from ctprep.engine.records import link, seal_of, unlink
 from dicoms import series, uid, write

@@ -9,10 +9,10 @@ import pytest
 import zarr
 from ctprep import jobs
 from ctprep.engine.liver import anatomy, key_slices, pictures, review
-from ctprep.engine.meshing import mesh_of
+from ctprep.engine.volumes.meshes import mesh_of
+from ctprep.storage.formats.meshes import Mesh, Surface
+from ctprep.storage.formats.scenes import Legend, Line, to_scene
 from ctprep.storage.grid import Grid
-from ctprep.storage.meshes import Mesh, Surface
-from ctprep.storage.scenes import Legend, Line, to_scene
 from helpers import SHARED, needs, needs_shared, save
 from PIL import Image
 from scipy import ndimage, stats

@@ -12,9 +12,11 @@ import distributed
 import numpy as np
 import pytest
 from ctprep.engine.hardware import PROCESS_BYTES, Hardware
-from ctprep.jobs import UsageError, cluster, resources
-from ctprep.jobs.display import Display
-from ctprep.jobs.resources import Resources
+from ctprep.jobs import UsageError
+from ctprep.jobs.executors import resources
+from ctprep.jobs.executors.resources import Resources
+from ctprep.jobs.executors.runner import Runner
+from ctprep.jobs.progress import Display
 from helpers import add_case, contents, prepare, save, scan, session, wait_for
 
 MB = 10**6
@@ -62,7 +64,7 @@ def most_at_once(spans):
 
 
 def test_a_users_worker_is_never_oversubscribed(scheduler, tmp_path):
-    with cluster.Runner(Resources(scheduler=scheduler), Display(False)) as runner:
+    with Runner(Resources(scheduler=scheduler), Display(False)) as runner:
         results = list(runner.map(holder(tmp_path, 100, 3), [451, 400, 300, 300, 200, 200, 150, *[100] * 12]))
     refused = [result for size, result in results if size == 451]
     assert "the limit is 750 MB" in str(refused[0])
@@ -75,7 +77,7 @@ def test_a_users_worker_is_never_oversubscribed(scheduler, tmp_path):
 def test_this_machine_is_never_oversubscribed(monkeypatch, tmp_path):
     monkeypatch.setattr(cluster, "usable_memory", lambda: 2 * PROCESS_BYTES + 1000 * MB)
     sizes = [900, 800, 600, 300, 300, 300, 300, 300]
-    with cluster.Runner(Resources(workers=2), Display(False)) as runner:
+    with Runner(Resources(workers=2), Display(False)) as runner:
         list(runner.map(holder(tmp_path / "warm", 1, 2), [1] * 4))  # a late worker would hide an overlap
         results = list(
             runner.map(holder(tmp_path / "held", 300, 2), sizes, [PROCESS_BYTES + size * MB for size in sizes])
@@ -97,7 +99,7 @@ def test_large_cases_start_first(source, out, monkeypatch):
     for name, depth in (("a", 16), ("b", 48), ("c", 32)):
         add_case(source, name, *scan(shape=(36, 30, depth)))
     order = []
-    monkeypatch.setattr(cluster.Runner, "map", lambda _, work, cases, *rest: order.extend(c.name for c in cases) or ())
+    monkeypatch.setattr(Runner, "map", lambda _, work, cases, *rest: order.extend(c.name for c in cases) or ())
     prepare(source, out, spacing=2, intensity="hu")
     assert order == ["b", "c", "a"]
 

@@ -13,7 +13,7 @@ import pytest
 from ctprep import jobs
 from ctprep.engine.segmenting import bundles as monai_bundles
 from ctprep.engine.segmenting import segmenter
-from ctprep.engine.segmenting.apart import call_apart
+from ctprep.engine.segmenting.model_process import call_apart
 from ctprep.storage.errors import UsageError
 from helpers import ctprep, is_alive, needs, save, session, table, wait_for
 
@@ -111,7 +111,7 @@ def test_a_model_that_fails_says_how(tmp_path, call, words):
 
 
 def test_a_model_ends_with_its_worker(tmp_path):
-    code = "from ctprep.engine.segmenting.apart import *; import functools, time\n"
+    code = "from ctprep.engine.segmenting.model_process import *; import functools, time\n"
     code += "call_apart(functools.partial(time.sleep, 300), Path(sys.argv[1]), {})"
     with session([sys.executable, "-c", code, tmp_path]) as worker:
         (model,) = wait_for(lambda: [c for c in psutil.Process(worker.pid).children() if os.getsid(c.pid) == c.pid])

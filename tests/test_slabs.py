@@ -6,14 +6,14 @@ import nibabel as nib
 import numpy as np
 import pytest
 import zarr
-from ctprep.engine import pieces
 from ctprep.engine.prepare import derive, verify_derived
 from ctprep.engine.prepare.kind import Prepare
+from ctprep.engine.volumes import resampling
 from ctprep.jobs import UsageError
-from ctprep.kernels.bits import Bits
-from ctprep.kernels.components import Components
-from ctprep.kernels.stitching import Piece, stitch
-from ctprep.storage import shards, spill
+from ctprep.kernels.masks.bits import Bits
+from ctprep.kernels.masks.components import Components
+from ctprep.kernels.masks.stitching import Piece, stitch
+from ctprep.storage.zarr import shards, spill
 from helpers import AFFINE, add_case, contents, peak_of, prepare, save, scan
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
@@ -27,7 +27,7 @@ def shrink(monkeypatch):
     monkeypatch.setattr(spill, "_MAPPED_BYTES", 20_000)
     monkeypatch.setattr(derive, "SLAB_VOXELS", 50_000)
     monkeypatch.setattr(verify_derived, "_SAMPLES", 3)
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 600_000)
+    monkeypatch.setattr(resampling, "PIECE_BYTES", 600_000)
 
 
 def force_spill(monkeypatch):

@@ -10,8 +10,8 @@ import pytest
 import SimpleITK as sitk
 import zarr
 from ctprep import jobs
-from ctprep.storage import shards
-from ctprep.storage.owned import claim
+from ctprep.storage.output_folder import claim
+from ctprep.storage.zarr import shards
 from helpers import PLAIN, add_case, assert_true_to, prepare, save, scan, stored, table
 from ome_zarr_models.v05 import Image, ImageLabel
 from references import noise
@@ -100,7 +100,7 @@ def test_an_io_failure_leaves_nothing_and_is_retried(source, out, monkeypatch):
 
     add_case(source, "c")
     with monkeypatch.context() as patch:
-        patch.setattr("ctprep.storage.store.Store.declare_layer", full)
+        patch.setattr("ctprep.storage.zarr.store.Store.declare_layer", full)
         assert prepare(source, out, **PLAIN).exit_code == 1
     assert table(out / "cases.csv")[0]["state"] == "failed_system"
     assert not list(out.rglob("zarr.json"))

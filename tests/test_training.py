@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 from ctprep import jobs
-from ctprep.storage.shards import Shards
+from ctprep.storage.zarr.shards import Shards
 from dicoms import series, uid, write
 from helpers import AFFINE, add_case, needs, prepare, save, scan, table
 from scipy import ndimage

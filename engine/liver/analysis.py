@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...kernels import Link, audit_gaps
-from ...kernels.bits import Bits
-from ...kernels.components import Components
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
+from ...kernels.masks.bits import Bits
+from ...kernels.masks.components import Components
 from ...storage.grid import Grid
 from .lesions import Lesions
 from .structures import VESSELS, mended

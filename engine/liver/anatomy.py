@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
+from ...storage.formats.meshes import Surface
 from ...storage.grid import Grid
-from ...storage.meshes import Surface
-from ..meshing import mesh_of
+from ..volumes.meshes import mesh_of
 
 LINKS = "links"
 """The voxels that bridging added, to any vessel."""

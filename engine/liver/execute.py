@@ -4,13 +4,13 @@ from functools import partial, reduce
 
 import numpy as np
 
-from ...kernels.device import Device, to_host
-from ...kernels.teams import Array
+from ...kernels.backend.device import Device, to_host
+from ...kernels.backend.vocabulary import Array
 from ...storage.files import Digests
 from ...storage.grid import Box, shape_of, within
-from ...storage.shards import write_shard
-from ...storage.store import MAIN_LAYER, NO_IMAGE, Store
 from ...storage.volume import Volume
+from ...storage.zarr.shards import write_shard
+from ...storage.zarr.store import MAIN_LAYER, NO_IMAGE, Store
 from ..flow import Execution
 from .analysis import Analysis, analyse
 from .anatomy import LINKS

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
 from ...storage.cases import Mask, Scan
+from ...storage.discovery.mask_sets import MaskSet
+from ...storage.discovery.prepared import StoredScan
 from ...storage.errors import CaseError
 from ...storage.files import Digests
 from ...storage.grid import Box, Grid, whole, widened
-from ...storage.mask_sets import MaskSet
-from ...storage.prepared import StoredScan
-from ...storage.spill import allocate, discard
 from ...storage.volume import Volume
-from ..geometry import union
+from ...storage.zarr.spill import allocate, discard
 from ..hardware import Hardware
-from ..quality import check_hu
 from ..segmenting.segmenter import Model
+from ..volumes.geometry import union
+from ..volumes.quality import check_hu
 from .options import Options
 from .parts import Part, boxes_of, merged, parts_of
 from .reading import Admit, Reader

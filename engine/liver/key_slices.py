@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...kernels.bits import Bits
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
+from ...kernels.masks.bits import Bits
 from .structures import VESSELS
 
 WINDOW_HU = (-160, 240)

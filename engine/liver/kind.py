@@ -9,13 +9,13 @@ from ...storage.cases import Case, Scan
 from ...storage.errors import CaseError
 from ...storage.files import Digests
 from ...storage.grid import Box
-from ...storage.spill import spilling
-from ...storage.store import Store
+from ...storage.zarr.spill import spilling
+from ...storage.zarr.store import Store
 from ..flow import Execution, Inspection
-from ..guard import Choice
 from ..hardware import SITE, Hardware
+from ..policy.guard import Choice
+from ..policy.series import SeriesPreference, chosen, inspect_series
 from ..segmenting.segmenter import Model
-from ..series import Wish, chosen, inspect_series
 from .execute import execute
 from .inputs import Inputs, load, used_masks
 from .options import Options
@@ -44,7 +44,7 @@ class Liver:
         """The model is among the facts of the cases that it segments, so another model leaves the rest as they are."""
         if not (self.model and lacks_masks(case)):
             return inspect_series(case)
-        found = inspect_series(case, Wish("abdomen"))
+        found = inspect_series(case, SeriesPreference("abdomen"))
         return replace(found, profile=found.profile | {"model": [self.model.segmenter.name, self.model.identity]})
 
     def files(self, case: Case, choice: Choice) -> list[Path]:

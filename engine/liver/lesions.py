@@ -7,13 +7,13 @@ import numpy as np
 from scipy.spatial import ConvexHull, KDTree
 from scipy.spatial.distance import cdist
 
-from ...kernels.bits import Bits
-from ...kernels.components import Components
-from ...kernels.device import to_host
-from ...kernels.distance import distances
-from ...kernels.teams import Array
+from ...kernels.backend.device import to_host
+from ...kernels.backend.vocabulary import Array
+from ...kernels.masks.bits import Bits
+from ...kernels.masks.components import Components
+from ...kernels.masks.distance import distances
 from ...storage.grid import Box, Grid, corner
-from ..geometry import union
+from ..volumes.geometry import union
 
 _PERPENDICULAR = 1e-5
 """Axes whose cosine is below this make a distance transform exact to a micron in 100 mm."""

@@ -6,9 +6,9 @@ from collections.abc import Container
 import numpy as np
 
 from ...kernels import measure_labels
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
 from ...storage.grid import Box, corner, shape_of, within
-from ...storage.spill import slabs
+from ...storage.zarr.spill import slabs
 
 Part = tuple[Box, Array]
 

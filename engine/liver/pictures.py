@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
 from ...storage.grid import Grid
 from .anatomy import COLOURS
 from .key_slices import windowed

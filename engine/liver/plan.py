@@ -6,9 +6,9 @@ from pydantic import BaseModel, ConfigDict
 
 from ...storage.files import digest
 from ...storage.grid import Box, Grid, shape_of, whole
-from ...storage.spill import SLAB_VOXELS
+from ...storage.zarr.spill import SLAB_VOXELS
 from ..hardware import PROCESS_BYTES
-from ..meshing import BYTES_PER_FACE, MOST_FACES, count_faces
+from ..volumes.meshes import BYTES_PER_FACE, MOST_FACES, count_faces
 from .inputs import Inputs
 from .options import Options
 from .structures import VESSELS

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ...storage.cases import MaskFile, MaskVolume, Scan
+from ...storage.discovery.mask_sets import MaskSet
 from ...storage.errors import CaseError
 from ...storage.grid import Box, Grid, within
-from ...storage.mask_sets import MaskSet
-from ...storage.spill import discard
-from ..geometry import union
-from ..masks import align
+from ...storage.zarr.spill import discard
+from ..volumes.geometry import union
+from ..volumes.masks import align
 from .options import Options
 from .parts import Part, boxes_of, overlap_of, parts_of, size_of
 from .structures import IGNORED, VALUES, VESSELS, is_part, name_key, resembled

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
+from ...storage.formats.meshes import to_glb, to_stl
+from ...storage.formats.scenes import to_scene
 from ...storage.grid import Box, Grid
-from ...storage.meshes import to_glb, to_stl
-from ...storage.scenes import to_scene
 from .analysis import Row
 from .anatomy import surfaces_of
 from .key_slices import WINDOW_HU, best, scores

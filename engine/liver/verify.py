@@ -7,10 +7,10 @@ from scipy.spatial import KDTree
 
 from ...storage.files import Digests, digest
 from ...storage.grid import Array, Grid, corner
-from ...storage.shards import Shards
-from ...storage.store import MAIN_LAYER, Store
+from ...storage.zarr.shards import Shards
+from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
-from ..reference import require, verifying
+from ..volumes.reference import require, verifying
 from .analysis import Row
 from .inputs import Inputs
 from .plan import Plan

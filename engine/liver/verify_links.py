@@ -7,10 +7,10 @@ import numpy as np
 from scipy import ndimage, sparse
 from scipy.spatial import KDTree
 
-from ...kernels.pairing import MAX_ANGLE, MAX_ANGLE_TOLERANCE, MAX_GAP_MM, MIN_RADIUS_RATIO, NEVER_ACROSS_MM
-from ...kernels.tubes import MAX_ADDED_SHARE, MIN_INSIDE, volume_limit
+from ...kernels.vessels.pairing import MAX_ANGLE, MAX_ANGLE_TOLERANCE, MAX_GAP_MM, MIN_RADIUS_RATIO, NEVER_ACROSS_MM
+from ...kernels.vessels.tubes import MAX_ADDED_SHARE, MIN_INSIDE, volume_limit
 from ...storage.grid import Array, Grid
-from ..reference import require
+from ..volumes.reference import require
 from .analysis import Row
 from .structures import mended
 

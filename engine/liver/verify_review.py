@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from ...storage.files import Digests, digest
+from ...storage.formats.meshes import STL_TRIANGLE
 from ...storage.grid import Array, Grid
-from ...storage.meshes import STL_TRIANGLE
-from ...storage.store import Store
-from ..reference import require
+from ...storage.zarr.store import Store
+from ..volumes.reference import require
 from .anatomy import COLOURS, LINKS, LIVER_CELL_MM
 from .inputs import Inputs
 from .key_slices import WINDOW_HU

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...kernels.regions import Regions
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
+from ...kernels.masks.regions import Regions
 from ...storage.grid import corner
 
 ANCHORS = 96

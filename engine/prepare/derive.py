@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.bits import Bits
-from ...kernels.components import Components
-from ...kernels.device import Device, to_host
-from ...kernels.distance import across_planes, within_planes
-from ...kernels.stitching import Piece, stitch
-from ...kernels.teams import Array
+from ...kernels.backend.device import Device, to_host
+from ...kernels.backend.vocabulary import Array
+from ...kernels.masks.bits import Bits
+from ...kernels.masks.components import Components
+from ...kernels.masks.distance import across_planes, within_planes
+from ...kernels.masks.stitching import Piece, stitch
 from ...storage.files import Digests
 from ...storage.grid import Box, Grid, whole, widened
-from ...storage.shards import Layout, Shards, write_shard
-from ...storage.spill import SLAB_VOXELS, discard, keep
-from ...storage.store import Store, derived_layer
+from ...storage.zarr.shards import Layout, Shards, write_shard
+from ...storage.zarr.spill import SLAB_VOXELS, discard, keep
+from ...storage.zarr.store import Store, derived_layer
 from ..hardware import each
 from .inputs import Inputs
 from .plan import Plan

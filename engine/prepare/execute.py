@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from ...kernels import map_intensity, measure_labels, sample_image, sample_labels
-from ...kernels.device import to_host
-from ...kernels.images import sample_spline
-from ...kernels.sampling import SPLINE_TAPS
-from ...kernels.teams import Array
+from ...kernels.backend.device import to_host
+from ...kernels.backend.vocabulary import Array
+from ...kernels.resampling.images import sample_spline
+from ...kernels.resampling.sampling import SPLINE_TAPS
 from ...storage.errors import CaseError
 from ...storage.files import Digests
 from ...storage.grid import Box, corner, within
-from ...storage.shards import Layout, Shards, write_shard
-from ...storage.spill import slabs, split
-from ...storage.store import MAIN_LAYER, Store
 from ...storage.volume import AIR_HU, Volume
+from ...storage.zarr.shards import Layout, Shards, write_shard
+from ...storage.zarr.spill import slabs, split
+from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
-from ..geometry import covering, sampling
 from ..hardware import each
-from ..pieces import coefficients, resampled
+from ..volumes.geometry import covering, sampling
+from ..volumes.resampling import coefficients, resampled
 from . import anchors
 from .derive import derive
 from .inputs import Inputs

@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 
 from ...kernels import histogram, measure_labels
-from ...kernels.body import CLOSING_REACH, closed_body, large_box, tissue
-from ...kernels.device import Device
-from ...kernels.intensity import occupied
-from ...kernels.regions import Regions
-from ...kernels.stitching import Piece, pool, stitch
-from ...kernels.teams import Array
+from ...kernels.backend.device import Device
+from ...kernels.backend.vocabulary import Array
+from ...kernels.masks.body import CLOSING_REACH, closed_body, large_box, tissue
+from ...kernels.masks.regions import Regions
+from ...kernels.masks.stitching import Piece, pool, stitch
+from ...kernels.resampling.intensity import occupied
 from ...storage.cases import Scan
 from ...storage.files import Digests
 from ...storage.grid import Box, widened
-from ...storage.spill import Spill, slabs
-from ...storage.store import MAIN_LAYER
 from ...storage.volume import Volume
-from ..geometry import spacing_zyx
+from ...storage.zarr.spill import Spill, slabs
+from ...storage.zarr.store import MAIN_LAYER
 from ..hardware import each
-from ..masks import gather
-from ..quality import check_hu
+from ..volumes.geometry import spacing_zyx
+from ..volumes.masks import gather
+from ..volumes.quality import check_hu
 from .intensity import Foreground, encode_histogram
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from ...kernels.intensity import HISTOGRAM_BINS, HISTOGRAM_START, occupied
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
+from ...kernels.resampling.intensity import HISTOGRAM_BINS, HISTOGRAM_START, occupied
 
 Knots = tuple[tuple[float, float], ...]
 

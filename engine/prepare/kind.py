@@ -9,12 +9,12 @@ from typing import Any, Literal
 from ...storage.cases import Case, Scan
 from ...storage.errors import CaseError
 from ...storage.files import Digests
-from ...storage.spill import spilling
-from ...storage.store import MAIN_LAYER, Store
+from ...storage.zarr.spill import spilling
+from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution, Inspection
-from ..guard import Choice
 from ..hardware import SITE, Hardware
-from ..series import Wish, chosen, chosen_files, inspect_series
+from ..policy.guard import Choice
+from ..policy.series import SeriesPreference, chosen, chosen_files, inspect_series
 from .execute import execute
 from .inputs import Inputs
 from .plan import Plan, peak_bytes, resolve, uncropped
@@ -27,7 +27,7 @@ from .verify import verify
 class Prepare:
     structures: Mapping[str, int]
     hardware: Hardware
-    wish: Wish = Wish()  # noqa: RUF009
+    preference: SeriesPreference = SeriesPreference()  # noqa: RUF009
     recipe: Recipe | None = None
     """None while the cohort is being surveyed."""
     stash: Stash | None = None
@@ -46,7 +46,7 @@ class Prepare:
         return [self.recipe.model_dump(mode="json", exclude={"classes", "structures"}), numbered, is_wide]
 
     def inspect(self, case: Case) -> Inspection:
-        inspection = inspect_series(case, self.wish)
+        inspection = inspect_series(case, self.preference)
         names = sorted({name for scan in case.scans for mask in scan.masks for name in mask.structures})
         inspection.profile["structures"] = {name: self.structures.get(name) for name in names}
         return inspection

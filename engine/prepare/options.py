@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from ...storage.errors import UsageError
 from ..options import Interpolation, Phase, Spacing, parsed
-from ..series import Wish
+from ..policy.series import SeriesPreference
 
 Task = Literal["abdomen", "lung", "bone", "mediastinum"]
 Intensity = Literal["abdomen_soft_tissue", "abdomen_organ", "lung", "bone", "mediastinum", "global_zscore", "hu"]
@@ -37,8 +37,8 @@ class Options(BaseModel):
     instances: Classes = ()
 
     @property
-    def wish(self) -> Wish:
-        return Wish(self.task, self.phase)
+    def preference(self) -> SeriesPreference:
+        return SeriesPreference(self.task, self.phase)
 
     def under(self, frozen: "Options") -> "Options":
         """The options of a frozen recipe. Of these ones, only those that pick the series may differ from them."""

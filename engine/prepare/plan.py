@@ -8,12 +8,12 @@ from pydantic import BaseModel, ConfigDict
 from ...storage.cases import Scan
 from ...storage.errors import CaseError
 from ...storage.grid import Grid
-from ...storage.shards import SHARD_VOXELS
-from ...storage.spill import SLAB_VOXELS
 from ...storage.volume import MAX_VOXELS
-from ..geometry import covering, spacing_zyx, union, upright
+from ...storage.zarr.shards import SHARD_VOXELS
+from ...storage.zarr.spill import SLAB_VOXELS
 from ..hardware import PROCESS_BYTES
-from ..pieces import PIECE_BYTES
+from ..volumes.geometry import covering, spacing_zyx, union, upright
+from ..volumes.resampling import PIECE_BYTES
 from .inputs import Inputs
 from .recipe import Recipe
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from ...storage.cases import Dataset, number_structures
 from ...storage.errors import UsageError
 from ..flow import Inspection
-from ..guard import Catalog, Choice
+from ..policy.guard import Catalog, Choice
 from .intensity import PROFILES, Calibration, Foreground, Knots
 from .options import Options
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...kernels.device import Device
-from ...kernels.teams import Array
+from ...kernels.backend.device import Device
+from ...kernels.backend.vocabulary import Array
 from ...storage.cases import Scan
 from ...storage.files import Digests, digest_json, read_json, stamp, write_json
 from ...storage.volume import Volume

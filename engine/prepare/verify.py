@@ -9,15 +9,15 @@ import numpy as np
 
 from ...storage.files import Digests, digest
 from ...storage.grid import ZYX_TO_LPS, Array, Box, Grid, corner, shape_of, within
-from ...storage.shards import Shards
-from ...storage.spill import slabs
-from ...storage.store import Store
 from ...storage.volume import AIR_HU, Volume
-from .. import reference
+from ...storage.zarr.shards import Shards
+from ...storage.zarr.spill import slabs
+from ...storage.zarr.store import Store
 from ..flow import Execution
-from ..geometry import spacing_zyx
 from ..hardware import each
-from ..reference import require, verifying
+from ..volumes import reference
+from ..volumes.geometry import spacing_zyx
+from ..volumes.reference import require, verifying
 from .plan import Plan
 from .verify_derived import verify_derived
 

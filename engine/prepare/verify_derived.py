@@ -9,10 +9,10 @@ import numpy as np
 
 from ...storage.files import Digests
 from ...storage.grid import Array, Box, corner, widened
-from ...storage.shards import Shards
-from ...storage.store import Store, derived_layer
+from ...storage.zarr.shards import Shards
+from ...storage.zarr.store import Store, derived_layer
 from ..hardware import each
-from ..reference import Runs, require
+from ..volumes.reference import Runs, require
 
 _SAMPLES = 24
 _WINDOW = 5

@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from ...kernels.points import Points, values_at
-from ...kernels.similarity import Similarity, correlation, mutual_information
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
+from ...kernels.registration.points import Points, values_at
+from ...kernels.registration.similarity import Similarity, correlation, mutual_information
 from .climbing import Climb, climb, step_weights
 from .poses import apart, shift
 from .pyramids import FEWEST_POINTS, FULL, MIDDLE, Pair

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...kernels.similarity import Similarity
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
+from ...kernels.registration.similarity import Similarity
 from .poses import motion
 
 _DAMPING = 1e-4

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ...kernels.device import to_host
-from ...kernels.points import Points
-from ...kernels.teams import Array
+from ...kernels.backend.device import to_host
+from ...kernels.backend.vocabulary import Array
+from ...kernels.registration.points import Points
 from ...storage.volume import Volume
-from .. import reference
+from ..volumes import reference
 from .poses import move
 from .pyramids import COARSE, FEWEST_POINTS, MIDDLE, Pair, Pyramid
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...storage.store import Store
 from ...storage.volume import Volume
+from ...storage.zarr.store import Store
 from ..flow import Execution
 from ..prepare import execute as resampling
 from ..prepare.inputs import Inputs as Source

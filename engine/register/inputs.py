@@ -8,18 +8,18 @@ from functools import cached_property
 
 import numpy as np
 
-from ...kernels.body import BODY_HU
-from ...kernels.device import Device
-from ...kernels.teams import Array
+from ...kernels.backend.device import Device
+from ...kernels.backend.vocabulary import Array
+from ...kernels.masks.body import BODY_HU
 from ...storage.cases import Scan
+from ...storage.discovery.pairs import ROLES, in_role
+from ...storage.discovery.prepared import StoredScan
 from ...storage.errors import CaseError
 from ...storage.files import Digests
-from ...storage.pairs import ROLES, in_role
-from ...storage.prepared import StoredScan
 from ...storage.volume import Volume
-from ..masks import gather
 from ..prepare.intensity import Knots
-from ..quality import check_hu
+from ..volumes.masks import gather
+from ..volumes.quality import check_hu
 from .outlines import OUTLINE_WINDOW_HU
 from .pyramids import Pair, value_range
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ...storage.cases import Case
+from ...storage.discovery.pairs import PairCase
 from ...storage.files import Digests
-from ...storage.pairs import PairCase
-from ...storage.store import Store
+from ...storage.zarr.store import Store
 from ..flow import Execution, Inspection
-from ..guard import Choice
 from ..hardware import Hardware
+from ..policy.guard import Choice
 from .execute import execute
 from .inputs import Inputs
 from .options import Options

@@ -4,9 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from ...kernels.points import Points
-from ...kernels.similarity import Similarity, correlation
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
+from ...kernels.registration.points import Points
+from ...kernels.registration.similarity import Similarity, correlation
 from .climbing import Climb, climb, step_weights
 from .poses import apart, move, rotation_vector, shift
 from .pyramids import COARSE, FEWEST_POINTS, Pair

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...storage.cases import Dataset, Scan
+from ...storage.discovery.pairs import ROLES, PairCase, in_role
 from ...storage.errors import CaseError, UsageError
-from ...storage.pairs import ROLES, PairCase, in_role
 from ..flow import Inspection
-from ..guard import Catalog, Choice
-from ..series import Wish, candidates, every_series, inspect_series, parse_phase
+from ..policy.guard import Catalog, Choice
+from ..policy.series import SeriesPreference, candidates, every_series, inspect_series, parse_phase
 from .options import Options
 
 
@@ -85,7 +85,7 @@ def _inspect_sides(case: PairCase, options: Options) -> Iterator[Inspection]:
         except UsageError as error:
             cause, _, remedy = str(error).rpartition(". ")
             raise CaseError(f"the {role}_phase cell", cause, remedy) from None
-        yield inspect_series(side, Wish(phase=phase))
+        yield inspect_series(side, SeriesPreference(phase=phase))
 
 
 def _scans(case: PairCase) -> dict[str, Scan]:

@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from ...kernels.points import Points
-from ...kernels.similarity import coefficient, correlation, mutual_information
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
+from ...kernels.registration.points import Points
+from ...kernels.registration.similarity import coefficient, correlation, mutual_information
 from ...storage.cases import Scan
 from ...storage.errors import CaseError
 from ...storage.grid import Grid

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
 
 
 def motion(steps: Array, centre: Array) -> Array:

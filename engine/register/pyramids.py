@@ -7,16 +7,16 @@ from typing import Literal
 import numpy as np
 
 from ...kernels import sample_image
-from ...kernels.bits import Bits
-from ...kernels.body import BODY_HU, LARGE_SHARE
-from ...kernels.components import Components
-from ...kernels.device import Device, to_host
-from ...kernels.points import BOTH_BODIES, Lattice, Points, scatter
-from ...kernels.pyramid import Level, Window
-from ...kernels.teams import Array
+from ...kernels.backend.device import Device, to_host
+from ...kernels.backend.vocabulary import Array
+from ...kernels.masks.bits import Bits
+from ...kernels.masks.body import BODY_HU, LARGE_SHARE
+from ...kernels.masks.components import Components
+from ...kernels.registration.points import BOTH_BODIES, Lattice, Points, scatter
+from ...kernels.registration.pyramid import Level, Window
 from ...storage.grid import Grid
 from ...storage.volume import AIR_HU, Volume
-from ..geometry import sampling
+from ..volumes.geometry import sampling
 from .poses import move
 
 WINDOW_HU = (AIR_HU, 1000)

@@ -4,9 +4,9 @@ from itertools import permutations, product
 
 import numpy as np
 
-from ...kernels.points import Points
-from ...kernels.similarity import correlation
-from ...kernels.teams import Array
+from ...kernels.backend.vocabulary import Array
+from ...kernels.registration.points import Points
+from ...kernels.registration.similarity import correlation
 from .climbing import gauss_newton, step_weights
 from .poses import motion, move
 from .pyramids import COARSE, Pair

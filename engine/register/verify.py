@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ...storage.errors import CaseError
-from ...storage.store import Store
 from ...storage.volume import Volume
+from ...storage.zarr.store import Store
 from ..flow import Execution
 from ..prepare import verify as resampling
 from . import evidence

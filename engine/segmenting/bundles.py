@@ -13,7 +13,7 @@ from pathlib import Path
 from ...storage.cases import volume_stem
 from ...storage.errors import UsageError
 from ...storage.files import Fingerprint, read_json
-from .apart import call_apart
+from .model_process import call_apart
 from .segmenter import Maps, require_packages
 
 VISTA3D, _VISTA3D_VERSION = "vista3d", "0.5.9"

@@ -7,7 +7,7 @@ from pathlib import Path
 from ...storage.errors import UsageError
 from .bundles import VISTA3D, Bundle
 from .segmenter import Segmenter
-from .total import TOTALSEGMENTATOR, TotalSegmentator
+from .totalsegmentator import TOTALSEGMENTATOR, TotalSegmentator
 
 _NAMED: dict[str, Callable[[], Segmenter]] = {VISTA3D: Bundle.vista3d, TOTALSEGMENTATOR: TotalSegmentator}
 

@@ -9,14 +9,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
-from ...storage import nifti
 from ...storage.cases import MaskVolume
 from ...storage.errors import CaseError, UsageError
+from ...storage.formats import nifti
 from ...storage.grid import Array, Box
 from ...storage.volume import Volume
 from ..hardware import SITE, Hardware
-from ..masks import align
-from .apart import call_apart
+from ..volumes.masks import align
+from .model_process import call_apart
 
 MODEL_BYTES = 8 * 10**9
 """A guess at what a model needs. It decides how many run at once, and refuses none."""

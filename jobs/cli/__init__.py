@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from ...storage.errors import UsageError
-from ..heap import keep_freed_memory
+from ..executors.heap import keep_freed_memory
 from . import liver, plan, prepare, register, results, slurm
 
 app = typer.Typer(

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from ..lean import import_lean
+from ..executors.quick_imports import import_lean
 
 if TYPE_CHECKING:
-    from ..cohort import Cohort
+    from ..results.cohort import Cohort
 
 Input = Annotated[Path, Argument(metavar="INPUT", help="A folder of scans, one scan, or a CSV manifest.")]
 NewOut = Annotated[Path, Argument(metavar="OUT", help="A new or empty folder, or one to resume.")]
@@ -39,18 +39,18 @@ def warm_up(source: Path, device: str, scheduler: str | None) -> None:
     if source.suffix.casefold() != ".csv" and len(list(islice(files, 3))) < 3:  # at most a scan and its labels
         import_lean("numba.np.arraymath")
     elif not scheduler and device.casefold() != "cuda":
-        import_module("..forking", __package__).start_fork_server()
+        import_module("..executors.fork_server", __package__).start_fork_server()
     import_lean("nibabel")
 
 
 def show(lines: Iterable[str]) -> None:
-    from ..summary import as_text
+    from ..results.summary import as_text
 
     typer.echo(as_text(lines))
 
 
 def conclude(cohort: "Cohort") -> None:
-    from ..summary import summarise
+    from ..results.summary import summarise
 
     show(summarise(cohort))
     raise typer.Exit(cohort.exit_code)

@@ -41,8 +41,8 @@ def demo(
     workers: Workers = None,
 ) -> None:
     """Generate a small phantom cohort and prepare it."""
-    from ...storage.owned import claim
-    from ..phantoms import write_cohort
+    from ...storage.output_folder import claim
+    from ..demo_scans import write_cohort
 
     with claim(out, "prepare"):
         if (out / "cases.csv").exists() and not (out / "phantoms").exists():
@@ -71,7 +71,7 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print every case, as JSON.")] = False,
 ) -> None:
     """Show what is there, what prepare would choose and what it would need. Writes nothing."""
-    from ..summary import describe
+    from ..results.summary import describe
 
     forecast = jobs.inspect(**{name: value for name, value in context.params.items() if name != "as_json"})
     show(json.dumps(asdict(forecast), indent=1).splitlines() if as_json else describe(forecast))
@@ -126,7 +126,7 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure how fast this machine prepares scans, and what holds it back. Keeps nothing."""
-    from ..summary import tabulate
+    from ..results.summary import tabulate
 
     speed = jobs.bench(**{name: value for name, value in context.params.items() if name != "as_json"})
     show(json.dumps(asdict(speed), indent=1).splitlines() if as_json else tabulate(speed))

@@ -12,7 +12,7 @@ from .common import Device, MemoryLimit, Out, Scheduler, TimeLimit, Workers, con
 
 def status(out: Out) -> None:
     """Show how far a run has got, what it chose and what it set aside."""
-    from ..summary import on_slurm, summarise
+    from ..results.summary import on_slurm, summarise
 
     cohort = jobs.open_cohort(out)
     show([*on_slurm(cohort), *summarise(cohort)])

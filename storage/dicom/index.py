@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from ..cache import DiskCache
 from ..files import digest, stamp
 from ..grid import Array
-from ..ledger import Ledger
 from .parts import FRAME, Part
 
 _BATCH_FILES = 128
@@ -51,7 +51,7 @@ def _in_turn(work: Callable[[Batch], Any], batches: Sequence[Batch]) -> Iterator
 
 @dataclass(frozen=True)
 class Index:
-    ledger: Ledger = field(default_factory=lambda: Ledger(None))
+    cache: DiskCache = field(default_factory=lambda: DiskCache(None))
     spread: Spread = _in_turn
 
     def read(self, groups: Sequence[Sequence[str]]) -> list[Listing]:
@@ -59,11 +59,11 @@ class Index:
         groups = [[file for file in files if not file.casefold().endswith(_OTHER_ENDINGS)] for files in groups]
         batched, release = [list(_batches(files)) for files in groups], version("ctprep")
         keys = {batch: _key(batch, release) for batches in batched for batch in batches}
-        known = {batch: _unpack(found) for batch, key in keys.items() if (found := self.ledger.get(key))}
+        known = {batch: _unpack(found) for batch, key in keys.items() if (found := self.cache.get(key))}
         for batch, found in self.spread(_read_batch, [batch for batch in keys if batch not in known]):
             known[tuple(batch)] = _unpack(found)
             if found["lasting"]:
-                self.ledger.put(keys[tuple(batch)], found)
+                self.cache.put(keys[tuple(batch)], found)
         return [
             _join(files, [(len(b), *known[b]) for b in batches]) for files, batches in zip(groups, batched, strict=True)
         ]

@@ -15,8 +15,8 @@ from ..cases import MaskVolume
 from ..errors import CaseError
 from ..files import Digests
 from ..grid import Array, Grid
-from ..spill import allocate
 from ..volume import Volume
+from ..zarr.spill import allocate
 from .pixels import check_decoder, open_frames
 from .privacy import name_file
 from .series import blaming, read_file

@@ -6,15 +6,15 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+from ..cache import DiskCache
 from ..cases import Case
 from ..files import digest_json
-from ..ledger import Ledger
 from .series import Series
 
 _PLACEHOLDERS = {"", "0", "anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "n/a", "na", "removed"}
 
 
-def with_patients(cases: Sequence[Case], ledger: Ledger) -> list[Case]:
+def with_patients(cases: Sequence[Case], cache: DiskCache) -> list[Case]:
     """Give studies that share a patient ID the same `patient`, whatever else was said of them.
 
     That takes one header of each, on the first run.
@@ -24,10 +24,10 @@ def with_patients(cases: Sequence[Case], ledger: Ledger) -> list[Case]:
     if len(studies) < 2:
         return list(cases)
     key = digest_json([(n, cases[n].name, scan.traits.key, scan.traits.content) for n, scan in studies.items()])
-    if (leaders := ledger.get(key)) is None:
+    if (leaders := cache.get(key)) is None:
         seen: dict[str | int, int] = {}
         leaders = [seen.setdefault(patient_id(next(iter(scan.paths.values()))) or n, n) for n, scan in studies.items()]
-        ledger.put(key, leaders)
+        cache.put(key, leaders)
     patients = [case.patient or f"case {n}" for n, case in enumerate(cases)]
     aliases: dict[str, str] = {}
 

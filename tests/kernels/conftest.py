@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from ctprep.kernels.device import to_host
+from ctprep.kernels.backend.device import to_host
 
 DEVICE = os.environ.get("CTPREP_TEST_DEVICE", "cpu")
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import references
 from ctprep.kernels import body_box, body_mask, connected_components, measure_components, measure_labels
-from ctprep.kernels.bits import Bits
-from ctprep.kernels.components import Components
+from ctprep.kernels.masks.bits import Bits
+from ctprep.kernels.masks.components import Components
 from scipy import ndimage
 
 

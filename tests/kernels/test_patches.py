@@ -1,5 +1,5 @@
 import numpy as np
-from ctprep.kernels.patches import BEYOND, UNDER, patch_distances, under_patch
+from ctprep.kernels.height_fields import BEYOND, UNDER, patch_distances, under_patch
 from numpy.polynomial.polynomial import polyval2d
 from scipy.spatial import KDTree
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from ctprep.kernels.device import get_threads, set_threads, to_host
-from ctprep.kernels.points import Lattice, Points, scatter, values_at
-from ctprep.kernels.pyramid import Level
-from ctprep.kernels.similarity import coefficient, correlation, mutual_information
+from ctprep.kernels.backend.device import get_threads, set_threads, to_host
+from ctprep.kernels.registration.points import Lattice, Points, scatter, values_at
+from ctprep.kernels.registration.pyramid import Level
+from ctprep.kernels.registration.similarity import coefficient, correlation, mutual_information
 from scipy import ndimage
 from scipy.interpolate import BSpline
 from scipy.spatial.transform import Rotation

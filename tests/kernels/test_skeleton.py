@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import references
 from ctprep.kernels import skeletonize
-from ctprep.kernels.bits import Bits
-from ctprep.kernels.thinning import ends
+from ctprep.kernels.masks.bits import Bits
+from ctprep.kernels.vessels.skeleton import ends
 from scipy import ndimage
 
 CUBE = np.ones((3, 3, 3), int)

@@ -1,0 +1,16 @@
+"""The user's own code, named on the command line."""
+
+import pkgutil
+from typing import Any
+
+from ...storage.errors import UsageError
+
+
+def load(role: str, name: Any) -> Any:
+    """What `module:name` stands for. A class is called, with no arguments."""
+    try:
+        found = pkgutil.resolve_name(name.strip()) if isinstance(name, str) else name
+        return found() if isinstance(found, type) else found
+    except Exception as error:
+        remedy = "Its module must be on PYTHONPATH and import cleanly, and a class must need no arguments."
+        raise UsageError(f"The {role} {name!r} cannot be loaded ({error}). {remedy}") from None

@@ -1,0 +1,86 @@
+"""The masks that a surface is planned on, and what several steps need to know of them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from ...kernels.backend.device import Device, to_host
+from ...kernels.backend.vocabulary import Array
+from ...kernels.masks.bits import Bits
+from ...kernels.masks.distance import distances
+from ...storage.files import digest, digest_json
+from ...storage.grid import Box, Grid, corner, widened
+
+VESSEL_REACH_MM = 5.0
+"""A place this close to a vessel counts as exposing it."""
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Boolean masks on the host, all on one grid."""
+
+    grid: Grid
+    organ: Array
+    """The liver with its tumours."""
+    tumour: Array
+    """Every voxel of the mask, fragments included."""
+    vessels: dict[str, Array]
+    device: Device
+
+    @cached_property
+    def digest(self) -> str:
+        masks = (self.organ, self.tumour, *self.vessels.values())
+        return digest_json([self.grid.shape, self.grid.affine, *(digest(Bits.of(m).words.data) for m in masks)])
+
+    @cached_property
+    def tumour_box(self) -> Box:
+        box = Bits.of(self.tumour).box()
+        assert box is not None
+        return box
+
+    @cached_property
+    def outline(self) -> Array:
+        """In LPS, the corners of the tumour's voxels that lie on its surface."""
+        return self.grid.world(outline_of(self.tumour[self.tumour_box]) + corner(self.tumour_box))
+
+    @cached_property
+    def outline_tree(self) -> KDTree:
+        return tree_of(self.outline)
+
+    @cached_property
+    def vessel_tree(self) -> KDTree | None:
+        voxels = Bits.union([Bits.of(mask) for mask in self.vessels.values()]).voxels() if self.vessels else ()
+        return tree_of(self.grid.world(voxels)) if len(voxels) else None
+
+    def near_vessel(self, points: Array, reach_mm: float = VESSEL_REACH_MM) -> Array:
+        if self.vessel_tree is None:
+            return np.zeros(points.shape[:-1], bool)
+        return np.isfinite(self.vessel_tree.query(points, distance_upper_bound=reach_mm)[0])
+
+    def near_tumour(self, millimetres: float) -> tuple[Box, Array]:
+        """A box, and in it the organ's voxels this close to a tumour voxel. A sheared grid gives a few more."""
+        reach = millimetres / np.linalg.svd(self.grid.steps / self.grid.spacing)[1].min()
+        box = widened(self.tumour_box, int(reach / self.grid.spacing.min()) + 1, self.grid.shape)
+        field = distances(~Bits.of(self.device.xp.asarray(self.tumour[box])), self.grid.spacing)
+        return box, to_host(field < reach) & self.organ[box]
+
+    def look_up(self, mask: Array, points: Array) -> Array:
+        """A mask's value at points in LPS, which may be outside it."""
+        index = np.rint(self.grid.index(points.reshape(-1, 3))).astype(int)
+        is_inside = np.asarray(((index >= 0) & (index < mask.shape)).all(axis=1))
+        return (mask[tuple((index * is_inside[:, None]).T)] & is_inside).reshape(points.shape[:-1])
+
+
+def tree_of(points: Array) -> KDTree:
+    return KDTree(points, leafsize=32, balanced_tree=False)
+
+
+def outline_of(mask: Array) -> Array:
+    """The indices, all halves, of the voxel corners that touch both the mask and its outside."""
+    some = every = np.pad(mask, 1)
+    for axis in range(3):
+        lower, upper = ((slice(None),) * axis + (side,) for side in (slice(-1), slice(1, None)))
+        some, every = some[lower] | some[upper], every[lower] & every[upper]
+    return Bits.of(some ^ every).voxels() - 0.5

@@ -1,0 +1,67 @@
+"""The cut part of a surface as a sheet of cells, and a cutting order as steps in three dimensions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from ...kernels.backend.vocabulary import Array
+from ...kernels.cutting import CELL_MM, STEP_SECONDS, Move, Simulator, blood_by_step
+from .anatomy import Anatomy
+from .assessing import Resection, parts_piece
+
+STEP_COLUMNS = ("step", "minutes", "action", "row", "column", "l_mm", "p_mm", "s_mm", "exposed_mm2", "blood_ml")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    points: Array
+    """Rows × columns × 3: the centre of each cell, on the surface, in LPS."""
+    tissue: Array
+    vessel: Array
+
+    @staticmethod
+    def of(anatomy: Anatomy, resection: Resection) -> "Sheet | None":
+        """None if nothing is cut. Slopes skew cells, so their sides are set to keep the mean area nominal."""
+        cut = resection.cut
+        if not cut.is_cut.any():
+            return None
+        down, across = (
+            _lengths(cut.samples.points, cut.is_cut),
+            _lengths(cut.samples.points.swapaxes(0, 1), cut.is_cut.T),
+        )
+        if_square = np.outer([*down, down[-1]], [*across, across[-1]])[cut.is_cut].sum()
+        pitch = CELL_MM * np.sqrt(if_square / cut.areas_mm2.sum())
+        u, v = _evenly(cut.u, down, cut.is_cut, pitch), _evenly(cut.v, across, cut.is_cut.T, pitch)
+        samples = resection.patch.sample(u, v)
+        tissue, vessel = parts_piece(anatomy, resection.piece, samples), anatomy.near_vessel(samples.points)
+        tissue |= vessel & ndimage.binary_fill_holes(tissue)  # a liver mask may leave out its vessels
+        return Sheet(samples.points, tissue, vessel & tissue) if tissue.any() else None
+
+    def steps(self, simulator: Simulator, moves: list[Move]) -> list[dict[str, Any]]:
+        """One row for every step of the tool. While it is lifted, it has no place."""
+        listed = []
+        for move in moves:
+            listed += [("travel" if cell >= 0 else "lift", cell, move.exposed) for cell in move.travel]
+            listed += [("cut" if simulator.vessels[move.cell] < 0 else "seal", move.cell, move.exposed)] * move.steps
+        rows, blood = [], blood_by_step(np.array([exposed for _, _, exposed in listed])).round(3).tolist()
+        places, points = simulator.places.tolist(), self.points[tuple(simulator.places.T)].round(3).tolist()
+        for n, (action, cell, exposed) in enumerate(listed):
+            where = (*places[cell], *points[cell]) if cell >= 0 else (None,) * 5
+            values = n + 1, round((n + 1) * STEP_SECONDS / 60, 4), action, *where, exposed * CELL_MM**2, blood[n]
+            rows.append(dict(zip(STEP_COLUMNS, values, strict=True)))
+        return rows
+
+
+def _lengths(points: Array, is_cut: Array) -> Array:
+    """From each row of samples to the next, along the surface, on average over the cut."""
+    return np.average(np.linalg.norm(np.diff(points, axis=0), axis=2), 1, (is_cut[1:] | is_cut[:-1]) + 1e-9)
+
+
+def _evenly(positions: Array, lengths: Array, is_cut: Array, pitch: float) -> Array:
+    """The positions of cell centres along the first axis."""
+    travelled = np.cumsum([0, *lengths])
+    first, last = travelled[np.flatnonzero(is_cut.any(axis=1))[[0, -1]]]
+    count = int((last - first) // pitch) + 1
+    return np.interp((first + last) / 2 + pitch * (np.arange(count) - (count - 1) / 2), travelled, positions)

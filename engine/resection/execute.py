@@ -1,0 +1,94 @@
+"""Carry out a plan, and write the result."""
+
+from typing import Any
+
+import numpy as np
+
+from ...kernels.backend.device import to_host
+from ...kernels.backend.vocabulary import Array
+from ...kernels.cutting import Simulator
+from ...storage.files import Digests
+from ...storage.formats.meshes import to_stl
+from ...storage.formats.tables import write_table
+from ...storage.grid import corner
+from ...storage.volume import Volume
+from ...storage.zarr.store import MAIN_LAYER, NO_IMAGE, Store
+from ..flow import Execution
+from .assessing import Resection
+from .cells import STEP_COLUMNS, Sheet
+from .inputs import Inputs
+from .ordering import ALLOWANCE_ML, baseline
+from .plan import UNCONFIRMED, Plan
+from .proposing import ALTERNATIVES, BEST
+from .scene import cut_mesh, scene
+
+CLASSES = {1: "remnant", 2: "tumor", 3: "resected", 4: "stranded"}
+SEQUENCE_FILE = "sequence.csv"
+
+
+def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution:
+    anatomy, digests = inputs.anatomy, Digests()
+    resections = {name: inputs.assessor(plan.rules)(patch) for name, patch in plan.surfaces.items()}
+    selected, layer = resections[plan.selected], np.zeros(inputs.grid.shape, np.uint8)
+
+    def write(name: str, part: Array, classes: dict[int, str]) -> None:
+        layer[inputs.box] = part
+        store.write_layer(name, Volume(layer, inputs.grid), classes, digests, threads)
+
+    store.write_image(Volume(layer, inputs.grid), {"intensity": NO_IMAGE, "knots": None}, digests, threads)
+    write(MAIN_LAYER, _classes(inputs, selected), CLASSES)
+    for name, resection in resections.items():
+        write(name, resection.piece, {})
+        store.attach(f"{name}.stl", to_stl(cut_mesh(resection)), digests)
+    sequence, steps = _sequence(plan, inputs, selected) if plan.order else ({}, [])
+    if steps:
+        write_table(store.attachment(SEQUENCE_FILE), STEP_COLUMNS, steps)
+    store.attach("scene.html", scene(plan, anatomy, resections, steps), digests)
+    rows = {name: _row(plan, name, resection) for name, resection in resections.items()}
+    columns = rows[plan.selected] | {"sequence": f"refused: {plan.refusal}" if plan.refusal else "done"} | sequence
+    notes = [f"not sequenced: {plan.refusal}"] if plan.refusal not in ("", UNCONFIRMED) else []
+    if anatomy.vessel_tree is None:
+        notes.append("planned with no vessel mask, so vessels are neither avoided nor counted")
+    points = {name: patch.control_points.round(4).tolist() for name, patch in plan.surfaces.items()}
+    record = {"surfaces": list(rows.values()), "control_points": points, "sequence": sequence}
+    signature = {name: row["admissible"] for name, row in rows.items()} | {"steps": len(steps)}
+    focus = np.rint(anatomy.grid.index(anatomy.outline[len(anatomy.outline) // 2])[0]) + corner(inputs.box)
+    focus = np.clip(focus, 0, np.subtract(inputs.grid.shape, 1)).astype(int)
+    return Execution(record, columns, tuple(notes), digests, signature, tuple(focus.tolist()))
+
+
+def _classes(inputs: Inputs, resection: Resection) -> Array:
+    organ, tumour, piece, remnant = (
+        mask.view(np.uint8)
+        for mask in (inputs.anatomy.organ, inputs.anatomy.tumour, resection.piece, to_host(resection.remnant.unpack()))
+    )
+    return (4 * organ - piece - 3 * remnant) * (1 - tumour) + 2 * tumour
+
+
+def _row(plan: Plan, name: str, resection: Resection) -> dict[str, Any]:
+    remarks = ["no admissible surface was found"] if name == BEST and resection.flaws else []
+    remarks += [*resection.flaws, *(["an alternative, not refined"] if name in ALTERNATIVES else [])]
+    is_confirmed = plan.is_confirmed and name == plan.selected
+    row = {"surface": name, "admissible": _word(not resection.flaws), "confirmed": _word(is_confirmed)}
+    return row | resection.figures | {"review": "; ".join(remarks)}
+
+
+def _word(truth: bool) -> str:
+    return "yes" if truth else "no"
+
+
+def _sequence(plan: Plan, inputs: Inputs, resection: Resection) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    sheet = Sheet.of(inputs.anatomy, resection)
+    assert sheet is not None
+    simulator = Simulator(sheet.tissue, sheet.vessel)
+    minutes, blood = baseline(simulator)
+    steps = sheet.steps(simulator, simulator.follow(plan.order))
+    figures = {
+        "minutes": simulator.minutes,
+        "blood_ml": simulator.blood_ml,
+        "serpentine_minutes": minutes,
+        "serpentine_blood_ml": blood,
+        "budget_ml": blood + ALLOWANCE_ML,
+    }
+    counts = {"ranker": plan.ranker, "cells": int(sheet.tissue.sum()), "vessel_cells": int(sheet.vessel.sum())}
+    return counts | {name: round(value, 3) for name, value in figures.items()}, steps

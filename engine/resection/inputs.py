@@ -1,0 +1,89 @@
+"""A measured case's masks, cropped to the liver, and what its user has decided."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...kernels.masks.bits import Bits
+from ...storage.decisions import Decisions
+from ...storage.errors import CaseError
+from ...storage.files import Digests
+from ...storage.grid import Box, Grid, shape_of, widened
+from ...storage.zarr.shards import Shards, read_array
+from ...storage.zarr.store import Store
+from ..hardware import PROCESS_BYTES, Hardware
+from ..liver.lesions import NEIGHBOURS
+from ..liver.structures import VESSELS, mended
+from .anatomy import VESSEL_REACH_MM, Anatomy
+from .assessing import Assessor
+from .bezier import Patch
+from .confirmation import Confirmation, read_confirmation, read_edit
+from .options import Rules
+
+_BOX_SHARE = 0.4
+"""Of a scan, the most that the liver is expected to span before it has been read."""
+_POINTS_BYTES = 100 * 10**6
+
+
+@dataclass(frozen=True)
+class Inputs:
+    subject: str
+    grid: Grid
+    box: Box
+    """Where on the grid the anatomy lies."""
+    anatomy: Anatomy
+    edit: Patch | None
+    confirmation: Confirmation | None
+    _assessors: dict[Rules, Assessor] = field(default_factory=dict)
+
+    def assessor(self, rules: Rules) -> Assessor:
+        """Shared, so that execution need not measure again what planning has."""
+        if rules not in self._assessors:
+            self._assessors[rules] = Assessor(self.anatomy, rules)
+        return self._assessors[rules]
+
+
+def peak_bytes(grid: Grid, box: Box | None = None) -> int:
+    """A worker's memory: two whole layers; and in the box the masks, each surface's piece and an int32 map."""
+    spanned = math.prod(shape_of(box)) if box else _BOX_SHARE * grid.voxels
+    return PROCESS_BYTES + _POINTS_BYTES + 2 * grid.voxels + int(24 * spanned)
+
+
+def used_layers(store: Store) -> dict[str, str]:
+    """The layer of each structure that the case has. Vessels are taken as mended."""
+    layers = store.layers
+    return {
+        name: mended(name) if mended(name) in layers else name
+        for name in ("liver", "tumor", *VESSELS)
+        if name in layers
+    }
+
+
+def load(store: Store, decisions: Decisions, digests: Digests, hardware: Hardware) -> Inputs:
+    subject, edit, confirmation = store.path.name, read_edit(decisions), read_confirmation(decisions)
+    try:
+        grid, layers = store.grid(), used_layers(store)
+        hardware.admit(peak_bytes(grid), subject)
+        liver, tumour = (_required(store, name, digests) for name in ("liver", "tumor"))
+        if not (liver.dilate(NEIGHBOURS).words & tumour.words).any():
+            raise CaseError(subject, "no tumour touches its liver", "Check that the two masks belong together.")
+        organ = Bits.union([liver, tumour])
+        box = widened(organ.box() or (), math.ceil(VESSEL_REACH_MM / grid.spacing.min()) + 1, grid.shape)
+        hardware.admit(peak_bytes(grid, box), subject)
+        vessels = {name: Shards(store.array_path(layers[name]))[box] != 0 for name in VESSELS if name in layers}
+    except (OSError, ValueError, LookupError) as error:
+        cause = f"it cannot be read ({getattr(error, 'strerror', None) or error})"
+        raise CaseError(subject, cause, "Run ctprep liver again.", "conversion_failure") from None
+    masks = (np.ascontiguousarray(bits.crop(box).unpack()) for bits in (organ, tumour))
+    anatomy = Anatomy(grid.crop(box), next(masks), next(masks), vessels, hardware.device)
+    return Inputs(subject, grid, box, anatomy, edit, confirmation)
+
+
+def _required(store: Store, name: str, digests: Digests) -> Bits:
+    if name in store.layers and (bits := Bits.of(read_array(store.array_path(name), digests))).any():
+        return bits
+    cause = f"its {name} mask is empty" if name in store.layers else f"it has no {name} mask"
+    raise CaseError(
+        store.path.name, f"{cause}, so there is nothing to plan", "Give ctprep liver both a liver and a tumor mask."
+    )

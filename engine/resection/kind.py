@@ -1,0 +1,59 @@
+"""`plan`, as the flow sees it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...storage.cases import Case
+from ...storage.decisions import Decisions
+from ...storage.discovery.prepared import StoredScan
+from ...storage.files import Digests
+from ...storage.zarr.store import Store
+from ..flow import Execution, Inspection
+from ..hardware import Hardware
+from ..policy.guard import Choice
+from ..policy.series import chosen, inspect_series
+from .execute import execute
+from .inputs import Inputs, load, used_layers
+from .options import Options
+from .plan import Plan, resolve
+from .verify import verify
+
+
+@dataclass(frozen=True)
+class Planner:
+    options: Options
+    root: Path
+    """The output folder, where the user's edits and confirmations are."""
+    hardware: Hardware
+
+    @property
+    def identity(self) -> Any:
+        return self.options.model_dump(mode="json")
+
+    def inspect(self, case: Case) -> Inspection:
+        return inspect_series(case)
+
+    def files(self, case: Case, choice: Choice) -> list[Path]:
+        store = _store(case, choice)
+        arrays = [store.array_path(layer).parent for layer in used_layers(store).values()]
+        masks = [file for array in arrays for file in sorted(array.rglob("*"))]
+        return [*masks, *Decisions(self.root, case.name).files]
+
+    def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
+        return load(_store(case, choice), Decisions(self.root, case.name), digests, self.hardware)
+
+    def resolve(self, inputs: Inputs) -> Plan:
+        return resolve(self.options, inputs)
+
+    def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
+        return execute(plan, inputs, store, self.hardware.threads)
+
+    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
+        return verify(plan, inputs, execution, store)
+
+
+def _store(case: Case, choice: Choice) -> Store:
+    scan = chosen(case, choice)
+    assert isinstance(scan, StoredScan)
+    return scan.store

@@ -1,0 +1,52 @@
+"""TotalSegmentator: three of its tasks that need no licence."""
+
+import os
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+from .model_process import call_apart
+from .segmenter import Maps, require_packages
+
+TOTALSEGMENTATOR = "totalsegmentator"
+_TASKS = {
+    "total": {"liver": "liver", "portal_vein_and_splenic_vein": "portal"},
+    "liver_lesions": {"liver_lesions": "tumor"},
+    "liver_vessels": {"liver_vessels": "vessel"},
+}
+_WEIGHTS = (291, 292, 293, 294, 295, 297, 298, 591, 8)
+"""What those tasks ask for. They are fetched once, before several workers would each try."""
+
+
+@dataclass(frozen=True)
+class TotalSegmentator:
+    name: str = TOTALSEGMENTATOR
+
+    def __post_init__(self) -> None:
+        require_packages(self.name, self.name, TOTALSEGMENTATOR)
+
+    def fetch(self, scratch: Path) -> str:
+        call_apart(_download, scratch, {})
+        return version(TOTALSEGMENTATOR)
+
+    def predict(self, scan: Path, folder: Path) -> Maps:
+        """It gets a configuration of its own, which sends no usage statistics and which no other run writes to."""
+        config = import_module("totalsegmentator.config")
+        os.environ.update(TOTALSEG_WEIGHTS_PATH=str(config.get_weights_dir()), TOTALSEG_HOME_DIR=str(folder))
+        config.setup_totalseg()
+        config.set_config_key("send_usage_stats", False)
+        run = import_module("totalsegmentator.python_api").totalsegmentator
+        classes, maps = import_module("totalsegmentator.map_to_binary").class_map, Maps()
+        device = "gpu" if import_module("torch").cuda.is_available() else "cpu"
+        for task, wanted in _TASKS.items():
+            path, subset = folder / f"{task}.nii.gz", list(wanted) if task == "total" else None
+            run(scan, path, ml=True, task=task, roi_subset=subset, device=device, nr_thr_saving=1, quiet=True)
+            values = {name: value for value, name in classes[task].items()}
+            maps.append((path, {values[name]: structure for name, structure in wanted.items()}))
+        return maps
+
+
+def _download() -> None:
+    for task in _WEIGHTS:
+        import_module("totalsegmentator.libs").download_pretrained_weights(task)

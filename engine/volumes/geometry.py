@@ -1,0 +1,39 @@
+"""Output grids, and how they sample a source."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ...kernels import Sampling
+from ...kernels.backend.vocabulary import Array
+from ...storage.grid import ZYX_TO_LPS, Box, Grid
+
+
+def sampling(source: Grid, target: Grid) -> Sampling:
+    slices = None if source.slices is None else np.array(source.slices)
+    return Sampling(target.shape, np.linalg.solve(source.matrix, target.matrix)[:3], slices)
+
+
+def spacing_zyx(grid: Grid) -> Array:
+    """The spacing of the array axes nearest to the patient's z, y and x."""
+    return grid.spacing[grid.axes_along()[0]]
+
+
+def upright(source: Grid, spacing: ArrayLike) -> Grid:
+    """The axis-aligned LPS grid at exactly `spacing` (z, y, x) that is centred on the source and covers it."""
+    spacing = np.broadcast_to(spacing, 3)
+    centres = source.corners(reach=0)
+    extent = np.ptp(centres, axis=0) + np.abs(source.steps).sum(axis=1)
+    shape = np.maximum(np.floor(extent[::-1] / spacing + 0.4999), 1)
+    steps = ZYX_TO_LPS * spacing
+    return Grid.of(shape, steps, (centres.min(axis=0) + centres.max(axis=0)) / 2 - steps @ (shape - 1) / 2)
+
+
+def covering(target: Grid, source: Grid, box: Box, reach: float = 1) -> Box:
+    """The voxels of `target` nearest to a box of source voxels and `reach` around it: those that it can influence."""
+    corners = target.index(source.corners(box, reach))
+    ends = np.clip(np.rint([corners.min(axis=0), corners.max(axis=0)]), 0, np.array(target.shape) - 1).astype(int)
+    return tuple(map(slice, ends[0].tolist(), (ends[1] + 1).tolist()))
+
+
+def union(boxes: list[Box]) -> Box:
+    return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True))

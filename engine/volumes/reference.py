@@ -1,0 +1,117 @@
+"""The verifiers' arithmetic: plain float64 NumPy at single points, sharing no code with the kernels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from ...storage.errors import CaseError
+from ...storage.grid import Array
+from ...storage.zarr.shards import DamagedStore
+
+_CORNERS = np.array(list(product((0, 1), repeat=3)))
+_SPLINE_REACH = 10
+_RUN_BLOCK = 1 << 20
+
+
+class Wrong(Exception):
+    """What a verifier found."""
+
+
+def require(condition: Any, finding: str) -> None:
+    if not condition:
+        raise Wrong(finding)
+
+
+@contextmanager
+def verifying(subject: str) -> Iterator[None]:
+    """A finding, or a store that cannot be read back, fails the case."""
+    try:
+        yield
+    except (Wrong, DamagedStore, FileNotFoundError) as finding:
+        remedy = "Nothing was stored. Run the command again; if this repeats, report it as a fault in ctprep."
+        raise CaseError(subject, f"verification failed: {finding}", remedy, "verification") from None
+
+
+def depth_inside(index: Array, shape: tuple[int, ...]) -> Array:
+    """How many voxels each point is from leaving an array; negative outside it."""
+    return np.minimum(index + 0.5, np.array(shape) - 0.5 - index).min(axis=1)
+
+
+def neighbours(array: Array, index: Array) -> tuple[Array, Array]:
+    """The eight voxels around each point, and their linear weights."""
+    last = np.array(array.shape) - 1
+    index = np.clip(index, 0, last)
+    low = np.floor(index).astype(int)
+    around = np.minimum(low[:, None] + _CORNERS, last)
+    weights = np.where(_CORNERS, (index - low)[:, None], 1 - (index - low)[:, None]).prod(axis=2)
+    return array[around[..., 0], around[..., 1], around[..., 2]], weights
+
+
+def linear(array: Array, index: Array) -> tuple[Array, Array]:
+    """The interpolated value at each point, and the range of the voxels that it rests on."""
+    values, weights = neighbours(array, index)
+    return (values * weights).sum(axis=1), np.ptp(values.astype(float), axis=1)
+
+
+def cubic(array: Array, index: Array) -> tuple[Array, Array]:
+    """As `linear`, by solving for the B-spline through a mirrored patch around each point."""
+    offsets = np.arange(1 - _SPLINE_REACH, 1 + _SPLINE_REACH)
+    solve = np.linalg.inv(_basis(offsets[:, None] - offsets))
+    weights = _basis((index % 1)[..., None] - offsets) @ solve
+    mirrors = [np.pad(np.arange(n), _SPLINE_REACH + 1, "reflect") for n in array.shape]
+    taps = np.floor(index).astype(int)[..., None] + offsets + _SPLINE_REACH + 1
+    z, y, x = (mirror[taps[:, axis]] for axis, mirror in enumerate(mirrors))
+    is_plain = np.all([line[:, -1] - line[:, 0] == len(offsets) - 1 for line in (z, y, x)], axis=0)
+    patches = np.empty((len(index), *[len(offsets)] * 3), np.float32)
+    for n, (zs, ys, xs) in enumerate(zip(z, y, x, strict=True)):
+        if is_plain[n]:
+            patches[n] = array[zs[0] : zs[-1] + 1, ys[0] : ys[-1] + 1, xs[0] : xs[-1] + 1]
+        else:
+            patch = array[tuple(slice(line.min(), line.max() + 1) for line in (zs, ys, xs))]
+            patches[n] = patch[zs - zs.min()][:, ys - ys.min()][..., xs - xs.min()]
+    flat = patches.reshape(len(index), len(offsets) ** 2, len(offsets))
+    rows = np.einsum("nrx,nx->nr", flat, weights[:, 2]).reshape(len(index), len(offsets), len(offsets))
+    values = np.einsum("nzy,nz,ny->n", rows, weights[:, 0], weights[:, 1])
+    return values, np.ptp(flat, axis=(1, 2)).astype(float)
+
+
+def _basis(distance: Array) -> Array:
+    return (np.maximum(2 - np.abs(distance), 0) ** 3 - 4 * np.maximum(1 - np.abs(distance), 0) ** 3) / 6
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A label map as runs of equal values in C order."""
+
+    starts: Array
+    lengths: Array
+    values: Array
+
+    @staticmethod
+    def of(labels: Array) -> "Runs":
+        flat, starts = labels.reshape(-1), [np.zeros(1, int)]
+        for at in range(0, flat.size - 1, _RUN_BLOCK):
+            block = flat[at : at + _RUN_BLOCK + 1]
+            changes = np.packbits(block[1:] != block[:-1])  # they are few, and quicker to find eight at a time
+            busy = np.flatnonzero(changes != 0)
+            bits = np.flatnonzero(np.unpackbits(changes[busy]).view(bool))
+            starts.append(busy[bits >> 3] * 8 + (bits & 7) + at + 1)
+        starts = np.concatenate(starts)
+        return Runs(starts, np.diff(starts, append=flat.size), flat[starts])
+
+    def sizes(self) -> dict[int, int]:
+        """The voxel count of each class that is present."""
+        counts = np.bincount(self.values, self.lengths)
+        return {value: int(counts[value]) for value in np.flatnonzero(counts).tolist() if value}
+
+    def edges(self, count: int, rng: np.random.Generator) -> Array:
+        """Flat indices of labelled voxels at the ends of runs: some at random, and one of every class."""
+        member = np.zeros(int(self.values.max()) + 1, int)
+        member[self.values] = np.arange(len(self.values))
+        chosen = np.concatenate([rng.integers(len(self.values), size=count), member])
+        chosen = chosen[self.values[chosen] != 0]
+        return np.concatenate([self.starts[chosen], self.starts[chosen] + self.lengths[chosen] - 1])

@@ -1,0 +1,1 @@
+"""Where cases run: in this process, on Dask or on Slurm."""

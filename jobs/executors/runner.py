@@ -1,0 +1,140 @@
+"""Run one function over many cases on Dask. Only paths and records travel, never voxels."""
+
+import importlib
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from heapq import nlargest
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from ...engine.hardware import PROCESS_BYTES, Item, Result
+from ...storage.errors import UsageError
+from ..progress import Display
+from .local_cluster import check_alive, local_cluster
+from .resources import DEFAULT_SECONDS, Resources, Team, usable_cores, usable_memory
+from .worker import COMPILING, OVERDUE, TaskSettings, WorkerDied, in_process, on_worker
+
+_QUEUED_PER_THREAD = 2
+_LOOK_SECONDS = 2
+_CONNECT_SECONDS = 10
+
+
+class Runner(ExitStack):
+    """A cluster that starts on first use."""
+
+    def __init__(self, resources: Resources, display: Display, scratch: Path | None = None) -> None:
+        super().__init__()
+        self.is_lone = False
+        """Set for a run of one case. Nothing else can be hurt by it, so it needs no cluster."""
+        self._resources, self._display = resources, display
+        self.memory = None if resources.scheduler else usable_memory()
+        """For all workers together, if they are on this machine."""
+        seconds, memory = resources.time_limit or DEFAULT_SECONDS, resources.memory_limit or self.memory
+        self._terms = TaskSettings(1, scratch, seconds, memory, resources.device != "cpu")
+        self._client: Any = None
+        self._team: Team | None = None
+        self._events: SimpleQueue[tuple[str, bool]] = SimpleQueue()
+        """The key of each task that has ended, and whether it ran out of time."""
+        self._running = self.enter_context(ExitStack())
+
+    def map(
+        self, work: Callable[[Item], Result], items: Sequence[Item], peaks: Sequence[int] = (), splits: bool = False
+    ) -> Iterator[tuple[Item, Result | Exception]]:
+        """Start the items in order, and yield each with its result or with what stopped it.
+
+        `peaks` predicts each one's memory. With `splits`, some will share out their work.
+        """
+        resources = self._resources
+        if self.is_lone and not (self._client or resources.scheduler or resources.memory_limit or resources.time_limit):
+            yield from ((item, in_process(self._terms, work, item, self._display.compiling)) for item in items)
+        elif items:
+            self._ensure(resources.team(max(len(items), splits * (resources.workers or usable_cores()))))
+            yield from self._without_blame(work, list(zip(items, peaks or [0] * len(items), strict=True)))
+
+    def _without_blame(
+        self, work: Callable[[Item], Result], tasks: list[tuple[Item, int]]
+    ) -> Iterator[tuple[Item, Result | Exception]]:
+        """A dying worker takes innocent tasks with it. They run again, and only one that dies alone is blamed."""
+        for alone in (False, False, True, True):
+            suspects = []
+            for task, result in self._stream(work, deque(tasks), alone):
+                suspects.append(task) if isinstance(result, WorkerDied) else (yield task[0], result)
+            tasks = suspects
+        yield from ((item, WorkerDied()) for item, _ in tasks)
+
+    def _stream(
+        self, work: Callable[[Item], Result], waiting: deque[tuple[Item, int]], alone: bool
+    ) -> Iterator[tuple[tuple[Item, int], Result | Exception]]:
+        running: dict[str, tuple[Any, tuple[Item, int]]] = {}
+        slots = self._slots() if waiting else 0
+        while waiting or running:
+            while waiting and len(running) < (1 if alone else _QUEUED_PER_THREAD * slots):
+                if running and not self._fit([waiting[0][1], *(peak for _, (_, peak) in running.values())], slots):
+                    break
+                task = waiting.popleft()
+                call, key = partial(on_worker, self._terms, work, task[0]), f"ctprep-{uuid.uuid4().hex}"
+                running[key] = self._client.submit(call, key=key), task
+                running[key][0].add_done_callback(lambda future: self._events.put((future.key, False)))
+            try:
+                key, is_overdue = self._events.get(timeout=_LOOK_SECONDS)
+            except Empty:
+                key, is_overdue = "", False
+            if not key or len(waiting) % 32 == 1:  # a cluster can grow, or die
+                slots = self._slots()
+            if key in running:
+                future, task = running.pop(key)
+                yield task, self._result(future, is_overdue)
+
+    def _slots(self) -> int:
+        if self._team:
+            check_alive(self._client.cluster)
+            return self._team.processes * self._team.cases_each
+        if self._client.status != "running":
+            raise ConnectionError(f"the Dask scheduler at {self._resources.scheduler} has gone")
+        if not (threads := sum(self._client.nthreads().values())):
+            self._display.once("Waiting for workers to join the Dask cluster.")
+        return max(threads, 1)
+
+    def _fit(self, peaks: list[int], slots: int) -> bool:
+        """Whether this machine holds the largest of these tasks at once. Each worker also guards its own limit."""
+        if self.memory is None or self._team is None:
+            return True
+        voxels = sum(max(peak - PROCESS_BYTES, 0) for peak in nlargest(slots, peaks))
+        return voxels + self._team.processes * PROCESS_BYTES <= self.memory
+
+    def _result(self, future: Any, is_overdue: bool) -> Any:
+        try:
+            if is_overdue:
+                future.cancel()
+                return TimeoutError(f"it was stopped after the time limit of {self._terms.seconds:g} s")
+            return future.result()
+        except importlib.import_module("distributed").KilledWorker:
+            return WorkerDied()
+        except Exception as error:
+            self._slots()
+            return error
+        finally:
+            future.release()
+
+    def _ensure(self, team: Team) -> None:
+        """Keep the cluster that is running, unless this step needs a local one of another size."""
+        if self._client and (self._resources.scheduler or team == self._team):
+            return
+        self._running.close()
+        if not (target := self._resources.scheduler):
+            target = self._running.enter_context(local_cluster(self._resources, team))
+            self._team, self._terms = team, replace(self._terms, kernel_threads=team.kernel_threads)
+        try:
+            connect = importlib.import_module("distributed").Client
+            client = connect(target, set_as_default=False, timeout=_CONNECT_SECONDS)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"No Dask scheduler answers at {target} ({error}). Check --scheduler.") from None
+        self._running.callback(client.close)
+        client.subscribe_topic(COMPILING, lambda _: self._display.compiling())
+        client.subscribe_topic(OVERDUE, lambda event: self._events.put((event[1], True)))
+        self._client = client

@@ -1,0 +1,1 @@
+"""Opening, checking, reporting and exporting a results folder."""

@@ -1,0 +1,220 @@
+"""Read an output folder."""
+
+import importlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...engine.flow import Outcome
+from ...engine.records import unlink
+from ...engine.results_folder import ResultsFolder
+from ...storage.errors import UsageError
+from ...storage.files import Digests, Fingerprint, read_json, replacing
+from ...storage.grid import Array
+from ...storage.zarr.store import FORMAT_VERSION, MAIN_LAYER, Store, check_format, derived_layer
+from ..executors.slurm.state import Chain
+from . import splits
+
+RUN_FILE, SOURCES_FILE, REPORT_FILE = "run.json", "sources.csv", "report.html"
+
+
+def write_run(root: Path, run: Mapping[str, Any], outcomes: Iterable[Outcome]) -> None:
+    """A case a line, so that the text is never held whole."""
+    with replacing(root / RUN_FILE) as temporary, temporary.open("w", encoding="utf-8") as file:
+        file.write(json.dumps({"format_version": FORMAT_VERSION, **run}, indent=1)[:-2] + ',\n "cases": [')
+        file.writelines(f"{',' * bool(n)}\n  {json.dumps(vars(outcome))}" for n, outcome in enumerate(outcomes))
+        file.write("\n ]\n}\n")
+
+
+def read_run(root: Path) -> dict[str, Any]:
+    try:
+        run = read_json(root / RUN_FILE)
+        version = run["format_version"]
+    except (FileNotFoundError, NotADirectoryError):
+        raise UsageError(f"{root} holds no ctprep results. Name the OUT folder of an earlier command.") from None
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"{root / RUN_FILE} is damaged. Delete it and run the command that made it again.") from None
+    check_format(version, root)
+    return run
+
+
+@dataclass(frozen=True)
+class StoredCase:
+    """One complete case. Arrays are lazy Zarr arrays with axes z, y, x: index them to read."""
+
+    name: str
+    split: str
+    store: Store
+    seal: str
+    patient: str
+    """The same for every case of one patient: the name of the first."""
+
+    @property
+    def path(self) -> Path:
+        return self.store.path
+
+    @property
+    def image(self) -> Any:
+        return self.layer(None)
+
+    @property
+    def labels(self) -> Any:
+        """The map of every class, or None if the case has no labels."""
+        return self.layer(MAIN_LAYER) if MAIN_LAYER in self.store.layers else None
+
+    @property
+    def classes(self) -> dict[int, str]:
+        """The name of each label value that is present."""
+        return {value: name for layer in self.store.layers for value, name in self.store.classes(layer).items()}
+
+    @property
+    def affine(self) -> Array:
+        """From (z, y, x, 1) indices to LPS (x, y, z, 1) millimetres."""
+        return self.store.grid().matrix
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        return tuple(self.store.grid().spacing.tolist())
+
+    @property
+    def records(self) -> dict[str, Any]:
+        """The payloads of the linked records, checked against their digests."""
+        return unlink(self.store.records)
+
+    def is_intact(self, known: Digests) -> bool:
+        """Whether its files hold the bytes that were verified. Those in `known` are not read again."""
+        return Fingerprint.of(self.store.files, "", known).digest == self.records["execution"]["output"]["digest"]
+
+    def layer(self, name: str | None) -> Any:
+        """A label layer by name; with None, the image."""
+        return importlib.import_module("zarr").open_array(self.store.array_path(name), mode="r")
+
+    def mask(self, name: str | int) -> Array:
+        """One whole class as booleans, by name or value, including voxels that it shares with another."""
+        own = self.classes.get(name) if isinstance(name, int) else name
+        if own in self.store.layers and not self.store.classes(own):  # a layer to itself
+            return np.not_equal(self.store.read(own).array, 0)
+        value = self._value(name)
+        return np.equal(self.store.read(self.store.layer_of(value)).array, value)
+
+    def distance(self, name: str | int) -> Any:
+        """A class's signed distance map in millimetres, negative inside, if `prepare` was asked for it."""
+        return self._derived("distance", name)
+
+    def instances(self, name: str | int) -> Any:
+        """A class's connected pieces, numbered from 1, if `prepare` was asked for them."""
+        return self._derived("instances", name)
+
+    def _derived(self, kind: str, name: str | int) -> Any:
+        if not self.store.array_path(layer := derived_layer(kind, self._value(name))).exists():
+            raise KeyError(f"{self.name} has no {kind} of {name!r}; prepare it with --{kind.rstrip('s')}s {name}")
+        return self.layer(layer)
+
+    def _value(self, name: str | int) -> int:
+        for value, known in self.classes.items():
+            if name in (value, known):
+                return value
+        raise KeyError(f"{self.name} has no class {name!r}; it has {', '.join(self.classes.values()) or 'none'}")
+
+
+class Cohort:
+    """An output folder. It iterates over its complete cases, and gives one by name or position."""
+
+    def __init__(
+        self, path: str | Path, run: dict[str, Any] | None = None, outcomes: list[Outcome] | None = None
+    ) -> None:
+        self.path = Path(path).absolute()
+        run = run or read_run(self.path)
+        self.job: str = run["job"]
+        self.options: dict[str, Any] = run["options"]
+        self.seconds: float = run["seconds"]
+        self.notes: list[str] = run["notes"]
+        try:
+            self.records = unlink(run["records"])
+        except ValueError as error:
+            raise UsageError(f"In {self.path / RUN_FILE}, {error}. Restore it, or run the command again.") from None
+        if outcomes is None:
+            entries = chain(run["cases"], Chain(self.path).outcomes("partitions"))
+            outcomes = list({entry["case"]: Outcome(**entry) for entry in entries}.values())
+        self.outcomes = outcomes
+        """Every case, whatever its state."""
+        store = ResultsFolder(self.path).store
+        self._cases = [
+            StoredCase(o.case, o.split, store(o.case), o.seal, o.patient or o.case) for o in outcomes if o.is_complete
+        ]
+        self._by_name = {case.name: case for case in self._cases}
+
+    def __len__(self) -> int:
+        return len(self._cases)
+
+    def __iter__(self) -> Iterator[StoredCase]:
+        return iter(self._cases)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_name
+
+    def __getitem__(self, key: str | int) -> StoredCase:
+        if not isinstance(key, str):
+            return self._cases[key]
+        if key not in self._by_name:
+            state = next((f"{o.state}: {o.reason}" for o in self.outcomes if o.case == key), "not in this cohort")
+            raise KeyError(f"{key} is {state}")
+        return self._by_name[key]
+
+    def __repr__(self) -> str:
+        return f"Cohort({str(self.path)!r}, {dict(self.counts)})"
+
+    def split(self, val: float = 0.0, seed: int = 0) -> dict[str, list[StoredCase]]:
+        """The "train", "val" and "test" cases, with a share `val` of the training patients moved to validation.
+
+        A patient's cases stay together: with test if any is a test case, or else with val if any is there.
+        """
+        return splits.split(self, val, seed)
+
+    def folds(self, count: int = 5, seed: int = 0) -> list[dict[str, list[StoredCase]]]:
+        """Cross-validation by patient, over all but the test cases: "train" and "val" for each fold."""
+        return splits.folds(self, count, seed)
+
+    @property
+    def counts(self) -> Counter[str]:
+        """The number of cases in each state."""
+        return Counter(outcome.state for outcome in self.outcomes)
+
+    @property
+    def quarantined(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.state == "quarantined"]
+
+    @property
+    def recipe(self) -> dict[str, Any] | None:
+        """What was chosen for the whole cohort; None if the run did not get that far."""
+        return self.records.get("decision", {}).get("recipe")
+
+    @property
+    def classes(self) -> dict[int, str]:
+        """The name of each label value in use. Those of the cohort that lent its recipe come first, used or not."""
+        own = {value: name for case in self for value, name in case.classes.items()}
+        return dict(self.records.get("decision", {}).get("inherited_classes", ())) | dict(sorted(own.items()))
+
+    @property
+    def patch_size(self) -> list[int] | None:
+        return self.records.get("decision", {}).get("patch_size")
+
+    @property
+    def exit_code(self) -> int:
+        counts = self.counts
+        return 1 if counts["failed_system"] or counts["pending"] else 3 if counts["quarantined"] else 0
+
+
+def open_cohort(out: str | Path) -> Cohort:
+    """Open the results in a folder, finished or not.
+
+    >>> case = open_cohort("prepared")["liver_31"]
+    >>> patch = case.image[:96, :96, :96]
+    """
+    return Cohort(out)

@@ -1,0 +1,178 @@
+"""nnU-Net 2.8's raw and preprocessed folders."""
+
+import pickle
+import re
+import shutil
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ....engine.prepare.anchors import sample_classes
+from ....kernels import measure_labels
+from ....storage.errors import CaseError, UsageError
+from ....storage.grid import Array
+from ....storage.zarr.store import MAIN_LAYER
+from ...progress import Display
+from .. import splits
+from ..cohort import Cohort, StoredCase
+from ..replay import recorded_inputs
+from .folder import Writer, describe, write_cases
+from .nnunet_plans import DATA_FOLDER, fingerprint, plans
+
+VALUES_KEY = "ctprep_values"
+"""In dataset.json: the cohort's value for each of nnU-Net's consecutive labels."""
+_IGNORE = "ignore"
+_LOCATIONS = 10_000
+_BLOCK, _CHUNK = (1, 16, 32, 32), (1, 64, 128, 128)
+
+
+def check(cohort: Cohort, root: Path, is_raw: bool) -> None:
+    if cohort.job != "prepare" or not (recipe := cohort.recipe):
+        raise UsageError(f"nnU-Net's formats are made from the output of prepare, and {cohort.path} is not that.")
+    if is_raw and not _training(cohort):
+        raise UsageError(f"{cohort.path} has no training case with labels, and nnU-Net needs some.")
+    if not re.match(r"Dataset\d{3}_.", root.name):
+        raise UsageError(f"nnU-Net finds a data set by its folder's name. Name it like {root.parent}/Dataset001_Name.")
+    if is_raw:
+        return
+    if recipe["spacing"] == "native" or not recipe["knots"]:
+        raise UsageError(
+            "nnU-Net trains on one spacing and normalised values. Use --format nnunet-raw for this cohort."
+        )
+    if not find_spec("blosc2"):
+        raise UsageError("--format nnunet needs blosc2, which comes with nnU-Net. Run: pip install blosc2")
+
+
+def _training(cases: Iterable[StoredCase]) -> list[StoredCase]:
+    sides = splits.split(cases, 0, 0)
+    return [case for case in sides["train"] + sides["val"] if case.store.layers]
+
+
+def _numbering(cohort: Cohort) -> tuple[dict[int, str], Array]:
+    """The classes in order, and the table that numbers them from 1. nnU-Net wants its ignore label last."""
+    classes = dict(sorted(cohort.classes.items(), key=lambda item: item[1] == _IGNORE))
+    table = np.zeros(2**16, np.uint8 if len(classes) < 256 else np.uint16)
+    table[list(classes)] = np.arange(1, len(classes) + 1)
+    return classes, table
+
+
+def _write_description(root: Path, training: Sequence[StoredCase], classes: dict[int, str], channel: str) -> None:
+    labels = {"background": 0}
+    for number, (value, name) in enumerate(classes.items(), 1):
+        labels[f"{name}_{value}" if name in labels else name] = number
+    facts = {"channel_names": {"0": channel}, "labels": labels, "numTraining": len(training), "file_ending": ".nii.gz"}
+    describe(root, "dataset.json", facts | {VALUES_KEY: [0, *classes]})
+    sides, patients = splits.split(training, 0, 0), len({case.patient for case in training})
+    if sides["val"] and sides["train"]:
+        folds = [{"train": sides["train"], "val": sides["val"]}]
+    else:
+        folds = (
+            splits.folds(training, min(5, patients), 0) if patients > 1 else [dict.fromkeys(("train", "val"), training)]
+        )
+    describe(root, "splits_final.json", [{k: [case.name for case in v] for k, v in fold.items()} for fold in folds])
+
+
+def write_raw(cohort: Cohort, root: Path, display: Display) -> dict[str, str]:
+    """nnU-Net resamples and normalises for itself, so a cohort that is not plain HU is read from its source again."""
+    recipe, scratch = cohort.recipe or {}, root / ".native"
+    try:
+        plain = cohort if recipe["spacing"] == "native" and not recipe["knots"] else _plain(cohort, scratch, display)
+        training, (classes, table) = {case.name for case in _training(cohort)}, _numbering(cohort)
+        numbers = {name: table[value] for name, value in recipe["structures"].items()}
+        for name, value in (plain.recipe or recipe)["structures"].items():  # they may be numbered otherwise there
+            table[value] = numbers.get(name, 0)
+
+        def write(writer: Writer) -> None:
+            name, side = writer.case.name, "Tr" if writer.case.name in training else "Ts"
+            writer.case = _same_scan(writer.case, plain)
+            writer.nifti(root / f"images{side}" / f"{name}_0000.nii.gz", None)
+            if writer.case.store.layers:
+                writer.nifti(root / f"labels{side}" / f"{name}.nii.gz", MAIN_LAYER, table)
+
+        problems = write_cases(root, list(cohort), write, display, ["imagesT[rs]/*.nii.gz", "labelsT[rs]/*.nii.gz"])
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    _write_description(root, [case for case in _training(cohort) if case.name not in problems], classes, "CT")
+    return problems
+
+
+def _plain(cohort: Cohort, folder: Path, display: Display) -> Cohort:
+    if not (inputs := recorded_inputs(cohort.path)):
+        remedy = "Restore it, or prepare with --spacing native --intensity hu."
+        raise UsageError(f"The raw format needs the source scans, and sources.csv is missing. {remedy}")
+    if not Path(inputs["input"]).exists():
+        remedy = f"Put them back, or correct the first row of {cohort.path / 'sources.csv'}."
+        raise UsageError(f"The raw format needs the source scans, and {inputs['input']} is gone. {remedy}")
+    options = {name: cohort.options[name] for name in ("task", "phase", "all_series")}
+    prepare = import_module("...kinds.prepare", __package__).prepare
+    return prepare(
+        **inputs, out=folder, spacing="native", intensity="hu", crop=False, **options, progress=display.enabled
+    )
+
+
+def _same_scan(case: StoredCase, plain: Cohort) -> StoredCase:
+    def source(records: dict[str, Any]) -> tuple[str, list[str]]:
+        return records["execution"]["input"]["digest"], list(records["profile"]["structures"])
+
+    if case.name not in plain or source(case.records) != source(plain[case.name].records):
+        remedy = "Run prepare again, with --spacing native --intensity hu."
+        raise CaseError(case.name, "its source has changed, or is not the series that the usual rules choose", remedy)
+    return plain[case.name]
+
+
+def write_preprocessed(cohort: Cohort, root: Path, display: Display) -> dict[str, str]:
+    training, (classes, table) = {case.name: case for case in _training(cohort)}, _numbering(cohort)
+    shapes, samples = {}, {}
+
+    def write(writer: Writer) -> None:
+        name, grid = writer.case.name, writer.case.store.grid()
+        if name not in training:
+            writer.nifti(root / "imagesTs" / f"{name}_0000.nii.gz", None)
+            return
+        image, labels = writer.array(None), table[writer.array(MAIN_LAYER)]
+        stem, found = root / DATA_FOLDER / name, sample_classes(labels, measure_labels(labels), _LOCATIONS)
+        _write_b2nd(writer.target(Path(f"{stem}.b2nd")), image)
+        _write_b2nd(writer.target(Path(f"{stem}_seg.b2nd")), labels.astype(np.int8 if len(classes) < 128 else np.int16))
+        writer.nifti(root / "gt_segmentations" / f"{name}.nii.gz", MAIN_LAYER, table)
+        direction = tuple((grid.steps / grid.spacing)[:, ::-1].ravel().tolist())
+        spacing, origin = grid.spacing.tolist(), tuple(grid.origin.tolist())
+        places: dict[Any, Array | None] = {n: found.get(n) for n in range(1, len(classes) + 1)}
+        if _IGNORE in classes.values():  # patches are then drawn only around annotated voxels
+            annotated = (labels != len(classes)).view(np.uint8)
+            del places[len(classes)]
+            places[-1, 0, *places] = sample_classes(annotated, measure_labels(annotated), _LOCATIONS).get(1)
+        locations = {key: [] if at is None else np.pad(at, ((0, 0), (1, 0))) for key, at in places.items()}
+        properties = {
+            "sitk_stuff": {"spacing": tuple(spacing[::-1]), "origin": origin, "direction": direction},
+            "spacing": spacing,
+            "shape_before_cropping": grid.shape,
+            "bbox_used_for_cropping": [[0, n] for n in grid.shape],
+            "shape_after_cropping_and_before_resampling": grid.shape,
+            "class_locations": locations,
+        }
+        writer.target(Path(f"{stem}.pkl")).write_bytes(pickle.dumps(properties))
+        shapes[name] = grid.shape
+        samples[name] = np.concatenate([image[tuple(at[:100].T)] for at in found.values()] or [image.ravel()[:1]])
+
+    if clashing := [name for name in training if name.endswith("_seg")]:
+        raise UsageError(f"nnU-Net would take the case {clashing[0]} for a label map. Rename it in a manifest.")
+    patterns = [f"{DATA_FOLDER}/*", "gt_segmentations/*.nii.gz", "imagesTs/*.nii.gz"]
+    problems = write_cases(root, list(cohort), write, display, patterns)
+    if written := [name for name in training if name not in problems]:
+        spacing = [(cohort.recipe or {})["spacing"]] * 3
+        facts = fingerprint([shapes[name] for name in written], spacing, np.concatenate([samples[n] for n in written]))
+        describe(root, "dataset_fingerprint.json", facts)
+        describe(root, "nnUNetPlans.json", plans(root.name, facts, cohort.patch_size or []))
+        _write_description(root, [training[name] for name in written], classes, "noNorm")
+    return problems
+
+
+def _write_b2nd(path: Path, array: Array) -> None:
+    blosc2: Any = import_module("blosc2")
+    blocks, chunks = (tuple(map(min, limit, (1, *array.shape))) for limit in (_BLOCK, _CHUNK))
+    settings = {"codec": blosc2.Codec.LZ4, "clevel": 5, "nthreads": 1}
+    blosc2.asarray(array[None], urlpath=str(path), mode="w", chunks=chunks, blocks=blocks, cparams=settings)

@@ -1,0 +1,117 @@
+"""Where an array lives, and how kernels are started there."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from .vocabulary import Array, Body
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_threads = _CORES
+
+
+class Device(Protocol):
+    is_gpu: bool
+    xp: Any
+    """NumPy or CuPy."""
+
+    def teams(self, tasks: int) -> int:
+        """How many teams should share this many tasks."""
+        ...
+
+    def launch(self, body: Body, teams: int, *args: Any) -> None:
+        """Run a kernel. Array arguments are C-contiguous and on this device."""
+        ...
+
+
+def get_device(name: str) -> Device:
+    """The device called "cpu" or "cuda". Numba is first imported here."""
+    if name == "cuda":
+        from .cuda import Cuda
+
+        return Cuda()
+    from .cpu import Cpu
+
+    return Cpu()
+
+
+def device_of(array: Any) -> Device:
+    return get_device("cuda" if hasattr(array, "__cuda_array_interface__") else "cpu")
+
+
+def to_host(array: Any) -> Array:
+    return array.get() if hasattr(array, "__cuda_array_interface__") else array
+
+
+def as_volume(array: Any, dtypes: tuple[str, ...], otherwise: str) -> tuple[Device, Array]:
+    """An argument's device, and the argument as a contiguous 3-D array of a type that kernels take."""
+    device = device_of(array)
+    array = device.xp.asarray(array)
+    if array.ndim != 3 or array.size == 0:
+        raise ValueError(f"expected a 3-D array with no empty axis, got shape {array.shape}")
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"expected an array of real numbers, got {array.dtype}")
+    if array.dtype == np.bool_:
+        array = array.view(np.uint8)
+    dtype = array.dtype.name if array.dtype.name in dtypes else otherwise
+    return device, device.xp.ascontiguousarray(array, dtype=dtype)
+
+
+def as_spacing(spacing: Any) -> Array:
+    """One length or three, as float64 on the host for the axes z, y, x."""
+    steps = np.asarray(to_host(spacing), float)
+    if steps.shape not in ((), (3,)) or not (np.isfinite(steps) & (steps > 0)).all():
+        raise ValueError(f"spacing must be one positive length, or one for each of three axes; got {spacing}")
+    return steps * np.ones(3)
+
+
+def scratch(device: Device, rows: int, size: int) -> Array:
+    """Zeroed float32 rows that start on cache lines, an odd number of lines apart so as not to evict each other."""
+    size = (-(-size // 16) | 1) * 16
+    memory = device.xp.zeros(rows * size + 16, np.float32)
+    skip = 0 if device.is_gpu else -memory.ctypes.data % 64 // 4
+    return memory[skip : skip + rows * size].reshape(rows, size)
+
+
+def row_parts(device: Device, width: int) -> int:
+    """Into how many items a row is cut. On a GPU it is 64 voxels each, so that a warp reads one stretch of memory."""
+    return -(-width // 64) if device.is_gpu else 1
+
+
+def get_threads() -> int:
+    return _threads
+
+
+def set_threads(count: int) -> None:
+    """Limit CPU kernels in this process to `count` threads. The default is every available core."""
+    global _threads
+    if count < 1:
+        raise ValueError(f"the number of threads must be at least 1, got {count}")
+    _threads = count
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool a process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(_CORES, thread_name_prefix="ctprep")
+
+
+def spread(work: Callable[[int], object], count: int) -> None:
+    """Call `work(0)` to `work(count - 1)` on the kernel threads, the caller's among them."""
+    queue = iter(range(count))
+
+    def drain() -> None:
+        for index in queue:
+            work(index)
+
+    helpers = [_pool(os.getpid()).submit(drain) for _ in range(min(_threads, count) - 1)]
+    try:
+        drain()
+    finally:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()

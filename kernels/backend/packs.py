@@ -1,0 +1,50 @@
+"""The vocabulary for a lane that works on several neighbouring float32 values at once.
+
+A compiler vectorises inner loops only. Where the inner loop is a search and the parallel axis lies outside it,
+a kernel holds a pack: on CUDA one value, which is the meaning given here, and on the CPU the vector of `simd.py`.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .vocabulary import Array
+
+CPU_PACK = 32
+
+
+def load(array: Array, index: Any, count: Any) -> Any:
+    """The pack at an index of a flat array. Past `count` values, it repeats the first."""
+    return array[index]
+
+
+def store(array: Array, index: Any, count: Any, pack: Any) -> None:
+    """Write at most `count` values of a pack."""
+    array[index] = pack
+
+
+def filled(value: Any) -> Any:
+    return np.float32(value)
+
+
+def plus(a: Any, b: Any) -> Any:
+    return a + b
+
+
+def if_less(a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    return then if a < b else otherwise
+
+
+def square_root(pack: Any) -> Any:
+    return np.float32(math.sqrt(pack))
+
+
+def least(pack: Any) -> Any:
+    """The lowest value of a pack that holds nothing negative."""
+    return pack
+
+
+def most(pack: Any) -> Any:
+    """The highest value of a pack that holds nothing negative."""
+    return pack

@@ -1,0 +1,101 @@
+"""Sizes and bounding boxes of labelled regions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..backend.device import Device, as_volume, row_parts, to_host
+from ..backend.vocabulary import Array, Crew, atomic_add, atomic_min, bits_changed, items, kernel, lowest_bit
+
+_FAR = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Regions:
+    """On the host, for each label from 0 up: its voxel count, and its box as (z, y, x) starts and stops.
+
+    Label 0 is not measured. A box means something only where the size is not 0.
+    """
+
+    sizes: Array
+    starts: Array
+    stops: Array
+
+    @staticmethod
+    def tables(device: Device, count: int) -> tuple[Array, Array]:
+        """Empty sizes and bounds for a kernel to fill. Stops are negated, so one operation serves both."""
+        return device.xp.zeros(count + 1, np.int64), device.xp.full((count + 1) * 6, _FAR, np.int32)
+
+    @staticmethod
+    def from_tables(sizes: Array, bounds: Array) -> "Regions":
+        bounds = to_host(bounds).reshape(-1, 6)
+        return Regions(to_host(sizes), bounds[:, :3], -bounds[:, 3:])
+
+    @property
+    def present(self) -> Array:
+        return np.flatnonzero(self.sizes)
+
+    def box(self, labels: Any) -> tuple[slice, ...]:
+        """The box around one or more labels that are present."""
+        labels = np.atleast_1d(labels)
+        return tuple(map(slice, self.starts[labels].min(0).tolist(), self.stops[labels].max(0).tolist()))
+
+
+def _lower(bounds: Array, index: Any, value: Any) -> None:
+    if value < bounds[index]:
+        atomic_min(bounds, index, np.int32(value))
+
+
+def enclose(bounds: Array, label: Any, z: int, y: int, start: Any, stop: Any) -> None:
+    """Grow a label's box around a run of voxels."""
+    at = np.int64(label) * 6
+    _lower(bounds, at, z)
+    _lower(bounds, at + 1, y)
+    _lower(bounds, at + 2, start)
+    _lower(bounds, at + 3, -z - 1)
+    _lower(bounds, at + 4, -y - 1)
+    _lower(bounds, at + 5, -stop)
+
+
+@kernel
+def _measure_labels(crew: Crew, labels: Array, shape: Any, parts: int, sizes: Array, bounds: Array) -> None:
+    depth, height, length = shape
+    span = length if parts == 1 else 64
+    for item in items(crew, depth * height * parts):
+        task, start = (item, 0) if parts == 1 else (item // parts, item % parts * span)
+        z, y, width = task // height, task % height, min(start + span, length)
+        for x in range(start, width, 64):
+            ends = _run_ends(labels, task * length + x, width - x)
+            while ends:
+                label, stop = labels[np.uint64(task * length + start)], x + lowest_bit(ends) + 1
+                if label:
+                    atomic_add(sizes, np.int64(label), stop - start)
+                    enclose(bounds, label, z, y, start, stop)
+                ends, start = ends & (ends - np.uint64(1)), stop
+
+
+def _run_ends(labels: Array, at: Any, left: Any) -> Any:
+    """A bit for each of up to 64 voxels that ends a run. The row ends after `left` of them."""
+    ends = np.uint64(0)
+    if at + 64 < labels.size:
+        ends = bits_changed(labels, at)
+    else:
+        for bit in range(left - 1):
+            ends |= np.uint64(labels[at + bit] != labels[at + bit + 1]) << np.uint64(bit)
+    if left > 64:
+        return ends
+    last = np.uint64(1) << np.uint64(left - 1)
+    return ends & (last - np.uint64(1)) | last
+
+
+def measure_labels(labels: Array) -> Regions:
+    """Measure every class of a uint8 or uint16 label map in one pass."""
+    if labels.dtype.name not in ("bool", "uint8", "uint16"):
+        raise TypeError(f"expected a uint8 or uint16 label map, got {labels.dtype}")
+    device, source = as_volume(labels, ("uint8",), "uint16")
+    tables = Regions.tables(device, np.iinfo(source.dtype).max)
+    parts = row_parts(device, source.shape[2])
+    teams = device.teams(source.shape[0] * source.shape[1] * parts)
+    device.launch(_measure_labels, teams, source.reshape(-1), source.shape, parts, *tables)
+    return Regions.from_tables(*tables)

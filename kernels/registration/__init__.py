@@ -1,0 +1,1 @@
+"""Image pyramids and similarity measures for registration."""

@@ -1,0 +1,1 @@
+"""Resampling of images and label maps, HU maps and histograms."""

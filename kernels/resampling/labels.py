@@ -1,0 +1,178 @@
+"""Label resampling: the argmax of linearly interpolated one-hot channels, without the channels.
+
+Only the eight voxels around a sample can win, so the cost does not grow with the number of classes.
+Weights are integers: every device finds the same winner, and the lowest label takes a tie.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..backend.device import as_volume, device_of
+from ..backend.vocabulary import Array, Crew, bits_changed, kernel, lanes, share, sync, team
+from .sampling import FRACTION, Sampling, Shape, cell, linear_table, locate
+
+LABEL_TYPES = ("uint8", "int16", "uint16", "int32", "int64")
+_BLOCK = 256
+_WEIGHT_BITS = 20
+_WHOLE = 1 << _WEIGHT_BITS
+
+
+def resample_labels(labels: Array, shape: Sequence[int]) -> Array:
+    """Resample a label map to `shape` over the same extent, keeping its type.
+
+    Each voxel takes the label with the largest linear interpolation weight, the lowest label on a tie.
+
+    >>> coarse = resample_labels(organs, (60, 256, 256))
+    """
+    xp = device_of(labels).xp
+    labels = xp.asarray(labels)
+    _, source = as_volume(labels, LABEL_TYPES, "int64")
+    if labels.dtype.kind in "fu" and source.dtype == np.int64 and bool((source != labels).any()):
+        raise ValueError("labels must be whole numbers that fit in int64")
+    return sample_labels(source, Sampling.same_extent(source.shape, shape)).astype(labels.dtype, copy=False)
+
+
+def sample_labels(labels: Array, sampling: Sampling) -> Array:
+    """Resample a label map on any grid. Outside the source is 0."""
+    device, source = as_volume(labels, LABEL_TYPES, "int64")
+    xp = device.xp
+    out = xp.empty(sampling.shape, source.dtype)
+    if separated := sampling.separate(source.shape):
+        lines, strides = separated
+        tables = [xp.asarray(_table(line, count)) for line, count in zip(lines, source.shape, strict=True)]
+        teams = device.teams(len(lines[0]) * len(lines[1]))
+        stretch = len(lines[2]) if device.is_gpu else int(62 * len(lines[2]) / (np.ptp(lines[2]) + 2)) + 1
+        mixed = source.dtype.type(np.iinfo(source.dtype).max)
+        cells = xp.full((teams, source.shape[2] + 64), mixed, source.dtype)
+        device.launch(_separable_labels, teams, source, *tables, stretch, mixed, cells, out.reshape(-1), strides)
+    else:
+        teams = device.teams(out.shape[0] * out.shape[1])
+        device.launch(_oblique_labels, teams, source, *sampling.fixed_point(xp), out)
+    return out
+
+
+def _table(line: Array, count: int) -> Array:
+    """Rows: the lower neighbour, the upper neighbour and the upper one's weight."""
+    first, weights = linear_table(line, count)
+    return np.array([first, np.minimum(first + 1, count - 1), np.rint(weights[:, 1] * _WHOLE)], np.uint32)
+
+
+@kernel
+def _separable_labels(
+    crew: Crew,
+    source: Array,
+    zs: Array,
+    ys: Array,
+    xs: Array,
+    stretch: int,
+    mixed: Any,
+    scratch: Array,
+    out: Array,
+    strides: Shape,
+) -> None:
+    """A first sweep finds the cells whose corners agree. Only the others, marked `mixed`, need a vote."""
+    cells = scratch[team(crew)]
+    last = source.shape[2] - 1
+    for task in share(crew, zs.shape[1] * ys.shape[1]):
+        z, y = task // ys.shape[1], task % ys.shape[1]
+        a, b = source[zs[0, z], ys[0, y]], source[zs[0, z], ys[1, y]]
+        c, d = source[zs[1, z], ys[0, y]], source[zs[1, z], ys[1, y]]
+        # The last block overlaps the one before it, so that every block is a whole vector.
+        for start in range(0, last, _BLOCK):
+            _mark_cells(a, b, c, d, max(min(start, last - _BLOCK), 0), min(last, _BLOCK), mixed, cells)
+        sync()
+        row = out[z * strides[0] + y * strides[1] :]
+        tz, ty = np.int64(zs[2, z]), np.int64(ys[2, y])
+        for start in range(0, xs.shape[1], stretch):
+            count = min(stretch, xs.shape[1] - start)
+            label = _sole_label(cells, np.int64(xs[0, start]), np.int64(xs[0, start + count - 1]), mixed)
+            if label != mixed:
+                for n in lanes(count):
+                    row[np.uint64((start + np.int64(n)) * strides[2])] = label
+                continue
+            for n in lanes(count):
+                x = np.uint64(start) + np.uint64(n)
+                x0 = xs[0, x]
+                label = cells[x0]
+                if label == mixed:
+                    x1 = xs[1, x]
+                    corners = (a[x0], a[x1], b[x0], b[x1], c[x0], c[x1], d[x0], d[x1])
+                    label = _vote(corners, tz, ty, np.int64(xs[2, x]))
+                row[np.uint64(np.int64(x) * strides[2])] = label
+        sync()
+
+
+def _sole_label(cells: Array, first: Any, last: Any, mixed: Any) -> Any:
+    """The label of every cell between two, if they are near and agree."""
+    low, steps = min(first, last), abs(last - first)
+    if steps > 63 or bits_changed(cells, low) & ((np.uint64(1) << np.uint64(steps)) - np.uint64(1)):
+        return mixed
+    return cells[low]
+
+
+def _mark_cells(a: Array, b: Array, c: Array, d: Array, start: int, count: int, mixed: Any, cells: Array) -> None:
+    for n in lanes(count):
+        i, j = np.uint64(start) + np.uint64(n), np.uint64(start + 1) + np.uint64(n)
+        cells[i] = a[i] if _agree((a[i], a[j], b[i], b[j], c[i], c[j], d[i], d[j])) else mixed
+
+
+@kernel
+def _oblique_labels(crew: Crew, source: Array, matrix: Any, slices: Array, out: Array) -> None:
+    drop = FRACTION - _WEIGHT_BITS
+    for task in share(crew, out.shape[0] * out.shape[1]):
+        z, y = task // out.shape[1], task % out.shape[1]
+        row = out[z, y]
+        for x in lanes(row.size):
+            inside, k, j, i = locate(matrix, slices, source.shape, z, y, np.int64(x))
+            if not inside:
+                row[x] = 0
+                continue
+            z0, z1, dz = cell(k, source.shape[0])
+            y0, y1, dy = cell(j, source.shape[1])
+            x0, x1, dx = cell(i, source.shape[2])
+            a, b, c, d = source[z0, y0], source[z0, y1], source[z1, y0], source[z1, y1]
+            corners = (a[x0], a[x1], b[x0], b[x1], c[x0], c[x1], d[x0], d[x1])
+            row[x] = corners[0] if _agree(corners) else _vote(corners, dz >> drop, dy >> drop, dx >> drop)
+
+
+def _agree(c: Any) -> bool:
+    near = (c[0] == c[1]) & (c[0] == c[2]) & (c[0] == c[3])
+    return near & (c[0] == c[4]) & (c[0] == c[5]) & (c[0] == c[6]) & (c[0] == c[7])
+
+
+def _edge(a: Any, b: Any, label: Any, t: Any) -> Any:
+    return (_WHOLE - t if a == label else 0) + (t if b == label else 0)
+
+
+def _weight(c: Any, label: Any, tz: Any, ty: Any, tx: Any) -> Any:
+    near = _edge(c[0], c[1], label, tx) * (_WHOLE - ty) + _edge(c[2], c[3], label, tx) * ty
+    far = _edge(c[4], c[5], label, tx) * (_WHOLE - ty) + _edge(c[6], c[7], label, tx) * ty
+    return near * (_WHOLE - tz) + far * tz
+
+
+def _vote(c: Any, tz: Any, ty: Any, tx: Any) -> Any:
+    """The corners' label with the most weight. Most cells hold two labels, which needs no search."""
+    low = min(c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7])
+    high = max(c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7])
+    best = _weight(c, low, tz, ty, tx)
+    if _next_label(c, low, high) == high:
+        return low if 2 * best >= _WHOLE * _WHOLE * _WHOLE else high
+    winner = label = low
+    while label != high:
+        label = _next_label(c, label, high)
+        weight = _weight(c, label, tz, ty, tx)
+        winner = label if weight > best else winner
+        best = max(best, weight)
+    return winner
+
+
+def _above(value: Any, label: Any, high: Any) -> Any:
+    return value if value > label else high
+
+
+def _next_label(c: Any, n: Any, high: Any) -> Any:
+    near = min(_above(c[0], n, high), _above(c[1], n, high), _above(c[2], n, high), _above(c[3], n, high))
+    far = min(_above(c[4], n, high), _above(c[5], n, high), _above(c[6], n, high), _above(c[7], n, high))
+    return min(near, far)

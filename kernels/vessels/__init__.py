@@ -1,0 +1,1 @@
+"""Vessel skeletons, and bridging the gaps in a vessel tree."""

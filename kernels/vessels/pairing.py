@@ -1,0 +1,107 @@
+"""Which meetings of a stump and another piece look like one broken vessel. Lengths are millimetres."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..backend.vocabulary import Array
+from .stumps import Meetings, Table, Views, dot, norm, thickness, unit
+
+MAX_GAP_MM = 4.0
+NEVER_ACROSS_MM = 8.0
+"""Voxel centres this far apart may have a gap of this width between them, however thick the slices are."""
+MAX_ANGLE = 30.0
+MAX_ANGLE_TOLERANCE = 15.0
+MAX_BEND = 50.0
+MIN_BRANCHING_ANGLE = 20.0
+MIN_RADIUS_RATIO = 0.5
+_OVERHANG_MM = 1.5
+"""A parent goes on this far past both sides of its branch. If it does not, the two ends form a corner."""
+_ROUNDING_MM = 1e-6
+_LEAST_LEVER_MM = 1.5
+
+FAULTS = (
+    "the gap is too wide",
+    "an end points elsewhere",
+    "the ends meet at too sharp a bend",
+    "the end passes beside the other piece",
+    "the vessels run side by side",
+    "the radii differ too much",
+)
+
+
+@dataclass(frozen=True)
+class Pairings(Table):
+    """Possible links. Where a row has two entries, the first is the stump's."""
+
+    pieces: Array
+    voxels: Array
+    """The voxel of each piece that the link aims at."""
+    points: Array
+    """The two ends of the link's axis."""
+    axes: Array
+    radii: Array
+    angles: Array
+    tolerances: Array
+    to_end: Array
+    """Whether the stump meets another end, and not a side."""
+    gap: Array
+    faults: Array
+    """Whether each of `FAULTS` applies."""
+    cost: Array
+
+    @staticmethod
+    def of(met: Meetings, spacing: Array) -> "Pairings":
+        a, b, to_end = met.stump, met.other, met.other.is_end
+        start = a.on_axis(met.tip * spacing)
+        stop = np.where(to_end[:, None], b.on_axis(b.voxel * spacing), b.voxel * spacing)
+        # Across a gap of two voxels a chord has hardly any direction, so it starts a radius inside each end.
+        lever = np.maximum(a.radius, _LEAST_LEVER_MM)[:, None]
+        chord = unit(stop - b.axis * lever * to_end[:, None] - (start - a.axis * lever))
+        angles = np.column_stack([_angle(a.axis, chord), _angle(b.axis, -chord) * to_end])
+        tolerances = np.column_stack([_tolerance(a, spacing), _tolerance(b, spacing) * to_end])
+        gap, is_too_wide = measure_gaps(met.far - met.near, spacing)
+        bend, sideways, slack = _angle(a.axis, -b.axis), norm(stop - a.on_axis(stop)), spacing.min() / 2
+        overhang = b.length / 2 - np.abs(dot(a.on_axis(stop) - b.middle, b.axis))
+        # A piece too short to go past both sides is no parent, but the stump's own tip.
+        is_corner = b.is_tube & (overhang < a.radius + _OVERHANG_MM) & (b.length / 2 > a.radius + _OVERHANG_MM)
+        faults = np.column_stack(
+            [
+                is_too_wide,
+                (angles > MAX_ANGLE + tolerances).any(axis=1),
+                np.where(to_end, bend > MAX_BEND, is_corner),
+                sideways > a.radius + np.where(to_end, b.radius, _across(a, spacing) / 4),
+                b.is_tube & ~to_end & (np.minimum(bend, 180 - bend) < MIN_BRANCHING_ANGLE + tolerances[:, 0] / 2),
+                (b.radius + slack < MIN_RADIUS_RATIO * a.radius)
+                | (to_end & (a.radius + slack < MIN_RADIUS_RATIO * b.radius)),
+            ]
+        )
+        # An end has two directions to vouch for it, so it goes before a side.
+        cost = gap / MAX_GAP_MM + angles.max(axis=1) / MAX_ANGLE + ~to_end
+        both = (a.owner, b.owner), (met.tip, b.voxel), (start, stop), (a.axis, b.axis), (a.radius, b.radius)
+        pieces, voxels, points, axes, radii = (np.stack(pair, axis=1) for pair in both)
+        return Pairings(pieces, voxels, points, axes, radii, angles, tolerances, to_end, gap, faults, cost)
+
+
+def measure_gaps(steps: Array, spacing: Array) -> tuple[Array, Array]:
+    """For voxels some steps apart: the distance between their surfaces, and whether that is too wide to bridge.
+
+    A cut can take two slices that are thinner than itself, so a gap may always be two voxels thick.
+    """
+    gap, centres = norm(np.maximum(np.abs(steps) - 1, 0) * spacing), steps * spacing
+    limit = np.maximum(MAX_GAP_MM, 2 * thickness(unit(centres), spacing))
+    return gap, (gap > limit + _ROUNDING_MM) | (norm(centres) > NEVER_ACROSS_MM - _ROUNDING_MM)
+
+
+def _angle(a: Array, b: Array) -> Array:
+    return np.degrees(np.arccos(np.clip(dot(a, b), -1, 1)))
+
+
+def _across(views: Views, spacing: Array) -> Array:
+    """A voxel's diagonal across the axis."""
+    return np.sqrt(np.maximum((spacing**2).sum() - thickness(views.axis, spacing) ** 2, 0))
+
+
+def _tolerance(views: Views, spacing: Array) -> Array:
+    """How many degrees the axis turns if one of its ends moves by a voxel."""
+    return np.minimum(np.degrees(np.arctan(_across(views, spacing) / views.length)), MAX_ANGLE_TOLERANCE)

@@ -1,0 +1,89 @@
+"""An interactive 3-D scene, as one web page that needs no network."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from isal import isal_zlib
+
+from ..grid import Array
+from .meshes import Colour, Surface, bounds_of
+from .pages import embedded
+
+_STEPS = 2**16 - 1
+
+
+@dataclass(frozen=True)
+class Line:
+    """A path, drawn in front of every surface, with a dot at its start."""
+
+    name: str
+    points: Array
+    """LPS millimetres, one a row. A row of NaN breaks the line."""
+    colour: Colour = (255, 255, 255)
+    is_shown: bool = True
+
+
+@dataclass(frozen=True)
+class Legend:
+    """The colours of the values of surfaces: red at `low` and below, through yellow, to blue at `high` and above."""
+
+    title: str
+    low: float
+    high: float
+
+
+def to_scene(
+    surfaces: Sequence[Surface],
+    lines: Sequence[Line] = (),
+    legend: Legend | None = None,
+    tags: Sequence[tuple[str, Sequence[float]]] = (),
+    caption: str = "",
+) -> bytes:
+    """The page. Each name gets one switch. A tag is a text at a point in LPS; all text is shown as text.
+
+    >>> store.attach("scene.html", to_scene([Surface("cut", mesh, values=mm)], legend=Legend("mm", 0, 20)), digests)
+    """
+    for surface in surfaces:
+        if surface.values is not None and (legend is None or surface.values.shape != (len(surface.mesh.vertices),)):
+            raise ValueError(f"the values of {surface.name!r} need a legend, and one value for each vertex")
+    scene = {
+        "surfaces": [_surface(surface) for surface in surfaces if len(surface.mesh.faces)],
+        "lines": [_look(line) | {"points": _packed(line.points.astype("<f4"))} for line in lines if len(line.points)],
+        "legend": legend and asdict(legend),
+        "tags": [{"text": text, "point": list(map(float, point))} for text, point in tags],
+        "caption": caption,
+    }
+    page, script = (files(__package__ or "").joinpath(name).read_text("utf-8") for name in ("scene.html", "scene.js"))
+    data = f'<script type="application/json" id="scene">{embedded(scene)}</script>\n<script>{script}</script>'
+    return page.replace("<!-- data -->", data).encode()
+
+
+def _look(item: Surface | Line) -> dict[str, Any]:
+    return {"name": item.name, "colour": list(map(int, item.colour[:3])), "shown": bool(item.is_shown)}
+
+
+def _surface(surface: Surface) -> dict[str, Any]:
+    """Positions are 16-bit shares of the mesh's box. They and the faces go as differences, which deflate well."""
+    low, high = bounds_of(surface.mesh.vertices).astype(float)
+    scale = np.maximum(high - low, 1e-6) / _STEPS
+    steps = np.rint((surface.mesh.vertices - low) / scale).astype("<u2")
+    return _look(surface) | {
+        "opacity": float(surface.opacity),
+        "low": low.tolist(),
+        "scale": scale.tolist(),
+        "vertices": _packed(_differences(steps)),
+        "faces": _packed(_differences(surface.mesh.faces.astype("<u4"))),
+        "values": None if surface.values is None else _packed(np.asarray(surface.values, "<f4")),
+    }
+
+
+def _differences(rows: Array) -> Array:
+    return np.diff(rows, axis=0, prepend=np.zeros_like(rows[:1]))
+
+
+def _packed(array: Array) -> str:
+    return base64.b64encode(isal_zlib.compress(array.tobytes(), 1)).decode()

@@ -1,4 +1,4 @@
-"""The two ways in which a user's input can be at fault."""
+"""What can be wrong with a user's input: the whole request, one case, or something that a person should check."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -23,6 +23,13 @@ Category = Literal[
 
 class UsageError(ValueError):
     """The request as a whole cannot be carried out."""
+
+
+class Doubt(str):
+    """A note on something that a person should check in a case that completes, such as an interpolated slice.
+
+    It travels among a case's routine notes, and is shown apart from them in the `review` column.
+    """
 
 
 @dataclass(eq=False)

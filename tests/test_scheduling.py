@@ -75,7 +75,7 @@ def test_a_users_worker_is_never_oversubscribed(scheduler, tmp_path):
 
 
 def test_this_machine_is_never_oversubscribed(monkeypatch, tmp_path):
-    monkeypatch.setattr(cluster, "usable_memory", lambda: 2 * PROCESS_BYTES + 1000 * MB)
+    monkeypatch.setattr("ctprep.jobs.executors.runner.usable_memory", lambda: 2 * PROCESS_BYTES + 1000 * MB)
     sizes = [900, 800, 600, 300, 300, 300, 300, 300]
     with Runner(Resources(workers=2), Display(False)) as runner:
         list(runner.map(holder(tmp_path / "warm", 1, 2), [1] * 4))  # a late worker would hide an overlap

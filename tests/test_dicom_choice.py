@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from ctprep import jobs
 from ctprep.engine.policy.series import inspect_series
-from ctprep.storage.dicom import index, words
+from ctprep.storage.dicom import index
+from ctprep.storage.dicom.headers import words
 from ctprep.storage.discovery.find import discover
 from dicoms import NATIVE, only, put, series, uid, write
 from helpers import ctprep, prepare, table

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ctprep.storage.dicom.parts import FRAME, Encoding, Part
-from ctprep.storage.dicom.passes import split
+from ctprep.storage.dicom.sorting.passes import split
 
 PLANE = {"encoding": Encoding("", 8, 8, 16, 16, True, 1, ()), "orientation": (1, 0, 0, 0, 1, 0), "spacing": (1, 1)}
 

@@ -99,7 +99,7 @@ def _read_batch(batch: Batch) -> dict[str, Any]:
 
 def _headers() -> Any:
     """pydicom is loaded only where there is DICOM."""
-    return import_module(".headers", __package__)
+    return import_module(".headers.entries", __package__)
 
 
 def _read_file(path: str) -> list[Any]:
@@ -112,7 +112,7 @@ def _read_file(path: str) -> list[Any]:
             return []
         file.seek(0)
         try:
-            with import_module(".tags", __package__).quietly():
+            with import_module(".headers.tags", __package__).quietly():
                 return _headers().read_entries(file, os.path.dirname(path))
         except Exception:  # pydicom raises all kinds on a damaged file
             return [_headers().unreadable()] if is_marked else []

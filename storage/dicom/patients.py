@@ -41,7 +41,7 @@ def with_patients(cases: Sequence[Case], cache: DiskCache) -> list[Case]:
 
 
 def patient_id(path: str | Path) -> str | None:
-    reader = import_module(".tags", __package__)
+    reader = import_module(".headers.tags", __package__)
     with suppress(Exception), open(path, "rb") as file, reader.quietly():
         text = reader.read_tags(file, ("PatientID",))[0].text("PatientID").casefold()
         return None if text in _PLACEHOLDERS else text

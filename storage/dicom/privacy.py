@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .tags import Tags
+    from .headers.tags import Tags
 
 _IDENTIFIERS = ("PatientName", "PatientID", "AccessionNumber")
 _PLAIN_WORDS = re.compile(
@@ -73,7 +73,7 @@ def scrub_each(names: Sequence[str], clean: Callable[[str], str]) -> list[str]:
 
 def scrub_for(text: str, dicom: str) -> str:
     """As `scrub`, for the patient of a DICOM file. If that cannot be read, nothing of the text is kept."""
-    reader = import_module(".tags", __package__)
+    reader = import_module(".headers.tags", __package__)
     with suppress(Exception), open(dicom, "rb") as file, reader.quietly():
         return re.sub(r"^(x[\W_]+)+(?=\w)", "", scrub(text, reader.read_tags(file, _IDENTIFIERS)[0]))
     return "mask"
@@ -83,7 +83,7 @@ def name_file(path: Path | str) -> str:
     """How messages name a file: by its tag, and by its own name too where that is plainly harmless."""
     name, tagged = os.path.basename(path), f"{file_tag(path)} in sources.csv"
     is_plain = not _DATE.search(name) and all(map(_PLAIN_WORDS.fullmatch, re.findall(r"[^\W\d_]+", name.casefold())))
-    reader = import_module(".tags", __package__)
+    reader = import_module(".headers.tags", __package__)
     with suppress(Exception), open(path, "rb") as file, reader.quietly():
         is_plain = is_plain and scrub(name, reader.read_tags(file, _IDENTIFIERS)[0]) == name
     return f"{name} ({tagged})" if is_plain else f"file {tagged}"

@@ -14,12 +14,12 @@ from ..cases import Case, SetAside
 from ..errors import CaseError
 from ..grid import Array
 from .index import Listing
-from .labels import Labels
+from .labels.masks import Labels
 from .parts import UNKNOWN_SERIES, Part
 from .patients import patient_id
 from .privacy import file_tag, name_file
-from .scans import scans_of
 from .series import AGAIN, Series
+from .sorting.scans import scans_of
 
 _DICOM_ENDINGS = (".dcm", ".ima", ".dicom")
 
@@ -135,7 +135,7 @@ def _attach(listing: Listing, labels: list[Array], places: dict[str, list[_Place
 
 def _is_copy(path: str, other: str) -> bool:
     """An editor may keep the UID of what it corrects."""
-    with suppress(Exception), import_module(".tags", __package__).quietly():
+    with suppress(Exception), import_module(".headers.tags", __package__).quietly():
         first, second = (import_module("pydicom").dcmread(file, force=True) for file in (path, other))
         return all(first.get(key) == second.get(key) for key in ("ROIContourSequence", "PixelData"))
     return False

@@ -9,10 +9,11 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from ..errors import Category
-from . import pixels, words
-from .parts import UNKNOWN_SERIES, Encoding, Part
-from .privacy import pseudonym, scrub, scrub_each
+from ...errors import Category
+from .. import pixels
+from ..parts import UNKNOWN_SERIES, Encoding, Part
+from ..privacy import pseudonym, scrub, scrub_each
+from . import words
 from .tags import Tags, read_tags
 
 _KEYWORDS = tuple(

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..cases import MaskVolume
-from ..errors import CaseError
-from ..files import Digests
-from ..grid import Array, Grid
-from ..volume import Volume
-from ..zarr.spill import allocate
-from .pixels import check_decoder, open_frames
-from .privacy import name_file
-from .series import blaming, read_file
+from ...cases import MaskVolume
+from ...errors import CaseError
+from ...files import Digests
+from ...grid import Array, Grid
+from ...volume import Volume
+from ...zarr.spill import allocate
+from ..pixels import check_decoder, open_frames
+from ..privacy import name_file
+from ..series import blaming, read_file
 
 if TYPE_CHECKING:
-    from .tags import Tags
+    from ..headers.tags import Tags
 
 _ON_SLICE = 0.1
 """In slices: a plane this close to a slice was drawn on it."""
@@ -53,7 +53,7 @@ class Labels:
         return (Path(self.path),)
 
     def read(self, image: Grid, digests: Digests) -> Iterator[MaskVolume]:
-        reader = import_module(".tags", __package__)
+        reader = import_module("..headers.tags", __package__)
         with blaming(self.path, self.modality), reader.quietly():
             data = read_file(self.path, digests)
             tags, extent = reader.read_tags(BytesIO(data))
@@ -72,7 +72,7 @@ class Labels:
 
 
 def _headers() -> Any:
-    return import_module(".headers", __package__)
+    return import_module("..headers.entries", __package__)
 
 
 def _on_slices(levels: Array, reach: float, image: Grid) -> tuple[dict[int, int], int]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..grid import Array
-from .parts import Part
+from ...grid import Array
+from ..parts import Part
 from .stacks import LOST_RATIO, MIN_SLICES, ROUNDING_MM, SAME_POSITION_MM, normal
 
 _SAME_COSINE = 2e-3

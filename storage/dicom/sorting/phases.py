@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..errors import CaseError
-from .parts import Part
-from .series import Series
+from ...errors import CaseError
+from ..parts import Part
+from ..series import Series
 
 _DELAYS_S = {"arterial": (5, 45), "portal_venous": (55, 110), "delayed": (150, 1800)}
 _TISSUE_HU = (0, 200)

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ..cases import SetAside, Traits
-from ..errors import CaseError, Category
-from ..files import digest
-from ..grid import Array
-from ..volume import check_grid
+from ...cases import SetAside, Traits
+from ...errors import CaseError, Category
+from ...files import digest
+from ...grid import Array
+from ...volume import check_grid
+from ..index import Listing
+from ..pixels import IN_PLACE, check_decoder
+from ..privacy import name_file
+from ..series import Series, blaming
 from . import passes, stacks
-from .index import Listing
 from .phases import with_phases
-from .pixels import IN_PLACE, check_decoder
-from .privacy import name_file
-from .series import Series, blaming
 
 _REMEDIES: dict[Category, str] = {
     "missing_metadata": "Export the series again, without removing its geometry or rescale tags.",

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..grid import Array, Grid
-from .parts import Part
+from ...grid import Array, Grid
+from ..parts import Part
 
 MIN_SLICES = 3
 SAME_POSITION_MM = 0.01

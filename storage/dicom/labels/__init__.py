@@ -1,0 +1,1 @@
+"""DICOM SEG and RTSTRUCT objects: match them to their series, and turn them into masks."""

@@ -1,4 +1,4 @@
-"""The state machine that takes any kind of job through one case."""
+"""The steps that every job takes for one case: inspect, choose, load, plan, execute, verify and commit."""
 
 import json
 import time
@@ -9,27 +9,37 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar, get_type_hints
+from typing import Any, Protocol, TypeVar, get_type_hints
 
 from pydantic import BaseModel
 
 from ..storage.cases import Case
-from ..storage.errors import CaseError, Category
+from ..storage.errors import CaseError, Category, Doubt
 from ..storage.files import Digests, Fingerprint, digest_json, stamp
 from ..storage.zarr.store import Store
 from .hardware import SITE
 from .policy.guard import AUDIT_FIELDS, Catalog, Choice, guard
 from .policy.rules import POLICIES, Policy, View
-from .records import link, seal_of, unlink, versions
+from .records import (
+    BrokenRecords,
+    CaseRecords,
+    DecisionRecord,
+    ExecutionRecord,
+    History,
+    RunRecord,
+    State,
+    VerificationRecord,
+    versions,
+)
 from .results_folder import ResultsFolder
 from .volumes.preview import preview
 
-State = Literal["complete_agent", "complete_fallback", "quarantined", "failed_system", "pending"]
 Result = TypeVar("Result")
 Inputs = TypeVar("Inputs")
 Plan = TypeVar("Plan", bound=BaseModel)
 
 REPLANNED: set[Category] = {"conversion_failure", "quality_control", "modality_mismatch", "out_of_candidate"}
+"""After a failure of these categories, the policy may choose another option."""
 LEFT_TO_EXPERT: set[Category] = {
     *REPLANNED,
     "missing_metadata",
@@ -37,27 +47,33 @@ LEFT_TO_EXPERT: set[Category] = {
     "malformed_choice",
     "policy_failure",
 }
+"""After a failure of these categories, the expert rules may choose in place of the policy."""
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """Which steps may follow a failure. Each is taken at most once, and none widens the catalog."""
+    """What may be tried after a failure. Each step is taken at most once, and none makes more options eligible."""
 
     correct: bool = True
+    """Ask the policy again after a malformed answer."""
     replan: bool = True
+    """Let the policy choose another option after its first one failed."""
     fallback: bool = True
+    """Let the expert rules choose in place of the policy."""
 
 
 CORRECT_ONLY = Recovery(replan=False, fallback=False)
-"""For jobs that would give a wrong result on another series: other lesions, or a transform that was not meant."""
+"""Never try another series. For jobs such as liver and register, where it would answer a different question."""
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What a case's headers say, and the options that a policy can choose from."""
+
     profile: dict[str, Any]
-    """The facts, for the record."""
+    """The facts from the headers, which are stored as the profile record."""
     view: View
-    """The part of them that a policy may see."""
+    """The facts that a policy may see."""
     catalog: Catalog
     notes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For each option: what to tell the user if it is chosen."""
@@ -67,10 +83,14 @@ class Inspection:
 
 @dataclass(frozen=True)
 class Execution:
+    """What carrying out a plan produced, besides the stored arrays."""
+
     record: dict[str, Any]
+    """The job's results as JSON, which go into the execution record."""
     columns: dict[str, Any]
     """For this case's row of cases.csv."""
     notes: tuple[str, ...]
+    """Those that are a `Doubt` go to the outcome's `review`."""
     digests: Digests
     """Of the files written."""
     signature: dict[str, Any] = field(default_factory=dict)
@@ -80,46 +100,66 @@ class Execution:
 
 
 class Kind(Protocol[Inputs, Plan]):
-    """What a kind of job supplies. Any step may raise `CaseError`."""
+    """The steps that a kind of job implements for one case. Any of them may raise `CaseError` to quarantine it."""
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         """As JSON, every setting that affects a result. A change recomputes each case."""
         ...
 
-    def inspect(self, case: Case) -> Inspection: ...
+    def inspect(self, case: Case) -> Inspection:
+        """List the case's options from its headers, without reading voxels."""
+        ...
 
-    def files(self, case: Case, choice: Choice) -> list[Path]: ...
+    def files(self, case: Case, choice: Choice) -> list[Path]:
+        """The input files of a choice. A change to any of them recomputes the case."""
+        ...
 
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
-        """Read the chosen input and check its quality."""
+        """Read the chosen input and check its quality. Add the digest of each file read to `digests`."""
         ...
 
     def resolve(self, inputs: Inputs) -> Plan:
-        """Its return annotation says how a frozen plan is read back."""
+        """Make every decision, as a plan. Annotate the return type: replay reads a stored plan back with it."""
         ...
 
-    def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution: ...
+    def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
+        """Carry out the plan, writing the result into `store`."""
+        ...
 
-    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]: ...
+    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
+        """Read `store` back and check it independently. Return what was measured, for the verification record."""
+        ...
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one case ended: its row of cases.csv, and its entry in run.json."""
+
     case: str
     state: State
     reason: str = ""
     remedy: str = ""
     split: str = "train"
     notes: list[str] = field(default_factory=list)
+    """Routine remarks, which need no action."""
     columns: dict[str, Any] = field(default_factory=dict)
+    """The job's own cells in cases.csv."""
     run: dict[str, Any] = field(default_factory=dict)
     """State changes, policy calls and seconds for each stage."""
     resumed: bool = False
+    """Whether the result was kept from an earlier run."""
     seal: str = ""
     """The digest of a complete case's last record."""
     patient: str = ""
     """The name of the first case of the same patient, if there are several."""
+    review: list[str] = field(default_factory=list)
+    """What a person should check in a complete case. These are not repeated in `notes`."""
+
+    @staticmethod
+    def of(record: RunRecord, seal: str, resumed: bool = False) -> "Outcome":
+        """The outcome of a complete case, from its run record."""
+        return Outcome(**record.model_dump(exclude=set(record.details)), resumed=resumed, seal=seal)
 
     @property
     def is_complete(self) -> bool:
@@ -128,7 +168,7 @@ class Outcome:
 
 @dataclass
 class Trail:
-    """What has happened to one case so far."""
+    """The stages, choices and failures of one case so far."""
 
     transitions: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
@@ -143,6 +183,7 @@ class Trail:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        """Record that a stage began, and add the block's time to it."""
         self.transitions.append(name)
         start = time.perf_counter()
         try:
@@ -191,7 +232,7 @@ def settle(
 
 
 def _together(failures: list[CaseError]) -> CaseError:
-    """The first failure, followed by the causes of the others."""
+    """Merge failures into one error: the first, followed by the causes of the others."""
     first, *others = {failure.reason: failure for failure in failures}.values()
     causes = [first.cause, *(other.reason for other in others[:4])]
     causes += [f"and {len(others) - 4} more"] if len(others) > 4 else []
@@ -200,6 +241,8 @@ def _together(failures: list[CaseError]) -> CaseError:
 
 @dataclass(frozen=True)
 class Flow:
+    """A kind of job with its policy, ready to run cases."""
+
     kind: Kind[Any, Any]
     policy: Policy
     recovery: Recovery = Recovery()
@@ -211,18 +254,18 @@ class Flow:
         return self.resume(workspace, case, rehash=True) or self._settle(case, partial(self._produce, workspace, case))
 
     def replay(self, original: ResultsFolder, workspace: ResultsFolder, case: Case) -> Outcome:
-        """As `run`, from the choice and plan that `original` froze. No policy is asked, and nothing is recovered."""
+        """Run a case from the choice and plan stored in `original`. No policy is asked, and no failure is retried."""
 
         def attempt(trail: Trail, inspection: Inspection) -> Outcome:
             with trail.stage("guard"):
-                frozen = unlink(original.store(case.name).records)
-                trail.tried, trail.fell_back = frozen["decision"]["tried"], frozen["run"]["state"] != trail.state
+                frozen = CaseRecords.read(original.store(case.name))[0]
+                trail.tried, trail.fell_back = frozen.decision.tried, frozen.run.state != trail.state
                 offered = [*inspection.catalog.excluded, *chain(*inspection.catalog.choices.values())]
                 if any(option not in offered for choice in trail.tried for option in choice.values()):
                     raise _changed_input()
-                if not Fingerprint(**frozen["execution"]["input"]).matches(self._files(case, trail.tried)):
+                if not frozen.execution.input.matches(self._files(case, trail.tried)):
                     raise _changed_input()
-                choice = guard(inspection.catalog, frozen["decision"]["choice"])
+                choice = guard(inspection.catalog, frozen.decision.choice)
             return self._produce(workspace, case, trail, inspection, choice, frozen)
 
         return self.resume(workspace, case, rehash=True) or self._contain(case, attempt)
@@ -240,23 +283,25 @@ class Flow:
         return self._settle(case, attempt)
 
     def resume(self, workspace: ResultsFolder, case: Case, rehash: bool = False) -> Outcome | None:
-        """The outcome of a stored case, if it is intact and its settings and input are still the same.
+        """The outcome of a stored case, or None if it is absent, damaged, or its settings or input have changed.
 
         Without `rehash` no file is read to find out, and one that was touched counts as changed.
+        A fault in the software is not a reason to compute the case again: it gives a failed outcome.
         """
         store = workspace.store(case.name)
         try:
-            records = unlink(linked := store.records)
-            if case.problem or records["decision"]["key"] != self._key(case, self.kind.inspect(case)):
+            records, seal = CaseRecords.read(store)
+            if case.problem or records.decision.key != self._key(case, self.kind.inspect(case)):
                 return None
-            sources = self._files(case, records["decision"]["tried"])
-            for name, files in (("input", sources), ("output", store.files)):
-                known = Fingerprint(**records["execution"][name])
+            sources = self._files(case, records.decision.tried)
+            for known, files in ((records.execution.input, sources), (records.execution.output, store.files)):
                 if not (known.matches(files) if rehash else known.is_untouched(files)):
                     return None
-            return Outcome(**records["run"], resumed=True, seal=seal_of(linked))
-        except (OSError, ValueError, LookupError, TypeError, CaseError):
+            return Outcome.of(records.run, seal, resumed=True)
+        except (OSError, BrokenRecords, CaseError):
             return None
+        except Exception as error:
+            return _crashed(case, error, Trail())
 
     def _key(self, case: Case, inspection: Inspection) -> str:
         settings = [
@@ -278,7 +323,7 @@ class Flow:
         return self._contain(case, decide)
 
     def _contain(self, case: Case, attempt: Callable[[Trail, Inspection], Outcome]) -> Outcome:
-        """Whatever goes wrong ends as this case's outcome, and stops no other case."""
+        """Inspect a case and attempt it. Any exception becomes this case's outcome, so it stops no other case."""
         trail = Trail()
         try:
             if case.problem:
@@ -289,8 +334,7 @@ class Flow:
         except CaseError as error:
             return quarantined(case, error, trail)
         except Exception as error:
-            run = {**trail.record("failed_system"), "traceback": traceback.format_tb(error.__traceback__)}
-            return failed(case, error, run)
+            return _crashed(case, error, trail)
 
     def _produce(
         self,
@@ -299,15 +343,16 @@ class Flow:
         trail: Trail,
         inspection: Inspection,
         choice: Choice,
-        frozen: dict[str, Any] | None = None,
+        frozen: CaseRecords | None = None,
     ) -> Outcome:
+        """Load, plan, execute, verify and commit one choice. In a replay, the plan comes from `frozen`."""
         with trail.stage("load"):
             sources, digests = self._files(case, trail.tried), {}
             stamped = stamp(sources)
             inputs = self.kind.load(case, choice, digests)
             read = Fingerprint.of(sources, stamped, digests)
         if frozen:
-            plan = get_type_hints(self.kind.resolve)["return"].model_validate(frozen["decision"]["plan"])
+            plan = get_type_hints(self.kind.resolve)["return"].model_validate(frozen.decision.plan)
         else:
             with trail.stage("resolve"):
                 plan = self.kind.resolve(inputs)
@@ -325,35 +370,48 @@ class Flow:
             told = [note for option in choice.values() for note in inspection.notes.get(option, ())]
             notes = [*case.notes, *told, *(f"passed over {f}" for f in trail.failures), *execution.notes]
             state: State = "complete_fallback" if self.after_fallback else trail.state
-            run = {"case": case.name, "state": state, "split": case.split, "notes": notes, "columns": columns}
-            run["run"] = trail.record(state)
-            decision = {"key": self._key(case, inspection), "policy": self.policy.name, "tried": trail.tried}
-            decision |= {**trail.audit, "choice": choice, "plan": plan.model_dump(mode="json")}
-            facts = {"input": asdict(read), "output": asdict(written), "predicted_bytes": SITE.get().predicted}
-            payloads = {
-                "profile": inspection.profile,
-                "decision": decision,
-                "execution": facts | execution.record,
-                "verification": {**verification, "signature": signature, "picture": picture},
-                "run": run,
-            }
-            store.write_records(records := link(payloads))
-        return Outcome(**run, seal=seal_of(records))
+            records = CaseRecords(
+                profile=inspection.profile,
+                decision=DecisionRecord(
+                    key=self._key(case, inspection),
+                    policy=self.policy.name,
+                    tried=trail.tried,
+                    choice=choice,
+                    plan=plan.model_dump(mode="json"),
+                    **trail.audit,
+                ),
+                execution=ExecutionRecord(
+                    input=read, output=written, predicted_bytes=SITE.get().predicted, **execution.record
+                ),
+                verification=VerificationRecord(signature=signature, picture=picture, **verification),
+                run=RunRecord(
+                    case=case.name,
+                    state=state,
+                    split=case.split,
+                    notes=[note for note in notes if not isinstance(note, Doubt)],
+                    review=[str(note) for note in notes if isinstance(note, Doubt)],
+                    columns=columns,
+                    run=History(**trail.record(state)),
+                ),
+            )
+            seal = records.write(store)
+        return Outcome.of(records.run, seal)
 
 
 def _signature(columns: Mapping[str, Any], execution: Execution, store: Store) -> dict[str, Any]:
-    """What a result means, whatever its bits."""
+    """The facts that a replay must reproduce, even on a device that rounds differently."""
     grid = store.grid()
     signature = {**columns, "shape": grid.shape, "affine": grid.affine, "label coverage": execution.signature}
     return json.loads(json.dumps(signature | {"classes": {layer: store.classes(layer) for layer in store.layers}}))
 
 
-def _compare(frozen: dict[str, Any], signature: dict[str, Any], written: Fingerprint) -> dict[str, str]:
-    expected = frozen["verification"]["signature"]
+def _compare(frozen: CaseRecords, signature: dict[str, Any], written: Fingerprint) -> dict[str, str]:
+    """The `replay` cell of cases.csv. Raises CaseError if the signature differs from the original's."""
+    expected = frozen.verification.signature
     if changed := [name for name in {**expected, **signature} if expected.get(name) != signature.get(name)]:
         cause = f"the result differs from the original in its {', '.join(changed)}"
         raise CaseError("replay", cause, "Use the release of ctprep that made the original.", "changed_result")
-    return {"replay": "identical" if written.digest == frozen["execution"]["output"]["digest"] else "same signature"}
+    return {"replay": "identical" if written.digest == frozen.execution.output.digest else "same signature"}
 
 
 def _changed_input() -> CaseError:
@@ -361,8 +419,13 @@ def _changed_input() -> CaseError:
 
 
 def quarantined(case: Case, error: CaseError, trail: Trail | None = None) -> Outcome:
+    """The outcome of a case whose input cannot be used."""
     run = {**(trail or Trail()).record("quarantined"), "category": error.category}
     return Outcome(case.name, "quarantined", error.reason, error.remedy, case.split, run=run)
+
+
+def _crashed(case: Case, error: Exception, trail: Trail) -> Outcome:
+    return failed(case, error, {**trail.record("failed_system"), "traceback": traceback.format_tb(error.__traceback__)})
 
 
 def failed(case: Case, error: BaseException, run: dict[str, Any] | None = None) -> Outcome:

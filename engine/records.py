@@ -1,22 +1,142 @@
-"""Linked records: each names the one before it by digest, so a change to any of them shows."""
+"""The records stored with every case: their types, and the chain of digests that shows any change to them.
+
+docs/output.md describes each field. Records of format 1 are read by the same types, so a new field needs a default.
+"""
 
 import json
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal
 
-from ..storage.files import digest_json
-from ..storage.zarr.store import FORMAT_VERSION
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from ..storage.files import Fingerprint, digest_json
+from ..storage.zarr.store import FORMAT_VERSION, Store
+from .policy.guard import Choice
+
+State = Literal["complete_agent", "complete_fallback", "quarantined", "failed_system", "pending"]
+Versions = dict[str, int | str]
+Payloads = dict[str, Any]
+"""The content of each record as plain JSON, by the record's name. This is what `case.records` gives users."""
+
+
+class BrokenRecords(ValueError):
+    """Stored records have been changed, or do not have the fields that ctprep writes."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """The fields that are particular to the kind of job, such as liver's "lesions"."""
+        return self.model_extra or {}
+
+
+class DecisionRecord(_Record):
+    """Which input was chosen, and the plan for it. A policy may add "confidence" and "rationale"."""
+
+    key: str
+    """A digest of the settings and the input's headers. A rerun keeps the case only if it is the same."""
+    policy: str
+    tried: list[Choice]
+    """Every choice that was attempted, in order. The last one succeeded."""
+    choice: Choice
+    plan: dict[str, Any]
+    """The `Plan` of the kind of job, as JSON."""
+
+
+class ExecutionRecord(_Record):
+    """Which bytes were read and written. The job's results are in `details`."""
+
+    input: Fingerprint
+    output: Fingerprint
+    predicted_bytes: dict[str, int] | None = None
+    """The memory that the case was expected to need, on the "host" and on the "device"."""
+
+
+class VerificationRecord(_Record):
+    """What the verifier measured is in `details`."""
+
+    signature: dict[str, Any]
+    """What a replay must reproduce: the chosen series, the geometry, the classes and the job's key results."""
+    picture: str
+    """Three planes through the case, as a JPEG in base64."""
+
+
+class History(_Record):
+    """The stages that a case went through."""
+
+    transitions: list[str]
+    policy_calls: int
+    seconds: dict[str, float]
+    """For each stage."""
+
+
+class RunRecord(_Record):
+    """The outcome of a complete case, from which a rerun restores its row of cases.csv."""
+
+    case: str
+    state: State
+    split: str
+    notes: list[str]
+    review: list[str] = []
+    """What a person should check. These are not repeated in `notes`."""
+    columns: dict[str, Any]
+    run: History
+
+
+class CaseRecords(BaseModel):
+    """The five records of a stored case, in the order in which they are chained."""
+
+    model_config = ConfigDict(frozen=True)
+
+    profile: dict[str, Any]
+    """What the headers said about each candidate scan."""
+    decision: DecisionRecord
+    execution: ExecutionRecord
+    verification: VerificationRecord
+    run: RunRecord
+
+    @staticmethod
+    def read(store: Store) -> "tuple[CaseRecords, str]":
+        """A store's records and their seal. Raises OSError if they cannot be read, and BrokenRecords if changed."""
+        try:
+            linked = store.records
+        except (ValueError, LookupError):
+            raise BrokenRecords("the records are unreadable") from None
+        try:
+            return CaseRecords.model_validate(unlink(linked)), seal_of(linked)
+        except ValidationError as error:
+            raise BrokenRecords(f"the {error.errors()[0]['loc'][0]} record is incomplete") from None
+
+    def write(self, store: Store) -> str:
+        """Chain the records, store them, and return their seal."""
+        store.write_records(linked := link(self.model_dump()))
+        return seal_of(linked)
+
+
+class _Link(BaseModel):
+    """One stored record: its content, with the digests that chain it to the record before."""
+
+    versions: Versions
+    previous: str | None
+    payload: Any
+    digest: str
+
+
+_CHAIN = TypeAdapter(dict[str, _Link])
 
 
 @cache
-def versions() -> dict[str, Any]:
+def versions() -> Versions:
+    """The version of the format, and of each package that can affect a result."""
     return {"format": FORMAT_VERSION, **{name: version(name) for name in ("ctprep", "numba", "numpy")}}
 
 
 def link(payloads: Mapping[str, Any]) -> dict[str, Any]:
-    """Chain JSON payloads in the order given."""
+    """Chain JSON payloads in the order given: each record holds the digest of the one before it."""
     records, previous = {}, None
     for name, payload in payloads.items():
         record = {"versions": versions(), "previous": previous, "payload": json.loads(json.dumps(payload))}
@@ -26,16 +146,19 @@ def link(payloads: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def seal_of(records: Mapping[str, Any]) -> str:
-    """The last digest, which stands for the whole chain."""
+    """The digest of a chain's last record, which changes if any record does."""
     return next((record["digest"] for record in reversed(list(records.values()))), "")
 
 
-def unlink(records: Mapping[str, Any]) -> dict[str, Any]:
-    """The payloads of a chain, or a ValueError that names its first broken link."""
-    previous = None
-    for name, record in records.items():
-        content = {key: value for key, value in record.items() if key != "digest"}
-        if record["previous"] != previous or record["digest"] != digest_json(content):
-            raise ValueError(f"the {name} record has been changed")
-        previous = record["digest"]
-    return {name: record["payload"] for name, record in records.items()}
+def unlink(records: Mapping[str, Any]) -> Payloads:
+    """Check a chain and return its payloads. Raises BrokenRecords, naming the first record that has been changed."""
+    try:
+        links, previous = _CHAIN.validate_python(records), None
+    except ValidationError:
+        raise BrokenRecords("the records have been changed") from None
+    for name, stored in links.items():
+        content = {key: value for key, value in records[name].items() if key != "digest"}
+        if stored.previous != previous or stored.digest != digest_json(content):
+            raise BrokenRecords(f"the {name} record has been changed")
+        previous = stored.digest
+    return {name: stored.payload for name, stored in links.items()}

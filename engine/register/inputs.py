@@ -21,6 +21,7 @@ from ..prepare.intensity import Knots
 from ..volumes.masks import gather
 from ..volumes.quality import check_hu
 from .outlines import OUTLINE_WINDOW_HU
+from .pairing import notes_in_role
 from .pyramids import Pair, value_range
 
 _FEWEST_VOXELS = 8
@@ -50,7 +51,9 @@ class Inputs:
         digests: Digests,
         threads: int,
     ) -> "Inputs":
-        notes = [f"{role}: {note}" for role, scan in zip(ROLES, scans, strict=True) for note in scan.header()[1]]
+        notes = [
+            note for role, scan in zip(ROLES, scans, strict=True) for note in notes_in_role(role, scan.header()[1])
+        ]
         with ThreadPoolExecutor(min(threads, 2)) as pool:
             fixed, moving = pool.map(lambda role, scan: _read(role, scan, digests, -(-threads // 2)), ROLES, scans)
         with _blaming("moving"):

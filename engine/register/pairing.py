@@ -1,7 +1,7 @@
 """Which series of each side is taken."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ...storage.cases import Dataset, Scan
@@ -29,7 +29,7 @@ def inspect_pair(case: PairCase, options: Options) -> Inspection:
             excluded[f"{role} {name}"] = replace(
                 in_role(role, error), remedy=error.remedy.replace("--phase", f"--{role}-phase")
             )
-        notes |= {f"{role} {name}": tuple(f"{role}: {note}" for note in told) for name, told in side.notes.items()}
+        notes |= {f"{role} {name}": notes_in_role(role, told) for name, told in side.notes.items()}
         for name in side.catalog.choices["series"]:
             columns[f"{role} {name}"] = {role: scans[f"{role} {name}"].subject}
             if phase := side.columns.get(name, {}).get("phase"):
@@ -44,6 +44,11 @@ def inspect_pair(case: PairCase, options: Options) -> Inspection:
         notes,
         columns,
     )
+
+
+def notes_in_role(role: str, notes: Iterable[str]) -> tuple[str, ...]:
+    """Prefix each note with "fixed" or "moving". A `Doubt` stays one."""
+    return tuple(type(note)(f"{role}: {note}") for note in notes)
 
 
 def chosen_scans(case: PairCase, choice: Choice) -> tuple[Scan, Scan]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.flow import Flow, Outcome, failed, quarantined
+from ..engine.policy.custom import forget_failures
 from ..engine.results_folder import ResultsFolder
 from ..storage.cache import DiskCache
 from ..storage.cases import Case, Dataset
@@ -274,6 +275,7 @@ def _open_here(request: Request, root: Path, resources: Resources, display: Disp
     Chain(root).refuse_if_alive()
     with holding(Batch(request, root, resources, display)) as batch:
         Chain(root).forget()
+        forget_failures(batch.workspace)
         yield batch
 
 

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -22,7 +23,8 @@ class Endpoint(HTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.requests, self.keys, self.script = [], [], lambda _: said(json.dumps(GOOD))
+        self.requests, self.headers, self.script = [], [], lambda _: said(json.dumps(GOOD))
+        self.retry_after = "0.001"
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.options = {"policy": "llm", "llm_url": self.url, "llm_model": "Tiny"}
 
@@ -30,12 +32,13 @@ class Endpoint(HTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        self.server.keys.append(self.headers["Authorization"])
+        self.server.headers.append(dict(self.headers))
         status, body = (
             self.server.script(self.server.requests[-1]) if self.path == "/v1/chat/completions" else (404, "")
         )
         self.send_response(status)
         self.send_header("Location", f"{self.server.url}/chat/completions")
+        self.send_header("Retry-After", self.server.retry_after)
         self.end_headers()
         self.wfile.write(body.encode())
 
@@ -62,7 +65,8 @@ def test_one_constrained_call_decides_and_is_frozen(endpoint, source, out, tmp_p
         add_case(source, name)
     cohort = prepare(source, out, task="abdomen", **endpoint.options)
     (request,) = endpoint.requests
-    assert (request["temperature"], request["model"], endpoint.keys) == (0, "Tiny", ["Bearer sk-secret"])
+    assert (request["temperature"], request["model"]) == (0, "Tiny")
+    assert endpoint.headers[0]["Authorization"] == "Bearer sk-secret"
     assert "lung" in request["response_format"]["json_schema"]["schema"]["properties"]["intensity"]["enum"]
     assert "foreground_hu" in request["messages"][1]["content"]
     assert (cohort.recipe["intensity"], cohort.recipe["spacing"], cohort.counts) == ("lung", 1.5, {"complete_agent": 2})
@@ -107,9 +111,14 @@ def test_nothing_planted_reaches_the_prompt(endpoint, source, out):
         (said(json.dumps(GOOD | {"geometry": 0.3})), 2),
         (said(json.dumps(GOOD | {"intensity": "../../etc"})), 2),
         (said("{" + '"a":[' * 50_000 + "}"), 2),
-        ((200, "<html>"), 2),
-        ((200, "x" * 3_000_000), 2),
-        ((500, ""), 1),
+        (said(f"<think>Perhaps {json.dumps(GOOD)}</think>I cannot say."), 2),
+        (said(f"<think>Perhaps {json.dumps(GOOD)}"), 2),
+        ((200, json.dumps({"choices": [{"message": {"content": json.dumps(GOOD)}, "finish_reason": "length"}]})), 1),
+        ((200, "<html>"), 1),
+        ((200, "x" * 3_000_000), 1),
+        ((500, ""), 1 + language_model.RETRIES),
+        ((400, ""), 1),
+        ((307, ""), 1),
         ((401, ""), 1),
         ((302, ""), 1),
     ],
@@ -132,9 +141,91 @@ def test_one_correction_is_allowed(endpoint, source, out):
     assert "malformed_choice" in endpoint.requests[1]["messages"][1]["content"]
 
 
+def ask(endpoint):
+    choices = {"geometry": ("fixed", "planner_isotropic"), "intensity": ("bone", "lung")}
+    return language_model.LanguageModel.at(endpoint.url, "Tiny").choose({}, choices, None)
+
+
+def refusal(status, message):
+    return status, json.dumps({"error": {"message": message}})
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_busy_endpoint_is_asked_again_when_it_says(endpoint, monkeypatch, status):
+    waits, replies = [], iter([refusal(status, "busy")] * 2 + [said(json.dumps(GOOD))])
+    endpoint.script, endpoint.retry_after = lambda _: next(replies), "37"
+    monkeypatch.setattr(time, "sleep", waits.append)
+    assert ask(endpoint) == GOOD
+    assert waits == pytest.approx([37, 37], abs=1)
+
+
+@pytest.mark.parametrize("refused", [["max_tokens"], ["temperature"], ["temperature", "response_format"]])
+def test_parameters_that_a_model_refuses_are_left_out(endpoint, refused):
+    def script(request):
+        name = next((name for name in refused if name in request), None)
+        return refusal(400, f"Unsupported parameter: '{name}'.") if name else said(json.dumps(GOOD))
+
+    endpoint.script = script
+    assert ask(endpoint) == GOOD
+    assert set(endpoint.requests[-1]) == {"model", "messages", "temperature", "response_format"} - set(refused)
+
+
+DRAFT, FINAL = json.dumps(GOOD | {"intensity": "bone"}), json.dumps(GOOD)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f'<think>It looks like {{"geometry": ...}}, or {DRAFT}.</think>{FINAL}',
+        f"So {DRAFT}?\n</think>\n```json\n{FINAL}\n```",
+        f"First I thought of {DRAFT}. My answer: {FINAL} Note the {{braces}} and {{}}.",
+        [{"type": "text", "text": FINAL}, {"type": "thinking", "text": DRAFT}],
+    ],
+)
+def test_a_model_may_think_aloud(endpoint, content):
+    endpoint.script = lambda _: said(content)
+    assert ask(endpoint) == GOOD
+
+
+@pytest.mark.parametrize("key", ["", "ours"])
+def test_openai_variables_change_nothing(endpoint, monkeypatch, key):
+    monkeypatch.setenv("CTPREP_LLM_KEY", key)
+    ask(endpoint)
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "theirs")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer theirs\nX-Key: theirs\nHost: theirs")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{endpoint.url}/elsewhere")
+    assert ask(endpoint) == GOOD
+    assert endpoint.headers[0] == endpoint.headers[1]
+    assert endpoint.headers[1].get("Authorization") == (f"Bearer {key}" if key else None)
+
+
+@pytest.mark.parametrize("status", [401, 503])
+def test_a_failure_is_shown_and_the_next_run_asks_again(endpoint, source, out, monkeypatch, status):
+    monkeypatch.setenv("CTPREP_LLM_KEY", "sk-secret")
+    add_case(source, "c")
+    working, endpoint.script = endpoint.script, lambda _: refusal(status, "No quota\nfor sk-secret at 127.0.0.1.")
+    cohort = prepare(source, out, **endpoint.options)
+    assert cohort.counts == {"complete_fallback": 1}
+    assert f"HTTP {status} (No quota for ... at ....)" in cohort.notes[0]
+    assert not any(word in f.read_bytes() for f in out.rglob("*") if f.is_file() for word in (b"sk-secret", b"127.0.0"))
+    endpoint.script = working
+    cohort = prepare(source, out, **endpoint.options)
+    assert (cohort.counts, cohort.recipe["intensity"]) == ({"complete_agent": 1}, "lung")
+
+
+def test_an_outage_is_waited_for_once_in_a_run(endpoint, source, out):
+    add_case(source, "c")
+    write_tie(source)
+    endpoint.script = lambda _: refusal(503, "down")
+    assert prepare(source, out, **endpoint.options).counts == {"complete_fallback": 1, "quarantined": 1}
+    assert len(endpoint.requests) == 1 + language_model.RETRIES
+
+
 @pytest.mark.parametrize("is_silent", [False, True])
 def test_a_dead_endpoint_ends_in_the_fallback_or_in_quarantine(endpoint, source, out, monkeypatch, is_silent):
     monkeypatch.setattr(language_model, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(language_model, "RETRIES", 0)
     endpoint.shutdown()
     add_case(source, "c")
     write_tie(source)

@@ -20,7 +20,13 @@ class PolicyFailed(Exception):
     """A policy could not answer. The message is shown to the user and stored."""
 
 
+class PolicyUnavailable(PolicyFailed):
+    """The service behind a policy is down or busy. The rest of the run asks it nothing new."""
+
+
 class Policy(Protocol):
+    """Anything with a `name` and `choose` can be given as `policy`. Answers are kept under its name."""
+
     @property
     def name(self) -> str: ...
 

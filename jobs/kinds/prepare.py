@@ -174,7 +174,7 @@ def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: 
             return
     choice, trail = decide(options, flow.policy, profile)
     if trail.fell_back:
-        again = "To ask it again, delete .cache/decisions in the output folder."
+        again = "Run the command again to ask it afresh; to discard its earlier answers too, delete .cache/decisions."
         batch.notes.append(f"The expert rules decided, since the policy failed: {trail.failures[-1].cause}. {again}")
     try:
         recipe = resolve_recipe(options, choice, profile, dataset)
@@ -188,7 +188,7 @@ def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: 
     earlier = batch.earlier_records.get("decision", {}).get("payload", decision)
     if earlier["recipe"]["knots"] != decision["recipe"]["knots"]:
         batch.notes.append(
-            "The training cases changed the recipe, so every case was redone. --recipe OUT prevents that."
+            "The training cases or the policy changed the recipe, so every case was redone. --recipe OUT prevents that."
         )
     kind = replace(kind, recipe=recipe)
     flow = replace(flow, kind=kind, after_fallback=trail.fell_back)

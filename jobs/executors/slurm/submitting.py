@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from ....engine.policy.custom import forget_failures
+from ....engine.results_folder import ResultsFolder
 from ....storage.errors import UsageError
 from ....storage.output_folder import claim
 from ...driver import Request
@@ -84,6 +86,7 @@ class Submission:
         chain.refuse_if_alive()
         with claim(self.root, self.job):
             chain.forget()
+            forget_failures(ResultsFolder(self.root))
             chain.remember(submitted=time.time(), partitions=self.partitions)
             if not (self.root / RUN_FILE).exists():
                 write_run(self.root, {"job": self.job, "options": {}, "notes": [], "records": {}, "seconds": 0}, ())

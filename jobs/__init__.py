@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ..storage.errors import UsageError
     from .benchmark import bench
+    from .edit_and_confirm import confirm, edit, sequence
     from .inspection import inspect
     from .kinds.liver import liver
     from .kinds.plan import plan
     from .kinds.prepare import prepare
     from .kinds.register import register
     from .results.cohort import Cohort, StoredCase, open_cohort
-    from .results.edit import confirm, edit, sequence
     from .results.exports.exporting import export
     from .results.replay import replay
     from .results.report.page import report
@@ -49,8 +49,8 @@ _HOMES = {
     "PatchDataset": ".training.datasets",
     "StoredCase": ".results.cohort",
     "UsageError": "..storage.errors",
-    "confirm": ".results.edit",
-    "edit": ".results.edit",
+    "confirm": ".edit_and_confirm",
+    "edit": ".edit_and_confirm",
     "bench": ".benchmark",
     "export": ".results.exports.exporting",
     "inspect": ".inspection",
@@ -62,7 +62,7 @@ _HOMES = {
     "replay": ".results.replay",
     "report": ".results.report.page",
     "restore": ".results.restore",
-    "sequence": ".results.edit",
+    "sequence": ".edit_and_confirm",
     "verify": ".results.verify",
 }
 

@@ -29,10 +29,10 @@ from ..storage.output_folder import claim
 from .executors.indexing import header_readers
 from .executors.resources import Resources
 from .executors.runner import Runner
-from .executors.slurm.state import Chain
 from .progress import Display
 from .results.cohort import RUN_FILE, SOURCES_FILE, Cohort, read_run, write_run
 from .results.report.page import write_report
+from .results.slurm_state import Chain
 from .results.verify import check_records
 
 _SAVE_SECONDS = 2

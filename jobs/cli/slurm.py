@@ -35,7 +35,7 @@ def submit(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the scripts. Write and submit nothing.")] = False,
 ) -> None:
     """Run a batch command on Slurm. Submit it again to resume."""
-    from ..executors.slurm.submitting import Allocation, draft
+    from ..slurm.submitting import Allocation, draft
 
     allocation = Allocation(nodes, partition, account, time, gpus, cpus, mem, sbatch or ())
     submission = draft(words, _caller(context, words), allocation)
@@ -47,6 +47,6 @@ def submit(
 
 
 def step(context: typer.Context, name: str, words: Words) -> None:
-    from ..executors.slurm.steps import run_step
+    from ..slurm.steps import run_step
 
     run_step(name, _caller(context, words))

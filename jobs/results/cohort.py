@@ -18,8 +18,8 @@ from ...storage.errors import UsageError
 from ...storage.files import Digests, Fingerprint, read_json, replacing
 from ...storage.grid import Array
 from ...storage.zarr.store import FORMAT_VERSION, MAIN_LAYER, Store, check_format, derived_layer
-from ..executors.slurm.state import Chain
 from . import splits
+from .slurm_state import Chain
 
 RUN_FILE, SOURCES_FILE, REPORT_FILE = "run.json", "sources.csv", "report.html"
 

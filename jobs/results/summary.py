@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...engine.flow import Outcome
 from ...storage.errors import UsageError
-from ..executors.slurm.state import Chain
 from .cohort import REPORT_FILE, Cohort
+from .slurm_state import Chain
 
 if TYPE_CHECKING:
     from ..benchmark import Throughput

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from ....engine.policy.custom import forget_failures
-from ....engine.results_folder import ResultsFolder
-from ....storage.errors import UsageError
-from ....storage.output_folder import claim
-from ...driver import Request
-from ...results.cohort import RUN_FILE, write_run
-from ..resources import Resources
-from .state import ARRAYS, STEPS, Chain
+from ...engine.policy.custom import forget_failures
+from ...engine.results_folder import ResultsFolder
+from ...storage.errors import UsageError
+from ...storage.output_folder import claim
+from ..driver import Request
+from ..executors.resources import Resources
+from ..results.cohort import RUN_FILE, write_run
+from ..results.slurm_state import ARRAYS, STEPS, Chain
 from .steps import intercepting
 
 MAX_NODES = 10_000

@@ -13,17 +13,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ....engine.flow import Flow, Outcome
-from ....engine.results_folder import ResultsFolder
-from ....storage.cases import Case, Dataset
-from ....storage.errors import UsageError
-from ....storage.files import digest, replacing
-from ....storage.output_folder import claim
-from ...driver import OPENER, Batch, Request, Work, holding, run_cases
-from ...progress import Display
-from ..resources import ELSEWHERE, Resources
-from ..runner import Runner
-from .state import ARRAYS, STEPS, Chain
+from ...engine.flow import Flow, Outcome
+from ...engine.results_folder import ResultsFolder
+from ...storage.cases import Case, Dataset
+from ...storage.errors import UsageError
+from ...storage.files import digest, replacing
+from ...storage.output_folder import claim
+from ..driver import OPENER, Batch, Request, Work, holding, run_cases
+from ..executors.resources import ELSEWHERE, Resources
+from ..executors.runner import Runner
+from ..progress import Display
+from ..results.slurm_state import ARRAYS, STEPS, Chain
 
 
 class _HandedOver(BaseException):

@@ -6,16 +6,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ...engine.resection.confirmation import Confirmation, read_edit
-from ...engine.resection.execute import SEQUENCE_FILE
-from ...engine.resection.plan import EDITED, Plan
-from ...storage.decisions import Decisions
-from ...storage.errors import CaseError, UsageError
-from ...storage.output_folder import claim
-from ..kinds.plan import plan
-from .cohort import SOURCES_FILE, Cohort, StoredCase
-from .replay import recorded_inputs
-from .verify import check_records
+from ..engine.resection.confirmation import Confirmation, read_edit
+from ..engine.resection.execute import SEQUENCE_FILE
+from ..engine.resection.plan import EDITED, Plan
+from ..storage.decisions import Decisions
+from ..storage.errors import CaseError, UsageError
+from ..storage.output_folder import claim
+from .kinds.plan import plan
+from .results.cohort import SOURCES_FILE, Cohort, StoredCase
+from .results.replay import recorded_inputs
+from .results.verify import check_records
 
 
 def edit(out: str | Path, case: str, surface: str | None = None) -> Path:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ....storage.cache import DiskCache
-from ....storage.errors import UsageError
-from ....storage.files import read_json, write_json
+from ...storage.cache import DiskCache
+from ...storage.errors import UsageError
+from ...storage.files import read_json, write_json
 
 ARRAYS = ("profile", "partitions")
 STEPS = ("index", "profile", "freeze", "partitions", "finalise")

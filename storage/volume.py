@@ -1,6 +1,6 @@
 """Voxels with their geometry, and collecting them in the narrowest type that holds them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -19,10 +19,28 @@ Content = Literal["image", "labels"]
 
 
 @dataclass(frozen=True)
+class Spots:
+    """A sample of a file's voxels as a second reader sees them. The verifier compares our reader's voxels with it."""
+
+    reader: str
+    """The library that placed and scaled them, for messages."""
+    world: Array
+    """Voxel centres in LPS millimetres, one a row."""
+    values: Array
+    """Rescaled, with scanner padding left as it is."""
+    zero: float = 0.0
+    """The value that a voxel of zero bytes has after rescaling."""
+    tolerance_mm: float = 0.01
+    """How far these centres may lie from those of the volume's grid."""
+
+
+@dataclass(frozen=True)
 class Volume:
     array: Array
     """Or a `Spill` in its place, if it was read while `spilling`."""
     grid: Grid
+    spots: Spots | None = field(default=None, compare=False, repr=False)
+    """Set by the readers of input files."""
 
     def reorient(self, directions: Array = ZYX_TO_LPS) -> "Volume":
         """A view with its axes swapped and reversed to follow `directions` best."""

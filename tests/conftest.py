@@ -5,6 +5,16 @@ import sys
 import pytest
 
 
+def pytest_runtest_setup(item):
+    """Without the real scans, a test that needs them is skipped, except in CI, where it fails."""
+    if item.get_closest_marker("real_data"):
+        from helpers import SHARED
+
+        if not SHARED.is_dir():
+            stop = pytest.fail if os.environ.get("CI") else pytest.skip
+            stop(f"The real scans are not in {SHARED}. Set CTPREP_DATA to their folder.")
+
+
 def pytest_sessionfinish(session):
     """Under the simulator, a kernel that no test launched fails the run."""
     if os.environ.get("CTPREP_COVER_KERNELS"):

@@ -22,7 +22,7 @@ from ctprep import jobs
 from scipy import ndimage
 
 SHARED = Path(os.environ.get("CTPREP_DATA", Path(__file__).parents[2] / "shared" / "data"))
-needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the shared data is absent")
+needs_shared = pytest.mark.real_data
 
 AFFINE = np.array([[0.9, 0, 0, -11.3], [0, 1.2, 0, 7.1], [0, 0, 2.6, 40.7], [0, 0, 0, 1]])
 PLAIN = {"spacing": 1.5, "intensity": "hu", "crop": False}

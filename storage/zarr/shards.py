@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import FileIO
 from itertools import groupby, product
 from pathlib import Path
@@ -36,12 +36,18 @@ class DamagedStore(OSError):
 
 @dataclass(frozen=True)
 class Layout:
-    """Shards are slabs of whole planes, so a writer that owns a slab owns a file."""
+    """Shards are slabs of whole planes, so a writer that owns a slab owns a file.
+
+    An array with a channel axis is laid out as one such volume for each channel. A layout describes one of them.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     chunk: tuple[int, ...]
     shard: tuple[int, ...]
+    channels: int | None = None
+    """The length of the array's channel axis, or None if it has only z, y and x."""
+    channel: int = 0
 
     @staticmethod
     def fitting(shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Layout":
@@ -53,11 +59,15 @@ class Layout:
         return Layout(shape, dtype, chunk, (chunk[0] * layers, chunk[1] * counts[1], chunk[2] * counts[2]))
 
     @staticmethod
-    def read(path: Path) -> "Layout":
+    def read(path: Path, channel: int = 0) -> "Layout":
         meta = read_json(path / "zarr.json")
         chunk = meta["codecs"][0]["configuration"]["chunk_shape"]
         shard = meta["chunk_grid"]["configuration"]["chunk_shape"]
-        layout = Layout(tuple(meta["shape"]), np.dtype(meta["data_type"]), tuple(chunk), tuple(shard))
+        shape, channels = meta["shape"], meta["shape"][0] if len(meta["shape"]) == 4 else None
+        if not 0 <= channel < (channels or 1):
+            raise IndexError(f"{path} has no channel {channel}")
+        dtype = np.dtype(meta["data_type"])
+        layout = Layout(tuple(shape[-3:]), dtype, tuple(chunk[-3:]), tuple(shard[-3:]), channels, channel)
         if any(meta[key] != layout.metadata()[key] for key in ("codecs", "fill_value", "chunk_key_encoding")):
             raise DamagedStore(f"{path} is not encoded as ctprep wrote it")
         return layout
@@ -80,8 +90,9 @@ class Layout:
             "typesize": self.dtype.itemsize,
             "blocksize": 0,
         }
+        count, one, axes = ([], [], "zyx") if self.channels is None else ([self.channels], [1], "czyx")
         sharding = {
-            "chunk_shape": list(self.chunk),
+            "chunk_shape": [*one, *self.chunk],
             "codecs": [_LITTLE_ENDIAN, {"name": "blosc", "configuration": blosc}, _CHECKSUM],
             "index_codecs": [_LITTLE_ENDIAN, _CHECKSUM],
             "index_location": "end",
@@ -89,13 +100,13 @@ class Layout:
         return {
             "zarr_format": 3,
             "node_type": "array",
-            "shape": list(self.shape),
+            "shape": [*count, *self.shape],
             "data_type": self.dtype.name,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(self.shard)}},
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [*one, *self.shard]}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
             "fill_value": {"f": "NaN", "i": -32768, "u": 0}[self.dtype.kind],
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-            "dimension_names": ["z", "y", "x"],
+            "dimension_names": list(axes),
         }
 
     @property
@@ -104,8 +115,13 @@ class Layout:
         (depth, *plane), step = self.shape, self.shard[0]
         return [(slice(top, min(top + step, depth)), *whole(tuple(plane))) for top in range(0, depth, step)]
 
+    @property
+    def folder(self) -> str:
+        """Where this channel's shards are, within the array's folder."""
+        return "c" if self.channels is None else f"c/{self.channel}"
+
     def file(self, path: Path, slab: Box) -> Path:
-        return path / "c" / str(slab[0].start // self.shard[0]) / "0" / "0"
+        return path / self.folder / str(slab[0].start // self.shard[0]) / "0" / "0"
 
     def boxes(self, slab: Box) -> list[Box]:
         """A shard's chunks in index order, from the slab's corner. Boxes past the array are empty."""
@@ -120,8 +136,9 @@ def _checksum(data: Any) -> bytes:
     return google_crc32c.value(data).to_bytes(4, "little")
 
 
-def declare_array(path: Path, shape: tuple[int, ...], dtype: Any) -> Layout:
-    layout = Layout.fitting(shape, np.dtype(dtype))
+def declare_array(path: Path, shape: tuple[int, ...], dtype: Any, channels: int | None = None) -> Layout:
+    """Write an array's metadata, and return the layout of its first channel. `shape` is z, y, x."""
+    layout = replace(Layout.fitting(shape, np.dtype(dtype)), channels=channels)
     write_json(path / "zarr.json", layout.metadata())
     return layout
 
@@ -163,10 +180,10 @@ def write_shard(path: Path, layout: Layout, slab: Box, array: Array, threads: in
 
 
 class Shards:
-    """A stored array. Indexed by a box, it reads and checks only the chunks that the box touches."""
+    """One channel of a stored array. Indexed by a box, it reads and checks only the chunks that the box touches."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.layout = path, Layout.read(path)
+    def __init__(self, path: Path, channel: int = 0) -> None:
+        self.path, self.layout = path, Layout.read(path, channel)
         self.shape, self.dtype = self.layout.shape, self.layout.dtype
 
     def chunks(self, slab: Box, digests: Digests) -> Iterator[tuple[Box, Array]]:
@@ -204,7 +221,7 @@ class Shards:
         chunk = np.empty(layout.chunk, self.dtype)
         layers, planes, rows, columns = layout.shard[0] // layout.chunk[0], *map(_overlaps, box, layout.chunk)
         for shard, group in groupby(planes, lambda overlap: overlap[0] // layers):
-            with open(f"{self.path}/c/{shard}/0/0", "rb", buffering=0) as file:
+            with open(f"{self.path}/{layout.folder}/{shard}/0/0", "rb", buffering=0) as file:
                 index = self._index(file).item
                 for (k, z, zs), (j, y, ys), (i, x, xs) in product(group, rows, columns):
                     start, size = index(k % layers, j, i, 0), index(k % layers, j, i, 1)
@@ -248,8 +265,8 @@ def _checked(data: bytes, file: FileIO) -> Array:
     return body
 
 
-def read_array(path: Path, digests: Digests) -> Array:
-    shards = Shards(path)
+def read_array(path: Path, digests: Digests, channel: int = 0) -> Array:
+    shards = Shards(path, channel)
     array = np.zeros(shards.shape, shards.dtype)
     for slab in shards.layout.slabs:
         shards.read(slab, digests, array[slab])

@@ -10,6 +10,8 @@ from .grid import ZYX_TO_LPS, Array, Box, Grid, whole
 from .zarr.spill import Spill, allocate, discard, split
 
 AIR_HU = -1000
+PADDING_HU = -1200
+"""Scanners mark what lies outside their field of view with one value at or below this."""
 MAX_VOXELS = 2**33
 SPACING_RANGE_MM = (0.001, 50.0)
 LABEL_TOLERANCE = 0.05

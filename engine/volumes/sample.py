@@ -1,0 +1,19 @@
+"""The few ways in which checks reach a source's voxels. Each is one step, and gives a small array on the host."""
+
+import numpy as np
+
+from ...kernels.backend.device import to_host
+from ...kernels.backend.vocabulary import Array
+from ...storage.zarr.spill import Spill
+
+
+def gather(array: Array, index: Array) -> Array:
+    """The voxels at whole indices, which run along the last axis of `index`."""
+    return to_host(array[index[..., 0], index[..., 1], index[..., 2]])
+
+
+def lattice(array: Array, steps: tuple[slice, ...]) -> Array:
+    """The voxels that a strided slice of each axis selects."""
+    if isinstance(array, Spill):
+        return array[np.ix_(*(np.arange(n)[step] for n, step in zip(array.shape, steps, strict=True)))]
+    return np.ascontiguousarray(to_host(array[steps]))

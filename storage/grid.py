@@ -36,6 +36,25 @@ def within(outer: Box, inner: Box) -> Box:
     return tuple(slice(o.start + i.start, o.start + i.stop) for o, i in zip(outer, inner, strict=True))
 
 
+def intersection(first: Box, second: Box) -> Box | None:
+    """The voxels that two boxes share, or None if there are none."""
+    box = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
+    return box if min(shape_of(box)) > 0 else None
+
+
+def relative(outer: Box, inner: Box) -> Box:
+    """A box as seen from the corner of `outer`: the inverse of `within`."""
+    return tuple(slice(i.start - o.start, i.stop - o.start) for o, i in zip(outer, inner, strict=True))
+
+
+def placed(part: Array, box: Box, window: Box) -> Array:
+    """The voxels in `window` of an array that is `part` in `box` and 0 elsewhere."""
+    out = np.zeros(shape_of(window), part.dtype)
+    if shared := intersection(box, window):
+        out[relative(window, shared)] = part[relative(box, shared)]
+    return out
+
+
 def widened(box: Box, margin: int, shape: tuple[int, ...]) -> Box:
     return tuple(slice(max(s.start - margin, 0), min(s.stop + margin, n)) for s, n in zip(box, shape, strict=True))
 

@@ -5,6 +5,7 @@ its input, as `released/make.py` made them. Never remake an archive; add one for
 """
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -154,3 +155,19 @@ def test_a_released_plan_can_be_edited_and_confirmed(old):
     assert jobs.confirm(old / "planned", "scanned", "best")["confirmed"] == "yes"
     confirmations = json.loads((old / "planned/edits/scanned/confirmed.json").read_text())
     assert [entry["name"] for entry in confirmations] == ["edited", "best"]
+
+
+def test_a_folder_that_mixes_both_formats(old, out, tmp_path):
+    """As an interrupted rerun leaves it: one case is the release's, and the other is new."""
+    liver(old / "livers", out)
+    shutil.rmtree(out / "cases/scanned.ome.zarr")
+    shutil.copytree(old / "measured/cases/scanned.ome.zarr", out / "cases/scanned.ome.zarr")
+    run, released = (json.loads((folder / "run.json").read_text()) for folder in (out, old / "measured"))
+    (out / "run.json").write_text(json.dumps(run | {"cases": [released["cases"][0], run["cases"][1]]}))
+    cohort = jobs.open_cohort(out)
+    assert [case.store.attributes["format_version"] for case in cohort] == [1, 2]
+    assert (jobs.verify(out, progress=False), jobs.export(out, tmp_path / "nifti", progress=False)) == ({}, {})
+    assert all(case.records["verification"]["picture"] in jobs.report(out).read_text() for case in cohort)
+    jobs.plan(out, tmp_path / "planned", **QUIET)
+    first, second = table(tmp_path / "planned/plans.csv")
+    assert first | {"case": ""} == second | {"case": ""}

@@ -45,7 +45,7 @@ def test_the_store_is_valid_ome_zarr_with_linked_records(source, out):
     assert Image.from_zarr(group).labels.attributes.ome.labels == ["segmentation"]
     assert ImageLabel.from_zarr(group["labels/segmentation"])
     assert group["0"].shards
-    assert group.attrs["ctprep"]["format_version"] == 1
+    assert group.attrs["ctprep"]["format_version"] == 2
     assert case.classes == {1: "liver", 2: "2", 3: "3"}
     assert list(case.records) == ["profile", "decision", "execution", "verification", "run"]
     stages = ["inspect", "policy", "guard", "load", "resolve", "execute", "verify", "preview", "complete_agent"]

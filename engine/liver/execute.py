@@ -10,7 +10,7 @@ from ...storage.files import Digests
 from ...storage.grid import Box, shape_of, within
 from ...storage.volume import Volume
 from ...storage.zarr.shards import write_shard
-from ...storage.zarr.store import MAIN_LAYER, NO_IMAGE, Store
+from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from .analysis import Analysis, analyse
 from .anatomy import LINKS
@@ -30,17 +30,15 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     result = analyse(on_device, grid, plan.bridged, plan.min_lesion_voxels)
 
     def write(layer: str, part: Array, box: Box, classes: dict[int, str]) -> None:
-        layout = store.declare_layer(layer, plan.target, part.dtype, classes)
-        for slab in layout.slabs:
-            digests.update(write_shard(store.array_path(layer), layout, slab, _placed(part, box, slab), threads))
+        store.write_layer(layer, plan.target, part, classes, digests, threads, box)
 
-    image = Volume(
-        np.broadcast_to(np.uint8(0), plan.source.shape) if inputs.image is None else inputs.image, plan.source
-    )
-    details = {"intensity": "hu" if plan.has_image else NO_IMAGE, "knots": None}
-    layout = store.declare_image(plan.target, image.array.dtype, details)
-    for slab in layout.slabs:
-        digests.update(write_shard(store.array_path(), layout, slab, image.turned(slab), threads))
+    image = None if inputs.image is None else Volume(inputs.image, plan.source)
+    if image is None:
+        store.declare_no_image(plan.target)
+    else:
+        layout = store.declare_image(plan.target, image.array.dtype, {"intensity": "hu", "knots": None})
+        for slab in layout.slabs:
+            digests.update(write_shard(store.array_path(), layout, slab, image.turned(slab), threads))
     write(MAIN_LAYER, _combined(originals), plan.box, {VALUES[name]: name for name in plan.structures})
     for name, mask in result.masks.items():
         write(name, to_host(mask).view(np.uint8), plan.box, {})
@@ -51,7 +49,7 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     record = {"measurements": result.summary, "lesions": result.lesion_rows, "links": result.link_rows}
     notes = list(inputs.notes)
     if plan.review:
-        attach, planes = partial(store.attach, digests=digests), image.turned(plan.planes) if plan.has_image else None
+        attach, planes = partial(store.attach, digests=digests), image.turned(plan.planes) if image else None
         record["key_slices"] = list(attach_slices(attach, planes, plan.target, plan.box, originals, numbers))
         record["meshes"] = list(attach_meshes(attach, grid, _meshed(plan, originals, result), result.lesion_rows))
         notes += (f"{name} is too rough to be meshed" for name in plan.structures if name not in plan.meshed)
@@ -64,14 +62,6 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     signature = {key: value for key, value in result.summary.items() if isinstance(value, int)}
     record["device"] = "cuda" if device.is_gpu else "cpu"
     return Execution(record, columns, tuple(notes), digests, signature)
-
-
-def _placed(part: Array, box: Box, slab: Box) -> Array:
-    """A slab of whole planes, of a layer that is `part` in `box` and zero elsewhere."""
-    out, offset = np.zeros(shape_of(slab), part.dtype), box[0].start - slab[0].start
-    planes = part[max(-offset, 0) : max(len(out) - offset, 0)]
-    out[max(offset, 0) :][: len(planes), box[1], box[2]] = planes
-    return out
 
 
 def _meshed(plan: Plan, originals: dict[str, Array], result: Analysis) -> dict[str, Array]:

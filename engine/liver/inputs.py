@@ -68,7 +68,7 @@ def load(
             for volume in mask.read(grid, digests):
                 reader.add(volume)
         parts = reader.finish()
-    if not isinstance(scan, MaskSet):
+    if not isinstance(scan, MaskSet) and (not isinstance(scan, StoredScan) or scan.store.has_image):
         image = scan.read(digests, hardware.threads).array
         if not isinstance(scan, StoredScan):
             check_hu(image, scan.subject, may_be_windowed=not model)  # with masks, it is only shown

@@ -66,14 +66,16 @@ def _voxels_at(grid: Grid, world: Array) -> Array:
 def _image(plan: Plan, inputs: Inputs, store: Store, digests: Digests, rng: np.random.Generator) -> None:
     require(store.grid() == plan.target, "the stored shape or affine is not the planned one")
     require(plan.target.axes_along() == ([0, 1, 2], [False] * 3), "the axes are not z, y, x in LPS")
+    require(store.has_image == (inputs.image is not None), "the image is missing")
+    if inputs.image is None:
+        return
     index = rng.integers(inputs.grid.shape, size=(SAMPLES, 3))
     shards, at = Shards(store.array_path()), _voxels_at(plan.target, inputs.grid.world(index))
     found = np.zeros(SAMPLES, shards.dtype)
     for slab in shards.layout.slabs:
         here = (at[:, 0] >= slab[0].start) & (at[:, 0] < slab[0].stop)
         found[here] = shards.read(slab, digests)[tuple((at[here] - corner(slab)).T)]
-    expected = 0 if inputs.image is None else inputs.image[tuple(index.T)]
-    require((found == expected).all(), "sampled voxels of the image differ from the source")
+    require((found == inputs.image[tuple(index.T)]).all(), "sampled voxels of the image differ from the source")
 
 
 def _layer(plan: Plan, store: Store, layer: str, digests: Digests) -> Array:

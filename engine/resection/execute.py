@@ -9,10 +9,9 @@ from ...kernels.backend.vocabulary import Array
 from ...kernels.cutting import Simulator
 from ...storage.files import Digests
 from ...storage.formats.meshes import to_stl
-from ...storage.formats.tables import write_table
+from ...storage.formats.tables import to_csv
 from ...storage.grid import corner
-from ...storage.volume import Volume
-from ...storage.zarr.store import MAIN_LAYER, NO_IMAGE, Store
+from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from .assessing import Resection
 from .cells import STEP_COLUMNS, Sheet
@@ -29,20 +28,19 @@ SEQUENCE_FILE = "sequence.csv"
 def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution:
     anatomy, digests = inputs.anatomy, Digests()
     resections = {name: inputs.assessor(plan.rules)(patch) for name, patch in plan.surfaces.items()}
-    selected, layer = resections[plan.selected], np.zeros(inputs.grid.shape, np.uint8)
+    selected = resections[plan.selected]
 
     def write(name: str, part: Array, classes: dict[int, str]) -> None:
-        layer[inputs.box] = part
-        store.write_layer(name, Volume(layer, inputs.grid), classes, digests, threads)
+        store.write_layer(name, inputs.grid, part.view(np.uint8), classes, digests, threads, inputs.box)
 
-    store.write_image(Volume(layer, inputs.grid), {"intensity": NO_IMAGE, "knots": None}, digests, threads)
+    store.declare_no_image(inputs.grid)
     write(MAIN_LAYER, _classes(inputs, selected), CLASSES)
     for name, resection in resections.items():
         write(name, resection.piece, {})
         store.attach(f"{name}.stl", to_stl(cut_mesh(resection)), digests)
     sequence, steps = _sequence(plan, inputs, selected) if plan.order else ({}, [])
     if steps:
-        write_table(store.attachment(SEQUENCE_FILE), STEP_COLUMNS, steps)
+        store.attach(SEQUENCE_FILE, to_csv(STEP_COLUMNS, steps), digests)
     store.attach("scene.html", scene(plan, anatomy, resections, steps), digests)
     rows = {name: _row(plan, name, resection) for name, resection in resections.items()}
     columns = rows[plan.selected] | {"sequence": f"refused: {plan.refusal}" if plan.refusal else "done"} | sequence

@@ -1,7 +1,6 @@
 """A small picture of a stored case: three planes with its labels, as a radiologist would hang them."""
 
 import base64
-from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -13,12 +12,12 @@ from ...storage.zarr.store import MAIN_LAYER, Store, colour
 TILE = 112
 _HU_WINDOW = (-200, 300)
 _TINT = 0.4
-_codecs: Any = imagecodecs
 
 
 def preview(store: Store, focus: tuple[int, ...] | None) -> str:
     """Axial, coronal and sagittal planes through `focus` or the middle, side by side: a JPEG in base64."""
-    image, grid, knots = Shards(store.array_path()), store.grid(), store.attributes["knots"]
+    grid, knots = store.grid(), store.attributes["knots"]
+    image = Shards(store.array_path()) if store.has_image else np.broadcast_to(np.uint8(0), grid.shape)
     labels = Shards(store.array_path(MAIN_LAYER)) if MAIN_LAYER in store.layers else None
     low, high = _window(knots)
     extent, tiles = grid.spacing * grid.shape, np.zeros((TILE, 3 * TILE, 3), np.uint8)
@@ -34,7 +33,7 @@ def preview(store: Store, focus: tuple[int, ...] | None) -> str:
         tile[...] = grey[..., None]
         if labels is not None:
             _tint(tile, labels[tuple(box)].squeeze(axis)[picks])
-    return base64.b64encode(_codecs.jpeg8_encode(tiles, level=65, optimize=True)).decode()
+    return base64.b64encode(imagecodecs.jpeg8_encode(tiles, level=65, optimize=True)).decode()
 
 
 def _window(knots: list[list[float]] | None) -> tuple[float, float]:

@@ -61,7 +61,13 @@ class StoredCase:
 
     @property
     def image(self) -> Any:
-        return self.layer(None)
+        """The scan, or None if the case has only masks. For those, format 1 stored a blank one."""
+        return self.layer(None) if self.store.array_path().exists() else None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The number of voxels along z, y and x."""
+        return self.store.grid().shape
 
     @property
     def labels(self) -> Any:

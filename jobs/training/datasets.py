@@ -93,6 +93,8 @@ class _Cases(torch.utils.data.Dataset):
             cases = (cases if isinstance(cases, Cohort) else Cohort(cases)).split()[split]
         if not cases:
             raise UsageError("There is no case in this split. Cohort.split(val=0.2) sets validation cases aside.")
+        if bare := next((case.name for case in cases if not case.store.has_image), None):
+            raise UsageError(f"{bare} has only masks, and no scan to train on. Give a list of cases without it.")
         self.cases, self.transform = list(cases), transform
         self._derived = derived
         # A loader's workers cast a batch to the type of its first sample, so all must have the same.

@@ -81,6 +81,8 @@ class StoredScan:
     def read(self, digests: Digests, threads: int = 1) -> Volume:
         """The intensity map is undone. What it clipped stays clipped."""
         with _intact(self.subject):
+            if not self.store.has_image:
+                raise CaseError(self.subject, "it has only masks, and no scan", "Give the scan itself.")
             return _read(self.store, None, digests)
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from ..errors import UsageError
 from ..files import replacing
@@ -67,9 +68,19 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, 
         replacing(path) as temporary,
         temporary.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
-        writer = csv.writer(file)
-        writer.writerow(columns)
-        writer.writerows([_as_text(row.get(column, "")) for column in columns] for row in rows)
+        _write_rows(file, columns, rows)
+
+
+def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> bytes:
+    """The bytes that `write_table` would write."""
+    _write_rows(text := io.StringIO(), columns, rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _write_rows(file: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    writer = csv.writer(file)
+    writer.writerow(columns)
+    writer.writerows([_as_text(row.get(column, "")) for column in columns] for row in rows)
 
 
 def _as_text(value: object) -> object:

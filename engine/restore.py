@@ -1,19 +1,120 @@
-"""One prediction, from the prepared grid back onto its source scan's."""
+"""Put one prediction back onto its source scan's grid, with the cohort's label values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from ..kernels import sample_image, sample_labels
+from ..kernels import measure_labels, sample_image, sample_labels
 from ..kernels.backend.device import get_device
 from ..kernels.backend.vocabulary import Array
-from ..storage.errors import CaseError
+from ..storage.cases import ImageFile, MaskFile
+from ..storage.errors import CaseError, UsageError
+from ..storage.files import read_json, write_json
+from ..storage.formats import nifti
 from ..storage.grid import Grid, whole
 from ..storage.volume import Volume
 from ..storage.zarr.spill import split
 from .prepare.plan import Plan, uncropped
 from .volumes.masks import ROUNDING_VOXELS
 from .volumes.resampling import resampled
+
+Numbering = Literal["auto", "cohort", "nnunet"]
+VALUES_KEY = "ctprep_values"
+"""In an nnU-Net export's dataset.json: the cohort's value for each of nnU-Net's consecutive numbers."""
+IGNORE = "ignore"
+SLICES_ENDING = ".slices.json"
+
+
+def nnunet_classes(classes: Mapping[int, str]) -> dict[int, str]:
+    """The cohort's classes in the order in which nnU-Net numbers them from 1. It wants its ignore label last."""
+    return dict(sorted(classes.items(), key=lambda item: item[1] == IGNORE))
+
+
+def cohort_values(
+    numbering: Numbering, classes: Mapping[int, str], first: Path, predictions: Iterable[tuple[Path, Plan]]
+) -> list[int] | None:
+    """The cohort's value for each number in the predictions, or None if they hold the cohort's values already.
+
+    The dataset.json of an export near the `first` prediction settles it. Without one the `predictions` are read, as
+    far as needed, and UsageError is raised if they could be in either numbering and the two differ.
+    """
+    if numbering == "cohort":
+        return None
+    path, description = _description(first)
+    if VALUES_KEY in description:
+        return _exported_values(path, description, classes)
+    values = [0, *nnunet_classes(classes)]
+    if numbering == "nnunet":
+        return values
+    if values == list(range(len(values))) or "splits" in description:  # the NIfTI export's, which renumbers nothing
+        return None
+    found: set[int] = set()
+    for file, plan in predictions:
+        with suppress(CaseError):
+            if (labels := _read(file, plan).array).dtype.kind == "u":
+                found.update(measure_labels(np.ascontiguousarray(labels)).present.tolist())
+        if max(found, default=0) >= len(values):  # nnU-Net cannot have written this
+            return None
+    if unclear := sorted(number for number in found if values[number] != number):
+        number = unclear[0]
+        raise UsageError(
+            f"The predictions in {first.parent} may hold nnU-Net's class numbers, in which {number} stands for the "
+            f"cohort's {values[number]}, and no export's dataset.json is beside them. Copy it there, or give "
+            "--numbering nnunet or --numbering cohort."
+        )
+    return None
+
+
+def _description(prediction: Path) -> tuple[Path, dict[str, object]]:
+    """nnU-Net copies the exported dataset.json beside its predictions, and two folders above its validation's."""
+    for path in (folder / "dataset.json" for folder in prediction.parents[:3]):
+        if path.is_file():
+            try:
+                return path, dict(read_json(path))
+            except (ValueError, TypeError) as error:
+                raise UsageError(f"{path} is damaged ({error}). Copy it from the export again, or remove it.") from None
+    return prediction, {}
+
+
+def _exported_values(path: Path, description: Mapping[str, object], classes: Mapping[int, str]) -> list[int]:
+    values, labels = description[VALUES_KEY], description.get("labels")
+    if not (isinstance(values, list) and values and all(type(v) is int and 0 <= v < 2**16 for v in values)):
+        raise UsageError(f"{path} is damaged in its {VALUES_KEY}. Copy it from the export again, or remove it.")
+    for name, number in labels.items() if isinstance(labels, dict) else ():
+        own = [value for value, known in classes.items() if known.casefold() == name.casefold()]
+        if own and number in range(1, len(values)) and values[number] not in own:
+            cause = f"'{name}' is {values[number]} in it, and {own[0]} here"
+            raise UsageError(f"{path} is from another cohort: {cause}. Prepare these scans with its --recipe.")
+    return values
+
+
+def restore_file(file: Path, plan: Plan, values: list[int] | None, target: Path, threads: int) -> None:
+    """Write the prediction in `file` to `target`, a .nii.gz. The positions of uneven slices go in a file beside it."""
+    prediction, grid = _read(file, plan), plan.source
+    if values is not None and prediction.array.dtype.kind == "u":
+        if (top := prediction.array.max()) >= len(values):
+            remedy = "If it holds the cohort's own values, give --numbering cohort."
+            raise CaseError(file.name, f"its label {top} is not one of the nnU-Net export's", remedy)
+        table = np.array(values, np.uint8 if max(values) < 256 else np.uint16)
+        prediction = Volume(table[prediction.array], prediction.grid)
+    slabs = restored(place(prediction, plan, file.name), grid)
+    if grid.slices is not None:
+        positions = grid.world([(z, 0, 0) for z in range(grid.shape[0])])
+        beside = target.with_name(target.name.removesuffix(".nii.gz") + SLICES_ENDING)
+        write_json(beside, {"ImagePositionPatient": positions.tolist()}, durable=True)
+        grid = Grid.of(grid.shape, grid.steps * [np.diff(grid.slices).mean(), 1, 1], positions[0])
+    nifti.write_slabs(target, grid, slabs, threads)
+
+
+def _read(file: Path, plan: Plan) -> Volume:
+    """A prediction as unsigned labels if it holds only whole numbers from 0 up, and else as an image."""
+    try:
+        return next(MaskFile(file, file.name).read(plan.target, {})).volume
+    except CaseError:
+        return ImageFile(file, file.name).read({})
 
 
 def place(prediction: Volume, plan: Plan, subject: str) -> Volume:

@@ -1,22 +1,35 @@
-"""The output folder. A case appears in it whole, by one rename, or not at all."""
+"""The stores in an output folder, and the commit that puts one there.
+
+A new store is written under `.staging`, synced to the disk, and only then renamed into `cases/`. The store that it
+replaces passes through `.replaced` to `retired/`. So after a kill or a power cut at any instant a case is its old
+result or its new one, and nothing that was ever committed lies where a later run would delete it.
+"""
 
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
+from ..storage.files import digest, exchange, sync, vacant
 from ..storage.zarr.store import Store
+from .records import BrokenRecords, CaseRecords
 
 _SUFFIX = ".ome.zarr"
+_SYNC_THREADS = 8
+"""Syncs that wait together share one journal commit, which makes a store's about three times quicker."""
 
 
 @dataclass(frozen=True)
 class ResultsFolder:
     root: Path
     lane: str = ""
-    """Tells apart runs that share the folder, so that each sweeps only its own scratch."""
+    """The name of one of several Slurm tasks that share the folder. Each clears only its own scratch space."""
+    defers: bool = False
+    """Whether a finished store is left for another process on this machine to commit, so that no worker waits."""
 
     @property
     def scratch(self) -> Path:
@@ -26,36 +39,101 @@ class ResultsFolder:
     def cache(self) -> Path:
         return self.root / ".cache"
 
+    @property
+    def _replaced(self) -> Path:
+        return self.root / ".replaced"
+
     def store(self, case: str) -> Store:
         return Store(self.root / "cases" / f"{case}{_SUFFIX}")
 
     def stored_cases(self) -> list[str]:
         return [path.name.removesuffix(_SUFFIX) for path in (self.root / "cases").glob(f"*{_SUFFIX}")]
 
+    def reader(self) -> Callable[[str], Store]:
+        """Like `store`, but it also finds an old result that a killed commit left in `.replaced`."""
+        waiting = {path.name.removesuffix(_SUFFIX): Store(path) for path in self._replaced.glob("*")}
+        stranded = {case: store for case, store in waiting.items() if not self.store(case).path.exists()}
+        return lambda case: stranded.get(case) or self.store(case)
+
     @contextmanager
     def staging(self, case: str) -> Iterator[Store]:
-        """A temporary store that becomes the case's if the block succeeds."""
-        scratch, target = self.scratch / uuid.uuid4().hex, self.store(case).path
+        """A temporary store. If the block succeeds it is committed or, with `defers`, left for `commit_deferred`."""
+        scratch = self.scratch / uuid.uuid4().hex
         try:
             yield Store(scratch / "new")
-            target.parent.mkdir(exist_ok=True)
-            if target.exists():
-                target.rename(scratch / "old")
-            (scratch / "new").rename(target)
+            if self.defers:
+                with suppress(FileNotFoundError):  # left by a worker that died before it answered
+                    self._deferred(case).rename(scratch / "stale")
+                (scratch / "new").rename(self._deferred(case))
+            else:
+                self._commit(scratch / "new", case)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def retire(self, case: str) -> bool:
-        """Move an earlier run's store out of the cohort, without deleting it. False if there is none."""
-        path = self.store(case).path
-        if not path.exists():
-            return False
-        target = self.root / "retired" / path.name
+    def commit_deferred(self, case: str) -> None:
+        """Commit the store that a worker left for this case."""
+        private = self._deferred(case).rename(self.scratch / uuid.uuid4().hex)
+        try:
+            self._commit(private, case)
+        finally:
+            shutil.rmtree(private, ignore_errors=True)
+
+    def _deferred(self, case: str) -> Path:
+        return self.scratch / f"verified-{digest(case)}"
+
+    def _commit(self, new: Path, case: str) -> None:
+        target = self.store(case).path
+        with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+            list(pool.map(sync, [*new.rglob("*"), new]))
         target.parent.mkdir(exist_ok=True)
-        shutil.rmtree(target, ignore_errors=True)
-        path.rename(target)
-        return True
+        self._settle(aside := self._replaced / target.name)
+        if not target.exists():
+            new.rename(target)
+        else:
+            aside.parent.mkdir(exist_ok=True)
+            new.rename(aside)
+            if not exchange(aside, target):
+                aside.rename(new)
+                try:
+                    target.rename(aside)
+                    new.rename(target)
+                except OSError:
+                    self._settle(aside)
+                    raise
+        sync(target.parent)
+        with suppress(OSError):  # on a full disk the old result stays in .replaced until the next sweep
+            self._settle(aside)
+
+    def _settle(self, aside: Path) -> None:
+        """Put a store from `.replaced` back if its case has no other, and else retire it."""
+        if aside.exists():
+            target = self.root / "cases" / aside.name
+            aside.rename(self.retired_path(aside.name) if target.exists() else target)
+
+    def retire(self, case: str) -> bool:
+        """Move a case's store to `retired/`. Returns False if it has none."""
+        if found := (path := self.store(case).path).exists():
+            path.rename(self.retired_path(path.name))
+        return found
+
+    def retired_path(self, name: str) -> Path:
+        """An unused path in `retired/`, where nothing is ever overwritten."""
+        return vacant(self.root / "retired", name)
 
     def sweep(self) -> None:
-        """Remove what an interrupted run left half written."""
+        """Remove what an interrupted run left half written. The folder's only writer also finishes its commits."""
+        if not self.lane:
+            self._rescue_format_1()
         shutil.rmtree(self.scratch, ignore_errors=True)
+        if not self.lane:
+            with suppress(OSError):
+                for aside in list(self._replaced.iterdir()):
+                    self._settle(aside)
+                self._replaced.rmdir()
+
+    def _rescue_format_1(self) -> None:
+        """The first release kept the store that it was replacing in its scratch space, as `old`."""
+        for old in list(chain(self.scratch.glob("*/old"), self.scratch.glob("*/*/old"))):
+            with suppress(OSError, BrokenRecords):
+                if not (target := self.store(CaseRecords.read(Store(old))[0].run.case).path).exists():
+                    old.rename(target)

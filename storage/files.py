@@ -1,11 +1,14 @@
 """Digests, fingerprints and safe writes of plain files."""
 
+import ctypes
+import errno
 import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +17,12 @@ import xxhash
 Digests = dict[Path, str]
 """Filled in by readers and writers as bytes pass, so that no file is read again just to hash it."""
 
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
 
 def digest(data: bytes | memoryview | str) -> str:
-    """XXH3-128: it detects change, at memory speed. It is no defence against a forger."""
+    """The XXH3-128 hash in hexadecimal. It detects accidental change at memory speed, but is not cryptographic."""
     return xxhash.xxh3_128_hexdigest(data.encode(errors="surrogateescape") if isinstance(data, str) else data)
 
 
@@ -42,7 +48,7 @@ class DigestReader(io.FileIO):
         return data
 
     def finish(self) -> str:
-        """The whole file's digest."""
+        """Read what is left, and return the whole file's digest."""
         while self.read(1 << 20):
             pass
         return self._hash.hexdigest()
@@ -54,20 +60,20 @@ def digest_file(path: Path) -> str:
 
 
 def stamp(paths: Iterable[Path | str]) -> str:
-    """Changes whenever one of the files is written or replaced, and costs no read."""
+    """A digest of the files' sizes, times and inodes. It changes when one is written or replaced, and reads none."""
     return digest(repr([(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, paths)]))
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """The identity of a list of files, without their names."""
+    """The stamp and the content digest of a list of files. It holds none of their names."""
 
     stamp: str
     digest: str
 
     @staticmethod
     def of(paths: Sequence[Path], stamped: str, known: Digests) -> "Fingerprint":
-        """`stamped` is the files' stamp from before they were read."""
+        """`stamped` is the files' stamp from before they were read. Only files that are not `known` are hashed."""
         return Fingerprint(stamped, digest("".join(known.get(path) or digest_file(path) for path in paths)))
 
     def is_untouched(self, paths: Sequence[Path]) -> bool:
@@ -84,20 +90,54 @@ class Fingerprint:
             return False
 
 
+def sync(path: Path | str) -> None:
+    """Wait until a file's bytes, or a folder's list of names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one atomic step. Returns False where that is impossible, as on NFS, Lustre and macOS."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    return swap is not None and not swap(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
+
+
+def vacant(folder: Path, name: str | Path) -> Path:
+    """An unused path for `name`: in `folder`, or else in its subfolder 2, 3 and so on. Its parent is created."""
+    places = (folder / (str(n) if n > 1 else "") / name for n in count(1))
+    place = next(place for place in places if not os.path.lexists(place))
+    place.parent.mkdir(parents=True, exist_ok=True)
+    return place
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a temporary path that takes the place of `path` if the block succeeds."""
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Give a temporary path that takes the place of `path` if the block succeeds.
+
+    If `durable`, a power cut too leaves either the old file or the whole new one.
+    """
     temporary = path.with_name(f".{path.name}.partial")
     try:
         yield temporary
+        if durable:
+            sync(temporary)
         temporary.replace(path)
+        if durable:
+            sync(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, durable: bool = False) -> None:
+    """Write a JSON file atomically. A store's files need not be `durable`, since its commit syncs them together."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary:
+    with replacing(path, durable) as temporary:
         temporary.write_text(json.dumps(value, indent=1), "utf-8")
 
 

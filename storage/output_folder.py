@@ -1,4 +1,4 @@
-"""Output folders. We write only where we were first, and one run at a time."""
+"""Lock an output folder. ctprep writes only to a folder that it created, and only one run at a time."""
 
 import errno
 import fcntl
@@ -12,12 +12,16 @@ _MARKER = ".ctprep"
 
 
 def is_ours(folder: Path) -> bool:
+    """Whether ctprep created this folder."""
     return (folder / _MARKER).is_file()
 
 
 @contextmanager
 def claim(folder: Path, purpose: str, shared: bool = False) -> Iterator[None]:
-    """Hold a folder that is new, empty, or ours for the same `purpose`. `shared` holders admit each other."""
+    """Lock a folder that is new, empty, or was made by the command `purpose`; refuse any other.
+
+    Several processes can hold a `shared` lock at once, as the tasks of a Slurm array do.
+    """
     try:
         if folder.exists() and not is_ours(folder) and (not folder.is_dir() or any(folder.iterdir())):
             raise UsageError(f"{folder} exists and was not made by ctprep. Choose a new or empty folder.")

@@ -61,9 +61,12 @@ def restore(
     out: Out,
     predictions: Annotated[Path, Argument(metavar="PREDICTIONS", help="A folder of files called <case>.nii.gz.")],
     dest: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder, or an earlier restore.")],
+    numbering: Annotated[
+        str, Option(metavar="auto|cohort|nnunet", help="Whose class numbers the predictions hold.")
+    ] = "auto",
 ) -> None:
     """Put predictions on the prepared grid back onto each source scan's own grid."""
-    result = jobs.restore(out, predictions, dest)
+    result = jobs.restore(out, predictions, dest, numbering=numbering)
     done = f"Restored {len(result.files)} of {len(result.files) + len(result.problems)} predictions to {dest}."
     show([done, *result.notes, *(f"  {problem}" for problem in result.problems.values())])
     raise typer.Exit(3 if result.problems else 0)

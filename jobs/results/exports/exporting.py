@@ -3,14 +3,13 @@
 import os
 from pathlib import Path
 
-from ....engine.liver.structures import LAYERS
+from ....storage.destination import Destination, open_destination
 from ....storage.errors import UsageError
-from ....storage.output_folder import claim
 from ....storage.zarr.store import MAIN_LAYER
 from ...progress import Display
-from ..cohort import Cohort
+from ..cohort import Cohort, StoredCase
 from . import nnunet
-from .folder import Writer, describe, write_cases
+from .folder import Files, Writer, write_cases
 
 
 def export(out: str | Path, dest: str | Path, format: str = "nifti", *, progress: bool = True) -> dict[str, str]:
@@ -28,21 +27,19 @@ def export(out: str | Path, dest: str | Path, format: str = "nifti", *, progress
         raise UsageError(f"{cohort.path} has no complete case to export. See its cases.csv.")
     if name != "nifti":
         nnunet.check(cohort, root, is_raw=name == "nnunet-raw")
-    with claim(root, f"export {name}"):
-        return formats[name](cohort, root, Display(progress))
+    with open_destination(root, f"export {name}") as folder:
+        return formats[name](cohort, folder, Display(progress))
 
 
-def _nifti(cohort: Cohort, root: Path, display: Display) -> dict[str, str]:
-    def write(writer: Writer) -> None:
-        store = writer.case.store
-        for layer in [*[None] * store.has_image, *store.layers, *store.derived]:
-            folder = "images" if layer is None else "labels" if layer == MAIN_LAYER else layer.rpartition("/")[2]
-            writer.nifti(root / folder / f"{writer.case.name}.nii.gz", layer)
+def _nifti(cohort: Cohort, folder: Destination, display: Display) -> dict[str, str]:
+    def files(case: StoredCase) -> Files:
+        layers = [*[None] * case.store.has_image, *case.store.layers, *case.store.derived]
+        plain = {None: "images", MAIN_LAYER: "labels"}
+        return {f"{plain.get(k) or str(k).rpartition('/')[2]}/{case.name}.nii.gz": k for k in layers}
 
-    folders = ["images", "labels", "overlap_*", "distance_*", "instances_*", *LAYERS]
-    problems = write_cases(root, list(cohort), write, display, [f"{folder}/*.nii.gz" for folder in folders])
+    problems = write_cases(folder, cohort, files, Writer.niftis, display, ["dataset.json"])
     written = [case for case in cohort if case.name not in problems]
     classes = {value: name for case in written for value, name in case.classes.items()}
     labels, splits = {0: "background", **dict(sorted(classes.items()))}, {case.name: case.split for case in written}
-    describe(root, "dataset.json", {"labels": labels, "splits": splits})
+    folder.write_json("dataset.json", {"labels": labels, "splits": splits})
     return problems

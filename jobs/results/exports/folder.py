@@ -1,102 +1,82 @@
-"""What every format needs: writing cases in parallel, from stores that are checked as they are read."""
+"""Write the files of every case in parallel, from stores that are checked as they are read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Lock
-from typing import Any
 
-from ....storage.cache import DiskCache
-from ....storage.errors import CaseError, UsageError
-from ....storage.files import Digests, digest, digest_file, write_json
+from ....storage.destination import Destination
+from ....storage.errors import CaseError
+from ....storage.files import Digests
 from ....storage.formats import nifti
 from ....storage.grid import Array
 from ....storage.zarr.shards import DamagedStore, Shards, read_array
 from ...executors.resources import usable_cores
 from ...progress import Display
-from ..cohort import StoredCase
+from ..cohort import Cohort, StoredCase
 
-_LEDGER = ".exported"
-"""The digest of each file, as it was written."""
+Files = Mapping[str, str | None]
+"""A case's files, relative to DEST, each with the layer that it holds. None is the image."""
+_UNUSABLE = (DamagedStore, FileNotFoundError, ValueError, CaseError)
 
 
 @dataclass
 class Writer:
-    """One case on its way out."""
+    """Writes the files of one case."""
 
     case: StoredCase
+    files: Files
+    path: Callable[[str], Path]
+    """Where to write one of `files`. They are moved into DEST together once the case has been checked."""
     threads: int
-    files: list[Path] = field(default_factory=list)
     digests: Digests = field(default_factory=dict)
-
-    def target(self, path: Path) -> Path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self.files.append(path)
-        return path
 
     def array(self, layer: str | None) -> Array:
         return read_array(self.case.store.array_path(layer), self.digests)
 
-    def nifti(self, path: Path, layer: str | None, table: Array | None = None) -> None:
-        """With a `table`, each label is looked up in it."""
-        shards = Shards(self.case.store.array_path(layer))
-        slabs = (shards.read(slab, self.digests) for slab in shards.layout.slabs)
-        slabs = slabs if table is None else (table[slab] for slab in slabs)
-        nifti.write_slabs(self.target(path), self.case.store.grid(layer), slabs, self.threads)
+    def niftis(self, table: Array | None = None) -> None:
+        """Write each of `files` that is a NIfTI file. With a `table`, labels are looked up in it."""
+        for name, layer in self.files.items():
+            if name.endswith(".nii.gz"):
+                shards = Shards(self.case.store.array_path(layer))
+                slabs = (shards.read(slab, self.digests) for slab in shards.layout.slabs)
+                slabs = slabs if table is None or layer is None else (table[slab] for slab in slabs)
+                nifti.write_slabs(self.path(name), self.case.store.grid(layer), slabs, self.threads)
 
 
 def write_cases(
-    root: Path, cases: Sequence[StoredCase], write: Callable[[Writer], None], display: Display, patterns: Sequence[str]
+    folder: Destination,
+    cohort: Cohort,
+    files: Callable[[StoredCase], Files],
+    write: Callable[[Writer], None],
+    display: Display,
+    descriptions: Sequence[str],
 ) -> dict[str, str]:
-    """Returns the reason for each case that could not be written.
+    """Export every case, withdraw the files of all others, and return the reason for each that was left out.
 
-    Files that match `patterns` and are of no case written now are moved to `.retired`.
+    Nothing is written if a user's file is in the way of a case's `files`, or of the `descriptions` that follow.
     """
-    cores, lock, cache = usable_cores(), Lock(), DiskCache(root / _LEDGER)
-    _refuse_edits(root, cache)
+    cores, planned = usable_cores(), dict[str, Files]()
+    for case in cohort:
+        with suppress(*_UNUSABLE):
+            planned[case.name] = files(case)
+    folder.refuse_overwriting([*descriptions, *(name for own in planned.values() for name in own)])
 
-    def remember(case: StoredCase, files: Sequence[Path]) -> None:
-        written = {file.relative_to(root).as_posix(): digest_file(file) for file in files}
-        with lock:
-            cache.put(digest(case.name), [case.name, written])
-
-    def one(case: StoredCase) -> tuple[list[Path], str]:
-        writer = Writer(case, max(1, cores // len(cases)))
+    def one(case: StoredCase) -> str:
         try:
-            remember(case, ())
-            write(writer)
-            if not writer.case.is_intact(writer.digests):
-                raise DamagedStore(f"{writer.case.path} has changed since it was verified")
-        except (DamagedStore, FileNotFoundError, ValueError, CaseError) as error:
-            for file in writer.files:
-                file.unlink(missing_ok=True)
-            return [], str(error) if isinstance(error, CaseError) else f"{error}. Run the command that made it again."
+            with folder.writing(own := files(case)) as path:
+                write(writer := Writer(case, own, path, max(1, cores // len(cohort))))
+                if not writer.case.is_intact(writer.digests):
+                    raise DamagedStore(f"{writer.case.path} has changed since it was verified")
+        except _UNUSABLE as error:
+            return str(error) if isinstance(error, CaseError) else f"{error}. Run the command that made it again."
         finally:
             advance()
-        remember(case, writer.files)
-        return writer.files, ""
+        return ""
 
-    with display.progress("Exporting", len(cases)) as advance, ThreadPoolExecutor(cores) as pool:
-        results = list(pool.map(one, cases))
-    current = {file for files, _ in results for file in files}
-    for stale in {file for pattern in patterns for file in root.glob(pattern)} - current:
-        (root / ".retired" / stale.parent.name).mkdir(parents=True, exist_ok=True)
-        stale.replace(root / ".retired" / stale.parent.name / stale.name)
-    return {case.name: problem for case, (_, problem) in zip(cases, results, strict=True) if problem}
-
-
-def describe(root: Path, name: str, value: Any) -> None:
-    """Write a JSON file about all cases."""
-    write_json(root / name, value)
-    DiskCache(root / _LEDGER).put(name, [f"/{name}", {name: digest_file(root / name)}])
-
-
-def _refuse_edits(root: Path, cache: DiskCache) -> None:
-    """People correct masks in an export, and the next one must not undo that."""
-    written = {name: known for files in dict(cache.values()).values() for name, known in files.items()}
-    if edited := [
-        name for name, known in written.items() if (root / name).is_file() and digest_file(root / name) != known
-    ]:
-        cause = f"Files in {root} were changed after they were exported ({len(edited)}, such as {edited[0]})"
-        raise UsageError(f"{cause}, and would be replaced. Move them away, or export to another folder.")
+    with display.progress("Exporting", len(cohort)) as advance, ThreadPoolExecutor(cores) as pool:
+        problems = {case.name: problem for case, problem in zip(cohort, pool.map(one, cohort), strict=True) if problem}
+    current = {name for case, own in planned.items() if case not in problems for name in own}
+    folder.withdraw(folder.written - current - set(descriptions))
+    return problems

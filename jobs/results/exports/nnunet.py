@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import shutil
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from ....engine.prepare.anchors import sample_classes
+from ....engine.restore import IGNORE, VALUES_KEY, nnunet_classes
 from ....kernels import measure_labels
+from ....storage.destination import Destination
 from ....storage.errors import CaseError, UsageError
 from ....storage.grid import Array
 from ....storage.zarr.store import MAIN_LAYER
@@ -20,12 +21,10 @@ from ...progress import Display
 from .. import splits
 from ..cohort import Cohort, StoredCase
 from ..replay import recorded_inputs
-from .folder import Writer, describe, write_cases
+from .folder import Files, Writer, write_cases
 from .nnunet_plans import DATA_FOLDER, fingerprint, plans
 
-VALUES_KEY = "ctprep_values"
-"""In dataset.json: the cohort's value for each of nnU-Net's consecutive labels."""
-_IGNORE = "ignore"
+_DESCRIPTIONS = ("dataset.json", "splits_final.json")
 _LOCATIONS = 10_000
 _BLOCK, _CHUNK = (1, 16, 32, 32), (1, 64, 128, 128)
 
@@ -53,19 +52,21 @@ def _training(cases: Iterable[StoredCase]) -> list[StoredCase]:
 
 
 def _numbering(cohort: Cohort) -> tuple[dict[int, str], Array]:
-    """The classes in order, and the table that numbers them from 1. nnU-Net wants its ignore label last."""
-    classes = dict(sorted(cohort.classes.items(), key=lambda item: item[1] == _IGNORE))
+    """The classes in nnU-Net's order, and a table from the cohort's values to nnU-Net's numbers."""
+    classes = nnunet_classes(cohort.classes)
     table = np.zeros(2**16, np.uint8 if len(classes) < 256 else np.uint16)
     table[list(classes)] = np.arange(1, len(classes) + 1)
     return classes, table
 
 
-def _write_description(root: Path, training: Sequence[StoredCase], classes: dict[int, str], channel: str) -> None:
+def _write_description(
+    folder: Destination, training: Sequence[StoredCase], classes: dict[int, str], channel: str
+) -> None:
     labels = {"background": 0}
     for number, (value, name) in enumerate(classes.items(), 1):
         labels[f"{name}_{value}" if name in labels else name] = number
     facts = {"channel_names": {"0": channel}, "labels": labels, "numTraining": len(training), "file_ending": ".nii.gz"}
-    describe(root, "dataset.json", facts | {VALUES_KEY: [0, *classes]})
+    folder.write_json("dataset.json", facts | {VALUES_KEY: [0, *classes]})
     sides, patients = splits.split(training, 0, 0), len({case.patient for case in training})
     if sides["val"] and sides["train"]:
         folds = [{"train": sides["train"], "val": sides["val"]}]
@@ -73,30 +74,34 @@ def _write_description(root: Path, training: Sequence[StoredCase], classes: dict
         folds = (
             splits.folds(training, min(5, patients), 0) if patients > 1 else [dict.fromkeys(("train", "val"), training)]
         )
-    describe(root, "splits_final.json", [{k: [case.name for case in v] for k, v in fold.items()} for fold in folds])
+    folder.write_json("splits_final.json", [{k: [case.name for case in v] for k, v in fold.items()} for fold in folds])
 
 
-def write_raw(cohort: Cohort, root: Path, display: Display) -> dict[str, str]:
+def write_raw(cohort: Cohort, folder: Destination, display: Display) -> dict[str, str]:
     """nnU-Net resamples and normalises for itself, so a cohort that is not plain HU is read from its source again."""
-    recipe, scratch = cohort.recipe or {}, root / ".native"
-    try:
-        plain = cohort if recipe["spacing"] == "native" and not recipe["knots"] else _plain(cohort, scratch, display)
-        training, (classes, table) = {case.name for case in _training(cohort)}, _numbering(cohort)
-        numbers = {name: table[value] for name, value in recipe["structures"].items()}
-        for name, value in (plain.recipe or recipe)["structures"].items():  # they may be numbered otherwise there
-            table[value] = numbers.get(name, 0)
+    recipe = cohort.recipe or {}
+    is_plain = recipe["spacing"] == "native" and not recipe["knots"]
+    plain = cohort if is_plain else _plain(cohort, folder.scratch / "native", display)
+    by_source = {} if is_plain else {_source(case): case for case in plain}
+    training, (classes, table) = {case.name for case in _training(cohort)}, _numbering(cohort)
+    numbers = {name: table[value] for name, value in recipe["structures"].items()}
+    for name, value in (plain.recipe or recipe)["structures"].items():  # they may be numbered otherwise there
+        table[value] = numbers.get(name, 0)
 
-        def write(writer: Writer) -> None:
-            name, side = writer.case.name, "Tr" if writer.case.name in training else "Ts"
-            writer.case = _same_scan(writer.case, plain)
-            writer.nifti(root / f"images{side}" / f"{name}_0000.nii.gz", None)
-            if writer.case.store.layers:
-                writer.nifti(root / f"labels{side}" / f"{name}.nii.gz", MAIN_LAYER, table)
+    def files(case: StoredCase) -> Files:
+        side = "Tr" if case.name in training else "Ts"
+        labels = {f"labels{side}/{case.name}.nii.gz": MAIN_LAYER} if case.store.layers else {}
+        return {f"images{side}/{case.name}_0000.nii.gz": None, **labels}
 
-        problems = write_cases(root, list(cohort), write, display, ["imagesT[rs]/*.nii.gz", "labelsT[rs]/*.nii.gz"])
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    _write_description(root, [case for case in _training(cohort) if case.name not in problems], classes, "CT")
+    def write(writer: Writer) -> None:
+        if not (same := writer.case if is_plain else by_source.get(_source(writer.case))):
+            cause = "its source has changed, or is not the series that the usual rules choose"
+            raise CaseError(writer.case.name, cause, "Run prepare again, with --spacing native --intensity hu.")
+        writer.case = same
+        writer.niftis(table)
+
+    problems = write_cases(folder, cohort, files, write, display, _DESCRIPTIONS)
+    _write_description(folder, [case for case in _training(cohort) if case.name not in problems], classes, "CT")
     return problems
 
 
@@ -114,34 +119,35 @@ def _plain(cohort: Cohort, folder: Path, display: Display) -> Cohort:
     )
 
 
-def _same_scan(case: StoredCase, plain: Cohort) -> StoredCase:
-    def source(records: dict[str, Any]) -> tuple[str, list[str]]:
-        return records["execution"]["input"]["digest"], list(records["profile"]["structures"])
-
-    if case.name not in plain or source(case.records) != source(plain[case.name].records):
-        remedy = "Run prepare again, with --spacing native --intensity hu."
-        raise CaseError(case.name, "its source has changed, or is not the series that the usual rules choose", remedy)
-    return plain[case.name]
+def _source(case: StoredCase) -> tuple[str, ...]:
+    """What a case was made from. Names cannot tell, since a cohort keeps its own when namesakes are added."""
+    records = case.records
+    return records["execution"]["input"]["digest"], *records["profile"]["structures"]
 
 
-def write_preprocessed(cohort: Cohort, root: Path, display: Display) -> dict[str, str]:
+def write_preprocessed(cohort: Cohort, folder: Destination, display: Display) -> dict[str, str]:
     training, (classes, table) = {case.name: case for case in _training(cohort)}, _numbering(cohort)
     shapes, samples = {}, {}
 
+    def files(case: StoredCase) -> Files:
+        if case.name not in training:
+            return {f"imagesTs/{case.name}_0000.nii.gz": None}
+        others = (f"{DATA_FOLDER}/{case.name}{ending}" for ending in (".b2nd", "_seg.b2nd", ".pkl"))
+        return {f"gt_segmentations/{case.name}.nii.gz": MAIN_LAYER, **dict.fromkeys(others)}
+
     def write(writer: Writer) -> None:
         name, grid = writer.case.name, writer.case.store.grid()
+        writer.niftis(table)
         if name not in training:
-            writer.nifti(root / "imagesTs" / f"{name}_0000.nii.gz", None)
             return
         image, labels = writer.array(None), table[writer.array(MAIN_LAYER)]
-        stem, found = root / DATA_FOLDER / name, sample_classes(labels, measure_labels(labels), _LOCATIONS)
-        _write_b2nd(writer.target(Path(f"{stem}.b2nd")), image)
-        _write_b2nd(writer.target(Path(f"{stem}_seg.b2nd")), labels.astype(np.int8 if len(classes) < 128 else np.int16))
-        writer.nifti(root / "gt_segmentations" / f"{name}.nii.gz", MAIN_LAYER, table)
+        stem, found = f"{DATA_FOLDER}/{name}", sample_classes(labels, measure_labels(labels), _LOCATIONS)
+        _write_b2nd(writer.path(f"{stem}.b2nd"), image)
+        _write_b2nd(writer.path(f"{stem}_seg.b2nd"), labels.astype(np.int8 if len(classes) < 128 else np.int16))
         direction = tuple((grid.steps / grid.spacing)[:, ::-1].ravel().tolist())
         spacing, origin = grid.spacing.tolist(), tuple(grid.origin.tolist())
         places: dict[Any, Array | None] = {n: found.get(n) for n in range(1, len(classes) + 1)}
-        if _IGNORE in classes.values():  # patches are then drawn only around annotated voxels
+        if IGNORE in classes.values():  # patches are then drawn only around annotated voxels
             annotated = (labels != len(classes)).view(np.uint8)
             del places[len(classes)]
             places[-1, 0, *places] = sample_classes(annotated, measure_labels(annotated), _LOCATIONS).get(1)
@@ -154,20 +160,20 @@ def write_preprocessed(cohort: Cohort, root: Path, display: Display) -> dict[str
             "shape_after_cropping_and_before_resampling": grid.shape,
             "class_locations": locations,
         }
-        writer.target(Path(f"{stem}.pkl")).write_bytes(pickle.dumps(properties))
+        writer.path(f"{stem}.pkl").write_bytes(pickle.dumps(properties))
         shapes[name] = grid.shape
         samples[name] = np.concatenate([image[tuple(at[:100].T)] for at in found.values()] or [image.ravel()[:1]])
 
     if clashing := [name for name in training if name.endswith("_seg")]:
         raise UsageError(f"nnU-Net would take the case {clashing[0]} for a label map. Rename it in a manifest.")
-    patterns = [f"{DATA_FOLDER}/*", "gt_segmentations/*.nii.gz", "imagesTs/*.nii.gz"]
-    problems = write_cases(root, list(cohort), write, display, patterns)
+    descriptions = [*_DESCRIPTIONS, "dataset_fingerprint.json", "nnUNetPlans.json"]
+    problems = write_cases(folder, cohort, files, write, display, descriptions)
     if written := [name for name in training if name not in problems]:
         spacing = [(cohort.recipe or {})["spacing"]] * 3
         facts = fingerprint([shapes[name] for name in written], spacing, np.concatenate([samples[n] for n in written]))
-        describe(root, "dataset_fingerprint.json", facts)
-        describe(root, "nnUNetPlans.json", plans(root.name, facts, cohort.patch_size or []))
-        _write_description(root, [training[name] for name in written], classes, "noNorm")
+        folder.write_json("dataset_fingerprint.json", facts)
+        folder.write_json("nnUNetPlans.json", plans(folder.root.name, facts, cohort.patch_size or []))
+        _write_description(folder, [training[name] for name in written], classes, "noNorm")
     return problems
 
 

@@ -1,0 +1,110 @@
+"""Run the tutorial as it is written, and draw its pictures from the results: python docs/scripts/pictures.py
+
+It needs the `dev` and `torch` extras, and Chromium on the PATH.
+"""
+
+import contextlib
+import io
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import nibabel as nib
+import numpy as np
+from ctprep.jobs import open_cohort
+from markdown_it import MarkdownIt
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+DOCS = Path(__file__).resolve().parents[1]
+COLOURS = {1: "#e69f00", 2: "#f0308c", 3: "#56b4e9", 4: "#009e73"}
+WINDOW_HU = (-200, 300)
+SCANS = Path("ctprep-demo/phantoms")
+
+
+def run_tutorial() -> dict[str, Any]:
+    """Returns the variables that its Python code leaves."""
+    variables: dict[str, Any] = {}
+    for block in MarkdownIt().parse((DOCS / "tutorial.md").read_text()):
+        if block.info == "python":
+            exec(block.content, variables)
+        elif block.info == "sh" and block.content.startswith("ctprep "):
+            subprocess.run([Path(sys.executable).with_name("ctprep"), *shlex.split(block.content)[1:]], check=True)
+    return variables
+
+
+def show(axes: Axes, title: str, image: np.ndarray, labels: np.ndarray | None = None, **limits: float) -> None:
+    axes.imshow(image, cmap="gray", interpolation="nearest", **limits)
+    for value, colour in COLOURS.items() if labels is not None else ():
+        if (labels == value).any():
+            axes.contour(labels == value, [0.5], colors=colour, linewidths=1.2)
+    axes.set_title(title, fontsize=9)
+    axes.set_anchor("N")
+    axes.axis("off")
+
+
+def save(name: str, png: bytes) -> None:
+    """With a palette, which keeps the files small."""
+    picture = Image.open(io.BytesIO(png)).convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE, kmeans=2)
+    picture.save(DOCS / "images" / f"{name}.png", optimize=True)
+
+
+def rendered(figure: Figure) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), dpi=90, bbox_inches="tight")
+    return buffer.getvalue()
+
+
+def draw_scans() -> Figure:
+    figure, row = plt.subplots(1, 6, figsize=(10, 2), layout="constrained")
+    for axes, path in zip(row, sorted(SCANS.glob("images*/*"), key=lambda path: path.name), strict=True):
+        scan = nib.load(path)
+        (width, _, thickness), middle = scan.header.get_zooms(), scan.get_fdata()[:, :, scan.shape[2] // 2].T
+        title = f"{path.name.partition('.')[0]}\n{width:.3g} × {width:.3g} × {thickness:g} mm"
+        show(axes, title, middle, vmin=WINDOW_HU[0], vmax=WINDOW_HU[1])
+    return figure
+
+
+def draw_prepared() -> Figure:
+    figure, row = plt.subplots(1, 6, figsize=(10, 2), layout="constrained")
+    for axes, case in zip(row, open_cohort("prepared"), strict=True):
+        z = case.mask("tumor").sum(axis=(1, 2)).argmax()
+        show(axes, f"{case.name}\n{case.spacing[0]:g} mm voxels", case.image[z], case.labels[z])
+    return figure
+
+
+def draw_restored(tutorial: dict[str, Any]) -> Figure:
+    scan, truth = nib.load(SCANS / "imagesTs/phantom_6.nii.gz").get_fdata(), tutorial["truth"]
+    z = (truth == 2).sum(axis=(0, 1)).argmax()
+    figure, row = plt.subplots(1, 3, figsize=(9, 2.9), layout="constrained")
+    panels = {"The test scan": np.zeros_like(truth), "True labels": truth, "Restored prediction": tutorial["found"]}
+    for axes, (title, labels) in zip(row, panels.items(), strict=True):
+        show(axes, title, scan[:, :, z].T, labels[:, :, z].T, vmin=WINDOW_HU[0], vmax=WINDOW_HU[1])
+    names = [f"{name}: Dice {score:.2f}" for name, score in tutorial["dice"].items()]
+    lines = [Line2D([], [], color=colour) for colour in COLOURS.values()]
+    figure.legend(lines, names, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    return figure
+
+
+def photograph_report() -> bytes:
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium") or shutil.which("chromium-browser"))
+        page = browser.new_page(viewport={"width": 1000, "height": 680})
+        page.goto(Path("prepared/report.html").resolve().as_uri())
+        return page.screenshot()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        variables = run_tutorial()
+        save("scans", rendered(draw_scans()))
+        save("prepared", rendered(draw_prepared()))
+        save("restored", rendered(draw_restored(variables)))
+        save("report", photograph_report())

@@ -18,6 +18,7 @@ from ..storage.errors import CaseError, Category, Doubt
 from ..storage.files import Digests, Fingerprint, digest_json, stamp
 from ..storage.zarr.store import Store
 from .hardware import SITE
+from .policy.custom import CustomPolicy
 from .policy.guard import AUDIT_FIELDS, Catalog, Choice, guard
 from .policy.rules import POLICIES, Policy, View
 from .records import (
@@ -311,6 +312,8 @@ class Flow:
             asdict(self.recovery),
             self.after_fallback,
         ]
+        if isinstance(self.policy, CustomPolicy) and self.policy.has_failed(inspection.view):
+            settings.append("unanswered")  # the next run has another key, so it asks again and does not resume
         return digest_json([settings, case.name, case.split, case.notes, inspection.profile])
 
     def _files(self, case: Case, tried: list[Choice]) -> list[Path]:

@@ -176,6 +176,19 @@ def test_a_failure_is_shown_and_the_next_run_asks_again(endpoint, source, out, m
     assert (cohort.counts, cohort.recipe["intensity"]) == ({"complete_agent": 1}, "lung")
 
 
+def test_a_study_that_fell_back_is_asked_about_again(endpoint, source, out):
+    for n, step in enumerate((2.5, 5), 1):
+        write(source / str(n), series((step,) * 11, SeriesNumber=n, SliceThickness=step))
+    options = endpoint.options | {"spacing": "native", "intensity": "hu"}
+    endpoint.script = lambda _: refusal(503, "down")
+    cohort = prepare(source, out, **options)
+    assert (cohort.counts, cohort[0].spacing[0]) == ({"complete_fallback": 1}, 2.5)
+    endpoint.script = lambda request: said(json.dumps({"series": options_of(request)["series"][-1]}))
+    cohort = prepare(source, out, **options)
+    assert (cohort.counts, cohort[0].spacing[0]) == ({"complete_agent": 1}, 5)
+    assert prepare(source, out, **options).outcomes[0].resumed
+
+
 def test_an_outage_is_waited_for_once_in_a_run(endpoint, source, out):
     add_case(source, "c")
     write_tie(source)

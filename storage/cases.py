@@ -10,14 +10,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Literal, NoReturn, Protocol
 
+import numpy as np
+
 from .errors import CaseError
 from .files import Digests, digest
 from .formats import itk, nifti
-from .grid import Grid
+from .grid import Array, Grid
 from .volume import Volume
 
 Split = Literal["train", "val", "test"]
+Shown = Literal["ct", "labels", "blank", "other"]
 
+SPLIT_ORDER: tuple[Split, ...] = ("train", "val", "test")
 SPLITS: dict[str, Split] = {
     **dict.fromkeys(("train", "training", "tr"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "va"), "val"),
@@ -26,6 +30,9 @@ SPLITS: dict[str, Split] = {
 _VOLUME_SUFFIX = re.compile(r"\.(nii\.gz|nii|nrrd|nhdr|mha|mhd)$", re.IGNORECASE)
 _MAX_NAME_BYTES = 160
 _AIR_BELOW_HU = -800
+_FAT_BELOW_HU = -20
+_BLOCKS_TO_SEE = 4
+_MOST_LABELS = 128
 
 
 @dataclass(frozen=True)
@@ -104,6 +111,24 @@ def starts_with_air(path: Path) -> bool:
     with suppress(CaseError, OSError):
         return bool(next(_reader(path).blocks(path, path.name)).min() < _AIR_BELOW_HU)
     return False
+
+
+def voxels_show(path: Path) -> Shown | None:
+    """What the first slices of a volume file look like. None if they cannot be read."""
+    with suppress(CaseError, OSError):
+        return show_of(_reader(path).blocks(path, path.name))
+    return None
+
+
+def show_of(blocks: Iterable[Array]) -> Shown:
+    """A CT has air or fat, and a mask has a few whole numbers. So has a volume that is even for a long way."""
+    for n, block in enumerate(blocks, 1):
+        if (low := block.min()) < _FAT_BELOW_HU:
+            return "ct"
+        if low != block.max() or n == _BLOCKS_TO_SEE:
+            values = np.unique(block.reshape(-1)[::7])
+            return "labels" if len(values) <= _MOST_LABELS and np.abs(values - values.round()).max() < 0.05 else "other"
+    return "blank"
 
 
 def is_binary(path: Path) -> bool:
@@ -203,6 +228,10 @@ class Case:
     """Set when the case is only a mask file that no image file claims."""
     patient: str = ""
     """The same for the cases of one patient, where that is known. It may name them, so it is never stored."""
+    is_named: bool = False
+    """Whether its name was stated, as in a manifest or by a study's UID, and not taken from a path."""
+    description: Path | None = None
+    """The dataset.json that speaks for it."""
 
     @property
     def files(self) -> list[Path]:

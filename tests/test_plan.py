@@ -264,6 +264,19 @@ def test_the_verifier_catches_a_fault(measured, out, monkeypatch, fault):
     assert "verification failed" in outcome.reason and fault in outcome.reason
 
 
+@pytest.mark.parametrize("file", ["review/best.stl", "review/scene.html", "labels/third/0/c/0/0/0"])
+def test_the_verifier_catches_bytes_that_changed_after_they_were_written(measured, out, monkeypatch, file):
+    def spoiled(plan, inputs, store, threads):
+        execution = execute.execute(plan, inputs, store, threads)
+        content = (store.path / file).read_bytes()
+        (store.path / file).write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+        return execution
+
+    monkeypatch.setattr("ctprep.engine.resection.kind.execute", spoiled)
+    (outcome,) = jobs.plan(measured, out.with_name("spoiled"), **QUIET).outcomes
+    assert outcome.state == "quarantined" and "verification failed" in outcome.reason
+
+
 def test_an_outside_ranker_is_used_and_its_failure_is_contained(measured, out, tmp_path, monkeypatch):
     (tmp_path / "rankers.py").write_text("def last(s, cells): return cells[::-1]\ndef broken(s, cells): 1 / 0")
     monkeypatch.syspath_prepend(tmp_path)

@@ -12,6 +12,7 @@ from ...storage.volume import Volume
 from ...storage.zarr.shards import write_shard
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
+from ..volumes.geometry import grid_columns
 from .analysis import Analysis, analyse
 from .anatomy import LINKS
 from .inputs import Inputs
@@ -54,8 +55,7 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
         record["meshes"] = list(attach_meshes(attach, grid, _meshed(plan, originals, result), result.lesion_rows))
         notes += (f"{name} is too rough to be meshed" for name in plan.structures if name not in plan.meshed)
     columns = {
-        "shape_zyx": "x".join(map(str, plan.target.shape)),
-        "spacing_zyx_mm": "x".join(f"{s:.4g}" for s in plan.target.spacing),
+        **grid_columns(plan.target),
         **({"segmenter": inputs.segmenter} if inputs.segmenter else {}),
         **result.summary,
     }

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ...storage.cases import Case, Scan
 from ...storage.errors import CaseError
@@ -37,7 +36,7 @@ class Liver:
     """For the cases that have no masks."""
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> dict[str, object]:
         return {**self.options.model_dump(mode="json"), "classes": sorted(self.classes.items())}
 
     def inspect(self, case: Case) -> Inspection:
@@ -85,5 +84,5 @@ class Liver:
         self.hardware.admit(peak, inputs.subject)
         return execute(plan, inputs, store, self.hardware.device, self.hardware.threads)
 
-    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
+    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, int]:
         return verify(plan, inputs, execution, store)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...kernels import measure_labels
 from ...kernels.backend.vocabulary import Array
-from ...storage.grid import Box, corner, shape_of, within
+from ...storage.grid import Box, intersection, relative, shape_of, within
 from ...storage.zarr.spill import slabs
 
 Part = tuple[Box, Array]
@@ -32,18 +32,12 @@ def size_of(parts: list[Part]) -> int:
 
 
 def overlap_of(first: list[Part], second: list[Part]) -> int:
-    pairs = ((a, b, box) for a in first for b in second if (box := _shared(a[0], b[0])))
+    pairs = ((a, b, box) for a in first for b in second if (box := intersection(a[0], b[0])))
     return sum(int(np.count_nonzero(_cut(a, box) & _cut(b, box))) for a, b, box in pairs)
 
 
-def _shared(a: Box, b: Box) -> Box | None:
-    box = tuple(slice(max(s.start, t.start), min(s.stop, t.stop)) for s, t in zip(a, b, strict=True))
-    return box if min(shape_of(box)) > 0 else None
-
-
 def _cut(part: Part, box: Box) -> Array:
-    start = corner(box) - corner(part[0])
-    return part[1][tuple(map(slice, start, start + shape_of(box)))]
+    return part[1][relative(part[0], box)]
 
 
 def merged(parts: list[Part], box: Box) -> Array:

@@ -130,12 +130,12 @@ class Reader:
 
 def _are_rivals(structure: str, *masks: tuple[str, list[Part]]) -> bool:
     """Whether two masks of one structure are alternatives, whose union would be neither; and not parts, or copies."""
-    (name, small), (other, large) = sorted(masks, key=lambda mask: size_of(mask[1]))
-    common = overlap_of(small, large)
+    (small, name), (large, other) = sorted(((size_of(parts), name) for name, parts in masks), key=lambda pair: pair[0])
+    common = overlap_of(masks[0][1], masks[1][1])
     may_be_part = (is_part(name) and not is_part(other)) or (structure in VESSELS and name_key(name) != name_key(other))
-    if common == size_of(small) and (common == size_of(large) or may_be_part):
+    if common == small and (common == large or may_be_part):
         return False
-    return name_key(name) == name_key(other) or common > _PARTS_SHARE * size_of(small)
+    return name_key(name) == name_key(other) or common > _PARTS_SHARE * small
 
 
 def _list(items: Sequence[object]) -> str:

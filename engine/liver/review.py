@@ -1,27 +1,46 @@
 """The files by which a person checks a case: its key slices, its meshes and its scene."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypedDict
 
 import numpy as np
 
 from ...kernels.backend.vocabulary import Array
 from ...storage.formats.meshes import to_glb, to_stl
-from ...storage.formats.scenes import to_scene
+from ...storage.formats.scenes import SCENE_FILE, to_scene
 from ...storage.grid import Box, Grid
 from .analysis import Row
 from .anatomy import surfaces_of
 from .key_slices import WINDOW_HU, best, scores
 from .pictures import draw
 
-SCENE_FILE, GLTF_FILE = "scene.html", "meshes.glb"
+GLTF_FILE = "meshes.glb"
 _MOST_TAGS = 20
 
 Attach = Callable[[str, bytes], None]
 
 
+class KeySlice(TypedDict):
+    """A key slice's entry in the execution record."""
+
+    file: str
+    slice: int
+    s_mm: float
+    score: float
+
+
+class MeshFile(TypedDict):
+    """A mesh's entry in the execution record."""
+
+    file: str
+    mask: str
+    triangles: int
+    volume_ml: float
+
+
 def attach_slices(
     attach: Attach, planes: Array | None, grid: Grid, box: Box, masks: Mapping[str, Array], lesions: Array
-) -> Iterator[Row]:
+) -> Iterator[KeySlice]:
     """The masks and the lesions' numbers are on the host, for `box`. `planes` are the scan's whole slices there."""
     found = scores(masks, lesions.max(axis=(1, 2)) > 0, planes, grid.shape[1] * grid.shape[2])
     for rank, n in enumerate(best(found), 1):
@@ -42,7 +61,7 @@ def attach_slices(
         yield {"file": file, "slice": index, "s_mm": level, "score": score}
 
 
-def attach_meshes(attach: Attach, grid: Grid, masks: Mapping[str, Array], lesion_rows: list[Row]) -> Iterator[Row]:
+def attach_meshes(attach: Attach, grid: Grid, masks: Mapping[str, Array], lesion_rows: list[Row]) -> Iterator[MeshFile]:
     if not (surfaces := surfaces_of(masks, grid)):
         return
     tags = [(str(row["lesion"]), [row[f"centre_{axis}_mm"] for axis in "lps"]) for row in lesion_rows[:_MOST_TAGS]]

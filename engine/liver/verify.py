@@ -1,7 +1,5 @@
 """Reopen a stored case and check it against the source, with SciPy in place of the kernels."""
 
-from typing import Any
-
 import numpy as np
 from scipy.spatial import KDTree
 
@@ -10,12 +8,12 @@ from ...storage.grid import Array, Grid, corner
 from ...storage.zarr.shards import Shards
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
-from ..volumes.reference import require, verifying
+from ..volumes.reference import label_pieces, read_back_layer, require, verifying
 from .analysis import Row
 from .inputs import Inputs
 from .plan import Plan
 from .structures import LESION_LAYER, VALUES, VESSELS, mended
-from .verify_links import label, verify_links, voxels_of
+from .verify_links import verify_links, voxels_of
 from .verify_review import verify_review
 
 SAMPLES = 4096
@@ -25,7 +23,7 @@ _DIRECTIONS = 32
 _WIDTH_POINTS = 20_000
 
 
-def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
+def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, int]:
     rng, digests = np.random.default_rng(int(digest(plan.model_dump_json()), 16)), Digests()
     record, grid = execution.record, plan.target.crop(plan.box)
     with verifying(inputs.subject):
@@ -33,7 +31,7 @@ def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> di
         layers = [MAIN_LAYER, *names, *[LESION_LAYER] * ("tumor" in names)]
         require(store.layers == layers, "a label layer is missing")
         _image(plan, inputs, store, digests, rng)
-        stored = {layer: _layer(plan, store, layer, digests) for layer in layers}
+        stored = {layer: read_back_layer(store, layer, plan.target, plan.box, digests) for layer in layers}
         require(all(stored[name].max() <= 1 for name in names), "a mask is not binary")
         masks = {name: stored[name].view(bool) for name in names}
         for name, mask in masks.items():
@@ -46,7 +44,7 @@ def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> di
         if "tumor" in masks:
             _lesions(plan, stored[LESION_LAYER], masks, record["lesions"], rng)
         if plan.review:
-            verify_review(plan, inputs, masks, record, store, digests, rng)
+            verify_review(plan, inputs, masks, record["key_slices"], record["meshes"], store, digests, rng)
         require(digests == execution.digests, "the stored bytes are not the ones that were written")
     return {"masks": len(masks), "links": links, "lesions": len(record["lesions"])}
 
@@ -78,18 +76,6 @@ def _image(plan: Plan, inputs: Inputs, store: Store, digests: Digests, rng: np.r
     require((found == inputs.image[tuple(index.T)]).all(), "sampled voxels of the image differ from the source")
 
 
-def _layer(plan: Plan, store: Store, layer: str, digests: Digests) -> Array:
-    require(store.grid(layer) == plan.target, f"{layer} is not on the planned grid")
-    shards, (planes, *area), parts = Shards(store.array_path(layer)), plan.box, []
-    for slab in shards.layout.slabs:
-        array, top = shards.read(slab, digests), slab[0].start
-        inside = (slice(max(planes.start - top, 0), max(planes.stop - top, 0)), *area)
-        parts.append(array[inside].copy())
-        array[inside] = 0
-        require(not array.max(), f"{layer} has voxels far from every mask")
-    return np.concatenate(parts)
-
-
 def _sample(mask: Array, rng: np.random.Generator) -> Array:
     found = np.flatnonzero(mask)
     return found if len(found) <= SAMPLES else found[rng.integers(len(found), size=SAMPLES)]
@@ -117,7 +103,7 @@ def _lesions(plan: Plan, stored: Array, masks: dict[str, Array], rows: list[Row]
         return
     box = tuple(map(slice, voxels.min(axis=0), voxels.max(axis=0) + 1))
     tumour = masks["tumor"][box]
-    pieces, numbers = label(tumour, 1)[0][tumour], stored[box][tumour]
+    pieces, numbers = label_pieces(tumour, 1)[0][tumour], stored[box][tumour]
     counts = np.bincount(pieces)
     require(sorted(counts[counts >= plan.min_lesion_voxels], reverse=True) == sizes, "the lesions' sizes differ")
     order, bounds = np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers, minlength=len(rows) + 1))

@@ -1,16 +1,15 @@
 """Check a mended vessel against the rules of bridging, from its stored voxels."""
 
 from itertools import product
-from typing import Any, cast
 
 import numpy as np
-from scipy import ndimage, sparse
+from scipy import sparse
 from scipy.spatial import KDTree
 
 from ...kernels.vessels.pairing import MAX_ANGLE, MAX_ANGLE_TOLERANCE, MAX_GAP_MM, MIN_RADIUS_RATIO, NEVER_ACROSS_MM
 from ...kernels.vessels.tubes import MAX_ADDED_SHARE, MIN_INSIDE, volume_limit
 from ...storage.grid import Array, Grid
-from ..volumes.reference import require
+from ..volumes.reference import label_pieces, require
 from .analysis import Row
 from .structures import mended
 
@@ -20,11 +19,6 @@ _ROUNDING = 0.002
 
 def voxels_of(mask: Array) -> Array:
     return np.transpose(np.unravel_index(np.flatnonzero(mask), mask.shape))
-
-
-def label(mask: Array, rank: int) -> tuple[Array, int]:
-    """Components whose voxels share a face (rank 1) or at least a corner (rank 3)."""
-    return cast(Any, ndimage.label(mask, ndimage.generate_binary_structure(3, rank)))
 
 
 def verify_links(name: str, masks: dict[str, Array], grid: Grid, audit: list[Row]) -> int:
@@ -40,7 +34,7 @@ def verify_links(name: str, masks: dict[str, Array], grid: Grid, audit: list[Row
     require(count == len(claims), f"{name} has {count} links, and its audit has {len(claims)}")
     if not count:
         return 0
-    pieces, total = label(original, 3)
+    pieces, total = label_pieces(original, 3)
     by_pieces = {frozenset((row["start_piece"], row["stop_piece"])): row for row in claims}
     liver, joined = masks["liver"] if "liver" in masks and masks["liver"].any() else None, []
     for voxels in np.split(added[np.argsort(groups)], np.cumsum(np.bincount(groups))[:-1]):

@@ -4,22 +4,23 @@ import io
 import json
 import struct
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 import numpy as np
 from PIL import Image
 
-from ...storage.files import Digests, digest
+from ...storage.files import Digests
 from ...storage.formats.meshes import STL_TRIANGLE
+from ...storage.formats.scenes import SCENE_FILE
 from ...storage.grid import Array, Grid
 from ...storage.zarr.store import Store
-from ..volumes.reference import require
+from ..volumes.reference import read_back_file, require
 from .anatomy import COLOURS, LINKS, LIVER_CELL_MM
 from .inputs import Inputs
 from .key_slices import WINDOW_HU
 from .pictures import CONTOUR_PIXELS, GREYS, LEGEND_HEIGHT, picture_shape
 from .plan import Plan
-from .review import GLTF_FILE, SCENE_FILE
+from .review import GLTF_FILE, KeySlice, MeshFile
 from .structures import mended
 
 _VOLUME_TOLERANCE = 0.03
@@ -32,32 +33,29 @@ def verify_review(
     plan: Plan,
     inputs: Inputs,
     masks: Mapping[str, Array],
-    record: Mapping[str, Any],
+    slices: list[KeySlice],
+    meshes: list[MeshFile],
     store: Store,
     digests: Digests,
     rng: np.random.Generator,
 ) -> None:
-    def read(name: str) -> bytes:
-        content = store.attachment(name).read_bytes()
-        digests[store.attachment(name)] = digest(content)
-        return content
-
+    read = partial(read_back_file, store, digests=digests)
     grid, meshed = plan.target.crop(plan.box), {name: masks[name] for name in plan.meshed}
     for name in (name for name in plan.bridged if name in meshed):
         meshed[LINKS] = meshed.get(LINKS, False) | (masks[mended(name)] ^ masks[name])
     counts = {name: count for name, mask in meshed.items() if (count := int(np.count_nonzero(mask)))}
-    require([row["mask"] for row in record["meshes"]] == list(counts), "a mask has no mesh")
-    require(record["key_slices"] or not counts, "there are no key slices")
+    require([row["mask"] for row in meshes] == list(counts), "a mask has no mesh")
+    require(slices or not counts, "there are no key slices")
     if counts:
         read(SCENE_FILE)
         gltf = _gltf_meshes(read(GLTF_FILE))
-        for row in record["meshes"]:
+        for row in meshes:
             name, corners = row["mask"], np.frombuffer(read(row["file"]), STL_TRIANGLE, offset=84)["corners"]
             _mesh(name, corners, meshed[name], counts[name], grid, rng)
             (vertices, faces), some = gltf[name], rng.integers(len(corners), size=_VERTICES)
             is_same = len(faces) == len(corners) and (vertices[faces[some]] == corners[some]).all()
             require(is_same, f"the glTF and the STL of {name} differ")
-    for row in record["key_slices"]:
+    for row in slices:
         _picture(row, read(row["file"]), plan, inputs, masks, rng)
 
 
@@ -89,7 +87,7 @@ def _mesh(name: str, corners: Array, mask: Array, voxels: int, grid: Grid, rng: 
 
 
 def _picture(
-    row: Mapping[str, Any], png: bytes, plan: Plan, inputs: Inputs, masks: Mapping[str, Array], rng: np.random.Generator
+    row: KeySlice, png: bytes, plan: Plan, inputs: Inputs, masks: Mapping[str, Array], rng: np.random.Generator
 ) -> None:
     """Contours lie beside their masks, and greys between those of the nearest voxels."""
     size = np.array(picture_shape(plan.target))

@@ -20,7 +20,7 @@ from ...storage.zarr.spill import slabs, split
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from ..hardware import each
-from ..volumes.geometry import covering, sampling
+from ..volumes.geometry import covering, grid_columns, sampling
 from ..volumes.resampling import coefficients, resampled
 from . import anchors
 from .derive import derive
@@ -58,8 +58,7 @@ def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution
     if rescued := [entry["name"] for entries in layers.values() for entry in entries if "rescued_at" in entry]:
         notes.append(f"too small for this spacing, and kept as one voxel each: {', '.join(rescued)}")
     columns = {
-        "shape_zyx": "x".join(map(str, plan.target.shape)),
-        "spacing_zyx_mm": "x".join(f"{s:.4g}" for s in plan.target.spacing),
+        **grid_columns(plan.target),
         "classes": len({value for classes in names.values() for value in classes}),
     }
     record = {"device": "cuda" if inputs.device.is_gpu else "cpu", "in_slabs": inputs.is_spilled, "labels": layers}

@@ -20,7 +20,8 @@ from ...storage.volume import Volume
 from ..prepare.intensity import Knots
 from ..volumes.masks import gather
 from ..volumes.quality import check_hu
-from .outlines import OUTLINE_WINDOW_HU
+from .climbing import Climb
+from .outlines import OUTLINE_WINDOW_HU, align_outlines
 from .pairing import notes_in_role
 from .pyramids import Pair, value_range
 
@@ -79,6 +80,11 @@ class Inputs:
     @cached_property
     def outlines(self) -> Pair:
         return self._with_bodies(self.pair.narrowed(OUTLINE_WINDOW_HU))
+
+    @cached_property
+    def outline_fit(self) -> Climb:
+        """The best pose by outline. The verifier compares the fits of mirrored scans with it."""
+        return align_outlines(self.outlines)
 
     def _with_bodies(self, pair: Pair) -> Pair:
         for role, subject, scan in zip(ROLES, self.subjects, (pair.fixed, pair.moving), strict=True):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ...storage.cases import Case
 from ...storage.discovery.pairs import PairCase
@@ -28,7 +27,7 @@ class Register:
     hardware: Hardware
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> dict[str, object]:
         return {**self.options.model_dump(mode="json"), "structures": self.structures}
 
     def inspect(self, case: Case) -> Inspection:
@@ -51,5 +50,5 @@ class Register:
     def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
         return execute(plan, inputs, store, self.hardware.threads)
 
-    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
+    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, object]:
         return verify(plan, inputs, execution, store)

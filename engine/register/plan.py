@@ -18,7 +18,6 @@ from .alignment import Metric, align
 from .evidence import LEAST_DETAIL, bone_share, detail, girth
 from .inputs import Inputs
 from .options import Options
-from .outlines import align_outlines
 from .pyramids import FEWEST_POINTS, FULL, Pair
 
 _SCORE_POINTS, _SCORE_BINS, _SCORE_SEED = 20_000, 32, 7
@@ -70,7 +69,7 @@ def resolve(inputs: Inputs, options: Options, structures: dict[str, int]) -> Pla
     found, match, metric = align(pair, options.metric), "detail", options.metric
     if options.patients == "different" and detail(pair, found.pose) < LEAST_DETAIL:
         _guard_build(inputs)
-        found, match, metric = align_outlines(inputs.outlines), "outline", "correlation"
+        found, match, metric = inputs.outline_fit, "outline", "correlation"
     recipe = Recipe(
         spacing=options.spacing,
         intensity=inputs.intensity[0],

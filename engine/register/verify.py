@@ -1,15 +1,14 @@
 """Decide whether a pose is a true alignment, by evidence that the optimiser did not use, and check what was stored."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from ...storage.errors import CaseError
 from ...storage.volume import Volume
 from ...storage.zarr.store import Store
 from ..flow import Execution
 from ..prepare import verify as resampling
+from ..volumes.reference import require, verifying
 from . import evidence
 from .alignment import align, mirror_images
 from .inputs import Inputs
@@ -42,31 +41,27 @@ _DEFORMED = "No one rigid pose fits. Crop both scans to the region that matters,
 _SAME_PART = "Check that the two show the same part of the body."
 
 
-def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
-    findings = _alignment(plan, inputs)
-    _arithmetic(plan, inputs)
+def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, object]:
+    with verifying(inputs.subject):
+        findings = _alignment(plan, inputs)
+        _arithmetic(plan, inputs)
     moved = Volume(inputs.moving.array, plan.moved.source)
-    return findings | resampling.verify(plan.moved, inputs.subject, moved, inputs.layers, execution, store)
+    return {**findings, **resampling.verify(plan.moved, inputs.subject, moved, inputs.layers, execution, store)}
 
 
-def _require(inputs: Inputs, condition: Any, cause: str, remedy: str) -> None:
-    if not condition:
-        raise CaseError(inputs.subject, cause, remedy, "verification")
-
-
-def _alignment(plan: Plan, inputs: Inputs) -> dict[str, Any]:
+def _alignment(plan: Plan, inputs: Inputs) -> dict[str, float]:
     pose, by_detail = plan.matrix, plan.match == "detail"
     pair = inputs.pair if by_detail else inputs.outlines
     sample = pair.sample(FULL, pose, _OVERLAP_POINTS, _REVERSE_SEED)
     overlap, least = pair.overlap(sample), LEAST_OVERLAP[plan.match]
     cause = f"too little overlap: at the best pose {overlap:.0%} of the smaller body lies in the other"
-    _require(inputs, overlap >= least, f"{cause}, and {least:.0%} is needed", _SAME_PART)
+    require(overlap >= least, f"{cause}, and {least:.0%} is needed", _SAME_PART)
     likeness = _likeness(plan, inputs)
     if not by_detail:
         _upright(inputs)
     cause = "nothing in them fixes the pose: they fit as well after a slide or a turn"
-    _require(inputs, evidence.firmness(pair, pose) >= LEAST_FIRMNESS, cause, "Supply scans that show more of the body.")
-    _require(inputs, plan.converged, "the optimiser did not converge", _DEFORMED)
+    require(evidence.firmness(pair, pose) >= LEAST_FIRMNESS, cause, "Supply scans that show more of the body.")
+    require(plan.converged, "the optimiser did not converge", _DEFORMED)
     if by_detail:
         back = align(pair.reversed(), plan.metric, _REVERSE_SEED, thorough=True)
     else:
@@ -74,7 +69,7 @@ def _alignment(plan: Plan, inputs: Inputs) -> dict[str, Any]:
     error = float(apart(back.pose @ pose, np.eye(4), sample.points.places))
     most = REVERSE_VOXELS[plan.match] * pair.coarse_mm
     cause = f"the reverse direction disagrees by {error:.1f} mm, and {most:.1f} mm is allowed"
-    _require(inputs, error <= most, cause, _DEFORMED)
+    require(error <= most, cause, _DEFORMED)
     return {"overlap": overlap, plan.match: likeness, "reverse_mm": error}
 
 
@@ -85,39 +80,35 @@ def _likeness(plan: Plan, inputs: Inputs) -> float:
         mirrored = max(evidence.detail(inputs.pair, image) for image in mirror_images(inputs.pair, pose))
         cause = f"one is mirrored: their details correlate by {likeness:.2f}, and by {mirrored:.2f} in a mirror"
         remedy = "One header has an axis the wrong way round. Convert that scan again from its DICOM files."
-        _require(inputs, mirrored < max(likeness + _MIRROR_GAIN, least), cause, remedy)
+        require(mirrored < max(likeness + _MIRROR_GAIN, least), cause, remedy)
         remedy = f"{_SAME_PART} If they are of different patients, add --patients different."
     else:
         likeness, least, remedy = evidence.outline(inputs.outlines, pose), LEAST_OUTLINE, _SAME_PART
     cause = f"they do not show the same anatomy: at the best pose their {plan.match}s correlate by {likeness:.2f}"
-    _require(inputs, likeness >= least, f"{cause}, and {least:.2f} is needed", remedy)
+    require(likeness >= least, f"{cause}, and {least:.2f} is needed", remedy)
     return likeness
 
 
 def _upright(inputs: Inputs) -> None:
     """Any two trunks fit after a fashion. Like parts, lying as their headers say, fit best as they are."""
     pair = inputs.outlines
-    upright = align_outlines(pair).value
+    upright = inputs.outline_fit.value
     fit, how = max(
         (align_outlines(replace(pair, moving=pair.moving.mirrored(signs))).value, how)
         for how, signs in _REVERSALS.items()
     )
     cause = f"their outlines fit better with one scan {how}: by {fit:.2f}, against {upright:.2f}"
     remedy = f"{_SAME_PART} If they do, one header has an axis the wrong way round: convert that scan again."
-    _require(inputs, fit <= upright + _REVERSAL_GAIN, cause, remedy)
+    require(fit <= upright + _REVERSAL_GAIN, cause, remedy)
 
 
 def _arithmetic(plan: Plan, inputs: Inputs) -> None:
     """The pose is rigid, it is the one that was applied, and the sources themselves have the claimed correlation."""
     pose, pair = plan.matrix, inputs.pair
     ncc = evidence.source_correlation(inputs.fixed, inputs.moving, pair, score_points(pair, pose), pose)
-    findings = {
-        "the pose is not rigid": np.allclose(pose[:3, :3].T @ pose[:3, :3], np.eye(3)) and np.linalg.det(pose) > 0,
-        "another pose was applied": np.allclose(
-            move(pose, plan.moved.source.corners()), inputs.moving.grid.corners(), rtol=0, atol=1e-4
-        ),
-        f"the sources correlate by {ncc:.3f}, not as claimed": plan.after
-        and abs(plan.after.ncc - ncc) < _NCC_TOLERANCE,
-    }
-    for finding, holds in findings.items():
-        _require(inputs, holds, f"verification failed: {finding}", "Nothing was stored. Report this fault in ctprep.")
+    is_rigid = np.allclose(pose[:3, :3].T @ pose[:3, :3], np.eye(3)) and np.linalg.det(pose) > 0
+    require(is_rigid, "the pose is not rigid")
+    applied = move(pose, plan.moved.source.corners())
+    require(np.allclose(applied, inputs.moving.grid.corners(), rtol=0, atol=1e-4), "another pose was applied")
+    is_as_claimed = plan.after and abs(plan.after.ncc - ncc) < _NCC_TOLERANCE
+    require(is_as_claimed, f"the sources correlate by {ncc:.3f}, not as claimed")

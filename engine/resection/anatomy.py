@@ -57,7 +57,7 @@ class Anatomy:
     def near_vessel(self, points: Array, reach_mm: float = VESSEL_REACH_MM) -> Array:
         if self.vessel_tree is None:
             return np.zeros(points.shape[:-1], bool)
-        return np.isfinite(self.vessel_tree.query(points, distance_upper_bound=reach_mm)[0])
+        return np.isfinite(nearest_mm(self.vessel_tree, points, reach_mm))
 
     def near_tumour(self, millimetres: float) -> tuple[Box, Array]:
         """A box, and in it the organ's voxels this close to a tumour voxel. A sheared grid gives a few more."""
@@ -75,6 +75,11 @@ class Anatomy:
 
 def tree_of(points: Array) -> KDTree:
     return KDTree(points, leafsize=32, balanced_tree=False)
+
+
+def nearest_mm(tree: KDTree, points: Array, reach_mm: float = np.inf, tolerance: float = 0) -> Array:
+    """Each point's distance to the nearest of the tree's, or infinity beyond `reach_mm`. `tolerance` is a share."""
+    return np.asarray(tree.query(points, eps=tolerance, distance_upper_bound=reach_mm)[0])
 
 
 def outline_of(mask: Array) -> Array:

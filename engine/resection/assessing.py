@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -12,13 +12,34 @@ from ...kernels.height_fields import BEYOND, under_patch
 from ...kernels.masks.bits import Bits
 from ...kernels.masks.components import Components
 from ...storage.grid import corner
-from .anatomy import VESSEL_REACH_MM, Anatomy
+from .anatomy import VESSEL_REACH_MM, Anatomy, nearest_mm
 from .bezier import Patch, Samples
 from .options import Rules
 
 _SAMPLE_MM = 1.5
 _SAMPLES = (48, 320)
 """The fewest and the most along a side."""
+
+
+class CutFigures(TypedDict):
+    """The columns of surfaces.csv that describe the cut. They are None if nothing is cut, or there is no vessel."""
+
+    area_cm2: float
+    mean_curvature_per_mm: float | None
+    max_curvature_per_mm: float | None
+    vessel_exposure_cm2: float | None
+    vessel_distance_mm: float | None
+
+
+class Figures(CutFigures):
+    """Every measurement of one surface, as in surfaces.csv."""
+
+    margin_mm: float
+    margin_p5_mm: float
+    remnant_ml: float
+    remnant_percent: float
+    resected_ml: float
+    tumor_left_ml: float
 
 
 @dataclass(frozen=True)
@@ -40,7 +61,7 @@ class Resection:
     piece: Array
     remnant: Bits
     cut: Cut
-    figures: dict[str, Any]
+    figures: Figures
     flaws: list[str]
     """Why it is not admissible."""
     is_sound: bool
@@ -73,7 +94,7 @@ class Assessor:
         healthy, left = _without(self._organ_bits, self._tumour_bits).count(), _without(self._tumour_bits, bits).count()
         margins, cut = patch.distances(anatomy.outline), _cut(anatomy, patch, piece)
         margin, share = _floored(margins.min()), 100 * remnant.count() / max(healthy, 1)
-        figures = {
+        figures: Figures = {
             "margin_mm": margin,
             "margin_p5_mm": _floored(np.percentile(margins, 5)),
             "remnant_ml": round(remnant.count() * ml, 3),
@@ -114,7 +135,7 @@ def _without(mask: Bits, other: Bits) -> Bits:
     return Bits(mask.words & ~other.words, mask.width)
 
 
-def _floored(millimetres: Any) -> float:
+def _floored(millimetres: float | np.floating) -> float:
     return math.floor(float(millimetres) * 1000) / 1000
 
 
@@ -135,14 +156,16 @@ def _cut(anatomy: Anatomy, patch: Patch, piece: Array) -> Cut:
     return Cut(u, v, samples, is_cut, samples.stretch[is_cut] * (2 * patch.frame.half / counts).prod())
 
 
-def _shape(anatomy: Anatomy, cut: Cut) -> dict[str, float | None]:
+def _shape(anatomy: Anatomy, cut: Cut) -> CutFigures:
     areas = cut.areas_mm2 / 100
     curvature, exposed, nearest = cut.samples.curvature[cut.is_cut], None, None
     if anatomy.vessel_tree is not None and len(areas):
         points = cut.samples.points[cut.is_cut]
-        apart: Any = anatomy.vessel_tree.query(points, distance_upper_bound=VESSEL_REACH_MM)[0]
+        apart = nearest_mm(anatomy.vessel_tree, points, VESSEL_REACH_MM)
         exposed = round(float(areas[np.isfinite(apart)].sum()), 2)
-        nearest = round(float((apart if np.isfinite(apart).any() else anatomy.vessel_tree.query(points)[0]).min()), 1)
+        nearest = round(
+            float((apart if np.isfinite(apart).any() else nearest_mm(anatomy.vessel_tree, points)).min()), 1
+        )
     return {
         "area_cm2": round(float(areas.sum()), 2),
         "mean_curvature_per_mm": round(float(np.average(curvature, weights=areas)), 4) if len(areas) else None,

@@ -1,7 +1,7 @@
 """The cut part of a surface as a sheet of cells, and a cutting order as steps in three dimensions."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from scipy import ndimage
@@ -12,6 +12,21 @@ from .anatomy import Anatomy
 from .assessing import Resection, parts_piece
 
 STEP_COLUMNS = ("step", "minutes", "action", "row", "column", "l_mm", "p_mm", "s_mm", "exposed_mm2", "blood_ml")
+Step = dict[str, str | float | None]
+"""A row of sequence.csv."""
+
+
+class SequenceFigures(TypedDict):
+    """The columns of plans.csv that describe a cutting sequence."""
+
+    ranker: str
+    cells: int
+    vessel_cells: int
+    minutes: float
+    blood_ml: float
+    serpentine_minutes: float
+    serpentine_blood_ml: float
+    budget_ml: float
 
 
 @dataclass(frozen=True)
@@ -39,7 +54,7 @@ class Sheet:
         tissue |= vessel & ndimage.binary_fill_holes(tissue)  # a liver mask may leave out its vessels
         return Sheet(samples.points, tissue, vessel & tissue) if tissue.any() else None
 
-    def steps(self, simulator: Simulator, moves: list[Move]) -> list[dict[str, Any]]:
+    def steps(self, simulator: Simulator, moves: list[Move]) -> list[Step]:
         """One row for every step of the tool. While it is lifted, it has no place."""
         listed = []
         for move in moves:

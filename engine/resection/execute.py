@@ -1,7 +1,5 @@
 """Carry out a plan, and write the result."""
 
-from typing import Any
-
 import numpy as np
 
 from ...kernels.backend.device import to_host
@@ -9,12 +7,13 @@ from ...kernels.backend.vocabulary import Array
 from ...kernels.cutting import Simulator
 from ...storage.files import Digests
 from ...storage.formats.meshes import to_stl
+from ...storage.formats.scenes import SCENE_FILE
 from ...storage.formats.tables import to_csv
 from ...storage.grid import corner
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
-from .assessing import Resection
-from .cells import STEP_COLUMNS, Sheet
+from .assessing import Figures, Resection
+from .cells import STEP_COLUMNS, SequenceFigures, Sheet, Step
 from .inputs import Inputs
 from .ordering import ALLOWANCE_ML, baseline
 from .plan import UNCONFIRMED, Plan
@@ -23,6 +22,15 @@ from .scene import cut_mesh, scene
 
 CLASSES = {1: "remnant", 2: "tumor", 3: "resected", 4: "stranded"}
 SEQUENCE_FILE = "sequence.csv"
+
+
+class SurfaceRow(Figures):
+    """A row of surfaces.csv."""
+
+    surface: str
+    admissible: str
+    confirmed: str
+    review: str
 
 
 def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution:
@@ -41,9 +49,9 @@ def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution
     sequence, steps = _sequence(plan, inputs, selected) if plan.order else ({}, [])
     if steps:
         store.attach(SEQUENCE_FILE, to_csv(STEP_COLUMNS, steps), digests)
-    store.attach("scene.html", scene(plan, anatomy, resections, steps), digests)
+    store.attach(SCENE_FILE, scene(plan, anatomy, resections, steps), digests)
     rows = {name: _row(plan, name, resection) for name, resection in resections.items()}
-    columns = rows[plan.selected] | {"sequence": f"refused: {plan.refusal}" if plan.refusal else "done"} | sequence
+    columns = {**rows[plan.selected], "sequence": f"refused: {plan.refusal}" if plan.refusal else "done", **sequence}
     notes = [f"not sequenced: {plan.refusal}"] if plan.refusal not in ("", UNCONFIRMED) else []
     if anatomy.vessel_tree is None:
         notes.append("planned with no vessel mask, so vessels are neither avoided nor counted")
@@ -63,30 +71,37 @@ def _classes(inputs: Inputs, resection: Resection) -> Array:
     return (4 * organ - piece - 3 * remnant) * (1 - tumour) + 2 * tumour
 
 
-def _row(plan: Plan, name: str, resection: Resection) -> dict[str, Any]:
+def _row(plan: Plan, name: str, resection: Resection) -> SurfaceRow:
     remarks = ["no admissible surface was found"] if name == BEST and resection.flaws else []
     remarks += [*resection.flaws, *(["an alternative, not refined"] if name in ALTERNATIVES else [])]
     is_confirmed = plan.is_confirmed and name == plan.selected
-    row = {"surface": name, "admissible": _word(not resection.flaws), "confirmed": _word(is_confirmed)}
-    return row | resection.figures | {"review": "; ".join(remarks)}
+    return {
+        "surface": name,
+        "admissible": _word(not resection.flaws),
+        "confirmed": _word(is_confirmed),
+        **resection.figures,
+        "review": "; ".join(remarks),
+    }
 
 
 def _word(truth: bool) -> str:
     return "yes" if truth else "no"
 
 
-def _sequence(plan: Plan, inputs: Inputs, resection: Resection) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def _sequence(plan: Plan, inputs: Inputs, resection: Resection) -> tuple[SequenceFigures, list[Step]]:
     sheet = Sheet.of(inputs.anatomy, resection)
     assert sheet is not None
     simulator = Simulator(sheet.tissue, sheet.vessel)
     minutes, blood = baseline(simulator)
     steps = sheet.steps(simulator, simulator.follow(plan.order))
-    figures = {
-        "minutes": simulator.minutes,
-        "blood_ml": simulator.blood_ml,
-        "serpentine_minutes": minutes,
-        "serpentine_blood_ml": blood,
-        "budget_ml": blood + ALLOWANCE_ML,
-    }
-    counts = {"ranker": plan.ranker, "cells": int(sheet.tissue.sum()), "vessel_cells": int(sheet.vessel.sum())}
-    return counts | {name: round(value, 3) for name, value in figures.items()}, steps
+    figures = SequenceFigures(
+        ranker=plan.ranker,
+        cells=int(sheet.tissue.sum()),
+        vessel_cells=int(sheet.vessel.sum()),
+        minutes=round(simulator.minutes, 3),
+        blood_ml=round(simulator.blood_ml, 3),
+        serpentine_minutes=round(minutes, 3),
+        serpentine_blood_ml=round(blood, 3),
+        budget_ml=round(blood + ALLOWANCE_ML, 3),
+    )
+    return figures, steps

@@ -1,7 +1,6 @@
 """A plan in three dimensions: the anatomy, every surface by its distance from the tumour, and the cutting path."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,24 +9,22 @@ from ...storage.decisions import POINTS
 from ...storage.formats.meshes import Mesh, Surface
 from ...storage.formats.scenes import Legend, Line, to_scene
 from ..liver.anatomy import surfaces_of
-from .anatomy import Anatomy
+from .anatomy import Anatomy, nearest_mm
 from .assessing import Resection
 from .bezier import NODES
+from .cells import Step
 from .plan import Plan
 
 _MARGINS_SHOWN = 5
 _GREY = (170, 170, 170)
 
 
-def scene(
-    plan: Plan, anatomy: Anatomy, resections: Mapping[str, Resection], steps: Sequence[Mapping[str, Any]]
-) -> bytes:
+def scene(plan: Plan, anatomy: Anatomy, resections: Mapping[str, Resection], steps: Sequence[Step]) -> bytes:
     legend = Legend("Distance to tumour, mm", 0, _MARGINS_SHOWN * plan.rules.margin_mm)
     surfaces = surfaces_of({"liver": anatomy.organ, "tumor": anatomy.tumour, **anatomy.vessels}, anatomy.grid)
     for name, resection in resections.items():
         mesh = cut_mesh(resection)
-        apart: Any = anatomy.outline_tree.query(mesh.vertices, eps=0.01, distance_upper_bound=legend.high)[0]
-        values = np.minimum(apart, legend.high)
+        values = np.minimum(nearest_mm(anatomy.outline_tree, mesh.vertices, legend.high, 0.01), legend.high)
         surfaces.append(Surface(f"surface: {name}", mesh, _GREY, values=values, is_shown=name == plan.selected))
     selected = resections[plan.selected]
     patch, along = selected.patch, np.linspace(-1, 1, 40)

@@ -1,22 +1,23 @@
 """Check stored surfaces by other means than planning used: from their control points in LPS, in float64."""
 
-from collections.abc import Mapping
+from functools import partial
 from itertools import product
 from math import comb
-from typing import Any
 
 import numpy as np
-from scipy import ndimage
+from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
 from ...kernels.backend.vocabulary import Array
-from ...storage.errors import CaseError
+from ...storage.files import Digests
 from ...storage.grid import Grid
-from ...storage.zarr.shards import Shards
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
-from .execute import CLASSES
+from ..volumes.reference import label_pieces, read_back_file, read_back_layer, require, verifying
+from .anatomy import Anatomy, nearest_mm
+from .execute import CLASSES, SEQUENCE_FILE, SurfaceRow
 from .inputs import Inputs
+from .options import Rules
 from .plan import Plan
 from .verify_sequence import check_sequence
 
@@ -32,7 +33,7 @@ _HALVES = np.stack([_HALVES, _HALVES[::-1, ::-1]])
 class Net:
     """Sixteen control points, over the rectangle of three bases."""
 
-    def __init__(self, points: Any, corners: Any) -> None:
+    def __init__(self, points: ArrayLike, corners: ArrayLike) -> None:
         self.points, corners = np.array(points), np.array(corners)
         normal = np.cross(*corners[1:] - corners[0])
         self._normal = normal / np.linalg.norm(normal)
@@ -62,10 +63,10 @@ class Net:
         while len(nets) and best > _FINEST_MM:
             centres = np.outer(middle, middle).ravel() @ nets.reshape(-1, 16, 3)
             radii = np.sqrt(np.square(nets - centres[:, None, None]).sum(axis=3).max(axis=(1, 2)))
-            apart: Any = tree.query(centres, distance_upper_bound=best + radii.max())[0]
+            apart = nearest_mm(tree, centres, best + radii.max())
             best = min(best, apart.min())
             is_live, is_small = apart - radii < best, radii <= _FINEST_MM
-            ends: Any = tree.query(nets[is_live & is_small, ::3, ::3], distance_upper_bound=best)[0]  # for the rim
+            ends = nearest_mm(tree, nets[is_live & is_small, ::3, ::3], best)  # for the rim
             best, nets = ends.min(initial=best), nets[is_live & ~is_small]
             lengths = [
                 np.square(ends).sum(axis=(1, 2)) for ends in (nets[:, 3] - nets[:, 0], nets[:, :, 3] - nets[:, :, 0])
@@ -75,49 +76,60 @@ class Net:
         return float(best)
 
 
-def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
-    def require(holds: Any, cause: str) -> None:
-        if not holds:
-            raise CaseError(inputs.subject, f"verification failed: {cause}", "Report this as a bug.", "verification")
+def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, object]:
+    """Read back every stored byte, and check each surface's figures. Returns the margins that were measured here."""
+    anatomy, record, digests, margins = inputs.anatomy, execution.record, Digests(), {}
+    with verifying(inputs.subject):
+        require(store.layers == [MAIN_LAYER, *plan.surfaces], "a label layer is missing")
+        stored = partial(read_back_layer, store, grid=inputs.grid, box=inputs.box, digests=digests)
+        files = {name: read_back_file(store, name, digests) for name in store.attachments}
+        corners = KDTree(_corners(anatomy.tumour, anatomy.grid), leafsize=32, balanced_tree=False)
+        for row in record["surfaces"]:
+            name, piece = row["surface"], stored(row["surface"]).view(bool)
+            net = Net(record["control_points"][name], plan.surfaces[name].corners)
+            margins[name] = _check_margin(net, corners, row)
+            _check_volumes(plan, anatomy, piece, row)
+            is_freed = _check_piece(net, piece, anatomy)
+            if row["admissible"] == "yes":
+                _check_admissible(plan.rules, anatomy, row, margins[name], is_freed)
+            if name == plan.selected:
+                _check_classes(stored(MAIN_LAYER), piece, row, anatomy)
+                if plan.order:
+                    require(SEQUENCE_FILE in files, "the sequence is missing")
+                    check_sequence(files[SEQUENCE_FILE], record["sequence"], net.holds, anatomy)
+        require(plan.is_confirmed or not plan.order, "an unconfirmed surface was sequenced")
+        require(digests == execution.digests, "the stored bytes are not the ones that were written")
+    return {"true_margin_mm": margins}
 
-    def stored(layer: str) -> Array:
-        return Shards(store.array_path(layer))[inputs.box]
 
-    anatomy, found = inputs.anatomy, {}
-    require(store.grid() == inputs.grid, "the stored grid is not the source's")
-    corners = _corners(anatomy.tumour, anatomy.grid)
-    tree, ml = KDTree(corners, leafsize=32, balanced_tree=False), anatomy.grid.voxel_ml
-    healthy = np.count_nonzero(anatomy.organ) - np.count_nonzero(anatomy.tumour)
-    for row in execution.record["surfaces"]:
-        name, piece = row["surface"], stored(row["surface"]).view(bool)
-        net = Net(execution.record["control_points"][name], plan.surfaces[name].corners)
-        depth, is_within = net.depth(corners)
-        margin = found[name] = round(net.distance(tree), 4) if (is_within & (depth > 0)).all() else None
-        slack = _SLACK_MM + _FINEST_MM**2 / max(margin or 0, _FINEST_MM)
-        require(
-            row["margin_mm"] <= slack if margin is None else abs(margin - row["margin_mm"]) <= slack,
-            f"the margin of {name} is {margin} mm, not {row['margin_mm']}",
-        )
-        left = np.count_nonzero(anatomy.tumour > piece)
-        require(abs(left * ml - row["tumor_left_ml"]) < 1e-5, f"{name} leaves other tumour than is reported")
-        require(abs(np.count_nonzero(piece) * ml - row["resected_ml"]) < 1e-3, f"{name} removes another volume")
-        is_freed = _check_piece(net, piece, inputs, require)
-        if row["admissible"] == "yes" or name == plan.selected:
-            remnant = _remnant(anatomy.organ > piece) > anatomy.tumour
-            require(abs(np.count_nonzero(remnant) * ml - row["remnant_ml"]) < 1e-3, f"{name} leaves another remnant")
-        if row["admissible"] == "yes":
-            require(margin and margin >= plan.rules.least_margin_mm - 1e-3, f"{name} has a margin of {margin} mm")
-            require(is_freed and not left, f"{name} does not free every tumour")
-            require(
-                100 * row["remnant_ml"] + 0.1 >= plan.rules.min_remnant_percent * healthy * ml,
-                f"{name} leaves too little",
-            )
-        if name == plan.selected:
-            _check_classes(stored(MAIN_LAYER), piece, row, inputs, require)
-            if plan.order:
-                check_sequence(store, execution.record["sequence"], net.holds, anatomy, require)
-    require(plan.is_confirmed or not plan.order, "an unconfirmed surface was sequenced")
-    return {"true_margin_mm": found}
+def _check_margin(net: Net, corners: KDTree, row: SurfaceRow) -> float | None:
+    """Return the surface's true distance to the tumour's corners, or None if some of them are not under it."""
+    depth, is_within = net.depth(corners.data)
+    margin = round(net.distance(corners), 4) if (is_within & (depth > 0)).all() else None
+    slack = _SLACK_MM + _FINEST_MM**2 / max(margin or 0, _FINEST_MM)
+    is_as_claimed = row["margin_mm"] <= slack if margin is None else abs(margin - row["margin_mm"]) <= slack
+    require(is_as_claimed, f"the margin of {row['surface']} is {margin} mm, not {row['margin_mm']}")
+    return margin
+
+
+def _check_volumes(plan: Plan, anatomy: Anatomy, piece: Array, row: SurfaceRow) -> None:
+    """The remnant is slow to label, so it is checked only for a surface that is admissible or selected."""
+    name, ml = row["surface"], anatomy.grid.voxel_ml
+    left = np.count_nonzero(anatomy.tumour > piece)
+    require(abs(left * ml - row["tumor_left_ml"]) < 1e-5, f"{name} leaves other tumour than is reported")
+    require(not left or row["admissible"] != "yes", f"{name} does not free every tumour")
+    require(abs(np.count_nonzero(piece) * ml - row["resected_ml"]) < 1e-3, f"{name} removes another volume")
+    if row["admissible"] == "yes" or name == plan.selected:
+        remnant = _remnant(anatomy.organ > piece) > anatomy.tumour
+        require(abs(np.count_nonzero(remnant) * ml - row["remnant_ml"]) < 1e-3, f"{name} leaves another remnant")
+
+
+def _check_admissible(rules: Rules, anatomy: Anatomy, row: SurfaceRow, margin: float | None, is_freed: bool) -> None:
+    name, healthy = row["surface"], np.count_nonzero(anatomy.organ) - np.count_nonzero(anatomy.tumour)
+    require(margin and margin >= rules.least_margin_mm - 1e-3, f"{name} has a margin of {margin} mm")
+    require(is_freed, f"{name} does not free every tumour")
+    least = rules.min_remnant_percent * healthy * anatomy.grid.voxel_ml
+    require(100 * row["remnant_ml"] + 0.1 >= least, f"{name} leaves too little")
 
 
 def _corners(tumour: Array, grid: Grid) -> Array:
@@ -131,9 +143,9 @@ def _corners(tumour: Array, grid: Grid) -> Array:
     return grid.world(np.column_stack(np.unravel_index(np.flatnonzero(marked), padded.shape)) - 1.5)
 
 
-def _check_piece(net: Net, piece: Array, inputs: Inputs, require: Any) -> bool:
+def _check_piece(net: Net, piece: Array, anatomy: Anatomy) -> bool:
     """Sampled voxels of the piece are under the surface, and all that it is parted from are over it."""
-    organ, grid = inputs.anatomy.organ, inputs.anatomy.grid
+    organ, grid = anatomy.organ, anatomy.grid
     require(not (piece > organ).any(), "a piece goes outside the liver")
     rest, beside = organ > piece, np.zeros_like(piece)
     for axis in range(3):
@@ -151,15 +163,15 @@ def _check_piece(net: Net, piece: Array, inputs: Inputs, require: Any) -> bool:
 
 
 def _remnant(rest: Array) -> Array:
-    labelled: Any = ndimage.label(rest, np.ones((3, 3, 3)))
-    if labelled[1] <= 1:
+    labels, count = label_pieces(rest, 3)
+    if count <= 1:
         return rest
-    sizes = np.bincount(labelled[0][rest])
-    return labelled[0] == np.flatnonzero(sizes == sizes.max())[-1]
+    sizes = np.bincount(labels[rest])
+    return labels == np.flatnonzero(sizes == sizes.max())[-1]
 
 
-def _check_classes(classes: Array, piece: Array, row: Mapping[str, Any], inputs: Inputs, require: Any) -> None:
-    own, anatomy = {name: classes == value for value, name in CLASSES.items()}, inputs.anatomy
+def _check_classes(classes: Array, piece: Array, row: SurfaceRow, anatomy: Anatomy) -> None:
+    own = {name: classes == value for value, name in CLASSES.items()}
     require(
         np.array_equal(classes > 0, anatomy.organ) and np.array_equal(own["tumor"], anatomy.tumour),
         "the map has another liver",

@@ -1,30 +1,25 @@
 """Check a stored cutting sequence from its own table, without the simulator."""
 
 import csv
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from ...kernels import cutting
 from ...kernels.backend.vocabulary import Array
-from ...storage.zarr.store import Store
+from ..volumes.reference import require
 from .anatomy import VESSEL_REACH_MM, Anatomy
-from .execute import SEQUENCE_FILE
+from .cells import SequenceFigures
 from .ordering import ALLOWANCE_ML
 
 _ROUNDING_MM = 0.01
 
 
 def check_sequence(
-    store: Store,
-    figures: Mapping[str, Any],
-    is_on_surface: Callable[[Array], bool],
-    anatomy: Anatomy,
-    require: Callable[[Any, str], None],
+    table: bytes, figures: SequenceFigures, is_on_surface: Callable[[Array], bool], anatomy: Anatomy
 ) -> None:
-    with store.attachment(SEQUENCE_FILE).open(newline="", encoding="utf-8") as file:
-        steps = list(csv.DictReader(file))
+    """The path stays on the surface, seals vessels, cuts each cell once, and takes the claimed time and blood."""
+    steps = list(csv.DictReader(table.decode().splitlines()))
     placed = [step for step in steps if step["action"] != "lift"]
     points = np.array([[step[f"{axis}_mm"] for axis in "lps"] for step in placed], float)
     actions = np.array([step["action"] for step in placed])

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 from ...storage.cases import volume_stem
@@ -60,11 +59,11 @@ class Bundle:
         return Fingerprint.of(sorted(filter(Path.is_file, files)), "", {}).digest
 
     def predict(self, scan: Path, folder: Path) -> Maps:
+        from monai.bundle.workflows import ConfigWorkflow
+
         sys.path.insert(0, str(self.root))  # for its `scripts`
         places = {"bundle_root": str(self.root), "output_dir": str(folder)}
-        workflow = import_module("monai.bundle").ConfigWorkflow(
-            str(_config(self.root)), workflow_type="infer", **places
-        )
+        workflow = ConfigWorkflow(str(_config(self.root)), workflow_type="infer", **places)
         parser = workflow.parser
         item: dict[str, object] = {parser.get("image_key", "image"): str(scan)}
         if "input_dict" in parser:  # it takes prompts. Of two classes for one structure, VISTA3D has trained the first
@@ -87,9 +86,11 @@ def _config(root: Path) -> Path | None:
 
 def _download(name: str, version: str, root: Path) -> None:
     """The folder appears whole or not at all, whoever else is downloading it."""
+    from monai.bundle import download  # pyright: ignore[reportPrivateImportUsage]
+
     root.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=root.parent) as staging:
-        import_module("monai.bundle").download(name, version, staging, "monaihosting", progress=False)
+        download(name, version, staging, "monaihosting", progress=False)
         with suppress(OSError):
             Path(staging, name).rename(root)
     if not _config(root):

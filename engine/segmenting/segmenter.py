@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
@@ -86,7 +85,9 @@ class Model:
 
 
 def _predict(segmenter: Segmenter, folder: Path, on_gpu: bool) -> Maps:
-    if on_gpu and not import_module("torch").cuda.is_available():
+    import torch
+
+    if on_gpu and not torch.cuda.is_available():
         raise RuntimeError("this torch cannot use the GPU. Install a CUDA build of it, or use --device cpu")
     (folder / "maps").mkdir()
     return segmenter.predict(folder / "scan.nii.gz", folder / "maps")

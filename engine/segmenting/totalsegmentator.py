@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -32,21 +31,26 @@ class TotalSegmentator:
 
     def predict(self, scan: Path, folder: Path) -> Maps:
         """It gets a configuration of its own, which sends no usage statistics and which no other run writes to."""
-        config = import_module("totalsegmentator.config")
+        import torch
+        import totalsegmentator.config as config  # pyright: ignore[reportMissingImports]
+
         os.environ.update(TOTALSEG_WEIGHTS_PATH=str(config.get_weights_dir()), TOTALSEG_HOME_DIR=str(folder))
         config.setup_totalseg()
         config.set_config_key("send_usage_stats", False)
-        run = import_module("totalsegmentator.python_api").totalsegmentator
-        classes, maps = import_module("totalsegmentator.map_to_binary").class_map, Maps()
-        device = "gpu" if import_module("torch").cuda.is_available() else "cpu"
+        from totalsegmentator.map_to_binary import class_map  # pyright: ignore[reportMissingImports]
+        from totalsegmentator.python_api import totalsegmentator as run  # pyright: ignore[reportMissingImports]
+
+        maps, device = Maps(), "gpu" if torch.cuda.is_available() else "cpu"
         for task, wanted in _TASKS.items():
             path, subset = folder / f"{task}.nii.gz", list(wanted) if task == "total" else None
             run(scan, path, ml=True, task=task, roi_subset=subset, device=device, nr_thr_saving=1, quiet=True)
-            values = {name: value for value, name in classes[task].items()}
+            values = {name: value for value, name in class_map[task].items()}
             maps.append((path, {values[name]: structure for name, structure in wanted.items()}))
         return maps
 
 
 def _download() -> None:
+    from totalsegmentator.libs import download_pretrained_weights  # pyright: ignore[reportMissingImports]
+
     for task in _WEIGHTS:
-        import_module("totalsegmentator.libs").download_pretrained_weights(task)
+        download_pretrained_weights(task)

@@ -18,6 +18,11 @@ def spacing_zyx(grid: Grid) -> Array:
     return grid.spacing[grid.axes_along()[0]]
 
 
+def grid_columns(grid: Grid) -> dict[str, str]:
+    """The shape and spacing of a stored case, as cells of cases.csv."""
+    return {"shape_zyx": "x".join(map(str, grid.shape)), "spacing_zyx_mm": "x".join(f"{s:.4g}" for s in grid.spacing)}
+
+
 def upright(source: Grid, spacing: ArrayLike) -> Grid:
     """The axis-aligned LPS grid at exactly `spacing` (z, y, x) that is centred on the source and covers it."""
     spacing = np.broadcast_to(spacing, 3)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,8 +11,7 @@ from ...kernels.backend.device import get_device
 from ...kernels.backend.vocabulary import Array
 from ...storage.cases import MaskVolume
 from ...storage.errors import CaseError
-from ...storage.grid import Box, Grid, shape_of, whole, within
-from ...storage.volume import Volume
+from ...storage.grid import Box, Grid, placed, shape_of, whole, within
 from ...storage.zarr.spill import allocate, discard, keep, slabs, split
 from ...storage.zarr.store import MAIN_LAYER
 from .resampling import resampled
@@ -29,13 +29,15 @@ def align(mask: MaskVolume, image: Grid, notes: list[str]) -> tuple[Box, Array]:
     if box == everything or (box and not np.allclose(volume.grid.origin, image.origin, atol=0.01)):
         if grid == volume.grid:
             return box or everything, volume.array
-        return box or everything, _rebuilt(volume, grid.shape, lambda slab: volume.turned(slab, image.steps))
+        return box or everything, _rebuilt(volume.array, grid.shape, lambda slab: volume.turned(slab, image.steps))
     apart = np.linalg.norm(grid.corners() - image.corners(), axis=1).max()
     coarser = np.maximum(grid.spacing, image.spacing)[np.not_equal(grid.shape, image.shape)]
     if not box and image.slices is None and coarser.size and apart <= np.linalg.norm(coarser) / 2 + 0.01:
         notes.append(f"{mask.subject} has another resolution ({grid.describe()}) and was put on the image's grid")
         cpu = get_device("cpu")
-        return everything, _rebuilt(volume, image.shape, lambda s: resampled(volume, image.crop(s), sample_labels, cpu))
+        return everything, _rebuilt(
+            volume.array, image.shape, lambda s: resampled(volume, image.crop(s), sample_labels, cpu)
+        )
     cause = (
         f"the mask does not lie on its image (mask {grid.describe()}, image {image.describe()}, "
         f"corners up to {apart:.1f} mm apart)"
@@ -43,11 +45,11 @@ def align(mask: MaskVolume, image: Grid, notes: list[str]) -> tuple[Box, Array]:
     raise CaseError(mask.subject, cause, "Check that the two belong together, and save the mask on the image's grid.")
 
 
-def _rebuilt(volume: Volume, shape: tuple[int, ...], make: Callable[[Box], Array]) -> Array:
-    out = allocate(shape, volume.array.dtype)
+def _rebuilt(source: Array, shape: tuple[int, ...], make: Callable[[Box], Array]) -> Array:
+    out = allocate(shape, source.dtype)
     for slab in split(whole(shape)):
         out[slab] = make(slab)
-    discard(volume.array)
+    discard(source)
     return out
 
 
@@ -81,7 +83,8 @@ def gather(masks: Iterable[MaskVolume], image: Grid, values: Mapping[str, int], 
         box, array = align(mask, image, notes)
         notes += mask.notes
         if mask.structure is None:
-            return {MAIN_LAYER: _padded(array, box, image.shape)}
+            is_whole = array.shape == image.shape
+            return {MAIN_LAYER: array if is_whole else _rebuilt(array, image.shape, partial(placed, array, box))}
         layers = layers or {MAIN_LAYER: allocate(image.shape, np.uint8 if max(values.values()) < 256 else np.uint16)}
         structures += _pack(mask.subject, values[mask.structure], box, array)
         discard(array)
@@ -89,15 +92,6 @@ def gather(masks: Iterable[MaskVolume], image: Grid, values: Mapping[str, int], 
         names = ", ".join(name for name, value in values.items() if value in covered)
         notes.append(f"structures overlap; the smaller is in the label map, and these are also stored whole: {names}")
     return layers
-
-
-def _padded(array: Array, box: Box, shape: tuple[int, ...]) -> Array:
-    if array.shape == shape:
-        return array
-    out = allocate(shape, array.dtype)
-    for slab in slabs(array):
-        out[within(box, slab)] = array[slab]
-    return out
 
 
 def _pack(subject: str, value: int, box: Box, array: Array) -> list[_Structure]:

@@ -4,36 +4,74 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from ...storage.errors import CaseError
-from ...storage.grid import Array
-from ...storage.zarr.shards import DamagedStore
+from ...storage.files import Digests, digest
+from ...storage.grid import Array, Box, Grid, intersection, relative, shape_of, within
+from ...storage.zarr.shards import DamagedStore, Shards
+from ...storage.zarr.store import Store
 
 _CORNERS = np.array(list(product((0, 1), repeat=3)))
 _SPLINE_REACH = 10
 _RUN_BLOCK = 1 << 20
 
 
-class Wrong(Exception):
-    """What a verifier found."""
+@dataclass(eq=False)
+class VerificationFailed(Exception):
+    """Raised by `require`, and turned into a CaseError by `verifying`."""
+
+    finding: str
+    remedy: str | None = None
 
 
-def require(condition: Any, finding: str) -> None:
+def require(condition: object, finding: str, remedy: str | None = None) -> None:
+    """Fail the verification unless `condition` holds. Give a `remedy` if the input is at fault, and not ctprep."""
     if not condition:
-        raise Wrong(finding)
+        raise VerificationFailed(finding, remedy)
 
 
 @contextmanager
 def verifying(subject: str) -> Iterator[None]:
-    """A finding, or a store that cannot be read back, fails the case."""
+    """Quarantine the case if a `require` fails within the block, or if its store cannot be read back."""
+    remedy = "Nothing was stored. Run the command again; if this repeats, report it as a fault in ctprep."
     try:
         yield
-    except (Wrong, DamagedStore, FileNotFoundError) as finding:
-        remedy = "Nothing was stored. Run the command again; if this repeats, report it as a fault in ctprep."
-        raise CaseError(subject, f"verification failed: {finding}", remedy, "verification") from None
+    except VerificationFailed as failure:
+        cause = failure.finding if failure.remedy else f"verification failed: {failure.finding}"
+        raise CaseError(subject, cause, failure.remedy or remedy, "verification") from None
+    except (DamagedStore, FileNotFoundError) as error:
+        raise CaseError(subject, f"verification failed: {error}", remedy, "verification") from None
+
+
+def read_back_layer(store: Store, layer: str, grid: Grid, box: Box, digests: Digests) -> Array:
+    """Read and hash a stored label layer, require it to be on `grid` and empty outside `box`, and return the box."""
+    require(store.grid(layer) == grid, f"{layer} is not on the planned grid")
+    shards, stored_voxels = Shards(store.array_path(layer)), 0
+    inside = np.zeros(shape_of(box), shards.dtype)
+    for slab in shards.layout.slabs:
+        for own, chunk in shards.chunks(slab, digests):
+            stored_voxels += np.count_nonzero(chunk)
+            if shared := intersection(where := within(slab, own), box):
+                inside[relative(box, shared)] = chunk[relative(where, shared)]
+    require(np.count_nonzero(inside) == stored_voxels, f"{layer} has voxels far from every mask")
+    return inside
+
+
+def read_back_file(store: Store, name: str, digests: Digests) -> bytes:
+    """Read and hash one of a store's attachments."""
+    content = store.attachment(name).read_bytes()
+    digests[store.attachment(name)] = digest(content)
+    return content
+
+
+def label_pieces(mask: Array, rank: int) -> tuple[Array, int]:
+    """SciPy's connected components and their number. Voxels join by a face (rank 1) or even by a corner (rank 3)."""
+    from scipy import ndimage
+
+    return cast(tuple[Array, int], ndimage.label(mask, ndimage.generate_binary_structure(3, rank)))
 
 
 def depth_inside(index: Array, shape: tuple[int, ...]) -> Array:

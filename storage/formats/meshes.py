@@ -5,7 +5,6 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -75,10 +74,16 @@ def to_glb(surfaces: Sequence[Surface]) -> bytes:
     matrix = np.eye(4)
     matrix[:3, :3] = LPS_TO_GLTF
     root = {"name": "LPS millimetres", "matrix": matrix.T.ravel().tolist()}
-    lists: dict[str, list[Any]] = {"nodes": [root], "meshes": [], "materials": [], "accessors": [], "bufferViews": []}
+    lists: dict[str, list[object]] = {
+        "nodes": [root],
+        "meshes": [],
+        "materials": [],
+        "accessors": [],
+        "bufferViews": [],
+    }
     data = bytearray()
 
-    def add(array: Array, target: int, **accessor: Any) -> int:
+    def add(array: Array, target: int, **accessor: object) -> int:
         lists["bufferViews"].append(
             {"buffer": 0, "byteOffset": len(data), "byteLength": array.nbytes, "target": target}
         )
@@ -109,7 +114,7 @@ def bounds_of(points: Array) -> Array:
     return np.array([[column.min(), column.max()] for column in points.T]).T
 
 
-def _material(surface: Surface) -> dict[str, Any]:
+def _material(surface: Surface) -> dict[str, object]:
     linear = [round((part / 255) ** 2.2, 4) for part in surface.colour[:3]]
     shading = {"baseColorFactor": [*linear, surface.opacity], "metallicFactor": 0, "roughnessFactor": 0.6}
     mode = "BLEND" if surface.opacity < 1 else "OPAQUE"

@@ -1,10 +1,9 @@
 """Data inside a web page."""
 
 import json
-from typing import Any
 
 
-def embedded(value: Any) -> str:
+def embedded(value: object) -> str:
     """JSON that no text inside it can end."""
     try:
         text = json.dumps(value, separators=(",", ":"), allow_nan=False)

@@ -4,7 +4,6 @@ import base64
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.resources import files
-from typing import Any
 
 import numpy as np
 from isal import isal_zlib
@@ -13,6 +12,8 @@ from ..grid import Array
 from .meshes import Colour, Surface, bounds_of
 from .pages import embedded
 
+SCENE_FILE = "scene.html"
+"""The name under which a case stores its scene."""
 _STEPS = 2**16 - 1
 
 
@@ -62,11 +63,11 @@ def to_scene(
     return page.replace("<!-- data -->", data).encode()
 
 
-def _look(item: Surface | Line) -> dict[str, Any]:
+def _look(item: Surface | Line) -> dict[str, object]:
     return {"name": item.name, "colour": list(map(int, item.colour[:3])), "shown": bool(item.is_shown)}
 
 
-def _surface(surface: Surface) -> dict[str, Any]:
+def _surface(surface: Surface) -> dict[str, object]:
     """Positions are 16-bit shares of the mesh's box. They and the faces go as differences, which deflate well."""
     low, high = bounds_of(surface.mesh.vertices).astype(float)
     scale = np.maximum(high - low, 1e-6) / _STEPS

@@ -1,1 +1,1 @@
-"""The `liver` job, for one case."""
+"""The `liver` job for one case: mend the vessels, measure the lesions, and make pictures to check them by."""

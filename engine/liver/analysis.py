@@ -1,4 +1,4 @@
-"""Mend the vessels of one case and measure everything. Arrays in, arrays and plain records out."""
+"""Mend the vessels of one case and measure its structures and lesions. Nothing here reads or writes a file."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,18 +16,21 @@ from .lesions import Lesions
 from .structures import VESSELS, mended
 
 Row = dict[str, Any]
+"""A row of a CSV table. Its columns depend on which structures the case has."""
 
 USUAL = {"liver": (500, 2500), "vessel": (1, 100), "volume_ml": (0.1, 500), "diameter_mm": (0.5, 200)}
-"""Outside these ranges a result is marked for review. Volumes are millilitres."""
+"""A result outside its range is marked for review. Volumes are in millilitres."""
 MOST_PIECES = 10_000
-"""A mask in more pieces than this is speckle, in which any link would be chance."""
+"""A vessel mask in more pieces than this is noise. It gets no links, since any would be chance."""
 _OUTSIDE = "it does not touch the liver"
 
 
 @dataclass(frozen=True)
 class Analysis:
+    """The mended masks of one case, and its rows of cases.csv, lesions.csv and bridges.csv."""
+
     masks: dict[str, Array]
-    """The originals, and then the mended vessels."""
+    """The original masks, followed by the mended vessels."""
     lesions: Lesions | None
     summary: Row
     lesion_rows: list[Row]
@@ -35,7 +38,10 @@ class Analysis:
 
 
 def analyse(originals: Mapping[str, Array], grid: Grid, bridged: Sequence[str], min_lesion_voxels: int) -> Analysis:
-    """The masks are booleans on `grid`, on either device. A structure that is absent is not measured."""
+    """Mend the vessels named in `bridged`, in that order, and measure every structure.
+
+    The masks are booleans on `grid`, on either device. A structure without a mask is not measured.
+    """
     masks, link_rows = dict(originals), []
     bits = {name: Bits.of(mask) for name, mask in masks.items()}
     inside = masks["liver"] if "liver" in bits and bits["liver"].any() else None
@@ -115,6 +121,7 @@ def _unusual(key: str, value: float, usual: tuple[float, float]) -> str:
 
 
 def _findings(summary: Row, lesion_rows: list[Row], bits: Mapping[str, Bits]) -> Iterator[str]:
+    """The reasons why a person should check the case."""
     for name in (name for name in ("liver", *VESSELS) if name in bits):
         if finding := _unusual(f"{name}_ml", summary[f"{name}_ml"], USUAL.get(name, USUAL["vessel"])):
             yield finding

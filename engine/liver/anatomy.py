@@ -1,4 +1,4 @@
-"""A liver case's structures as they are shown, in slices and in three dimensions."""
+"""The colours and 3-D meshes of a liver case's structures."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from ...storage.grid import Grid
 from ..volumes.meshes import mesh_of
 
 LINKS = "links"
-"""The voxels that bridging added, to any vessel."""
+"""The name under which the voxels added by bridging are shown, for all vessels together."""
 COLOURS = {
     "liver": (214, 146, 112),
     "tumor": (255, 224, 40),
@@ -18,11 +18,12 @@ COLOURS = {
     LINKS: (255, 255, 255),
 }
 LIVER_CELL_MM = 1.5
+"""The liver is meshed at about this resolution, which keeps its files small."""
 _LIVER_OPACITY = 0.2
 
 
 def surfaces_of(masks: Mapping[str, Array], grid: Grid) -> list[Surface]:
-    """A surface for each boolean mask that is not empty and has a colour. The liver is seen through."""
+    """Mesh each boolean mask that is not empty and has a colour. The liver is translucent."""
     surfaces = []
     for name in (name for name in COLOURS if name in masks):
         cell_mm, opacity = (LIVER_CELL_MM, _LIVER_OPACITY) if name == "liver" else (0, 1)

@@ -1,4 +1,4 @@
-"""Carry out a plan, and write the result."""
+"""Measure one case as planned, and store its image, masks, lesions and review files."""
 
 from functools import partial, reduce
 
@@ -65,7 +65,7 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
 
 
 def _meshed(plan: Plan, originals: dict[str, Array], result: Analysis) -> dict[str, Array]:
-    """They are meshed on the host, so that the files are the same on every device."""
+    """The masks to mesh, with the links. They are on the host, so that the files are the same on every device."""
     masks = {name: originals[name] for name in plan.meshed}
     linked = [name for name in plan.bridged if name in masks and result.summary[f"{name}_links"]]
     added = [to_host(result.masks[mended(name)]) > masks[name] for name in linked]
@@ -73,6 +73,7 @@ def _meshed(plan: Plan, originals: dict[str, Array], result: Analysis) -> dict[s
 
 
 def _combined(masks: dict[str, Array]) -> Array:
+    """One label map of all structures, in which a higher value covers a lower one."""
     first, *others = (mask.view(np.uint8) * np.uint8(VALUES[name]) for name, mask in masks.items())
     for other in others:
         np.maximum(first, other, out=first)

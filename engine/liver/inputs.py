@@ -1,4 +1,4 @@
-"""A case's masks in memory: named, checked, on one grid, and cropped to the box that they share."""
+"""Load a case's masks: named, checked, on one grid, and cropped to the box around them all."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -30,14 +30,17 @@ _THINNEST_SLICE_MM = 0.5
 
 @dataclass(frozen=True)
 class Inputs:
+    """One case in memory."""
+
     subject: str
     grid: Grid
     """Evenly spaced, in the source's axis order."""
     image: Array | None
-    """Or a `Spill` in its place."""
+    """The whole scan, or a `Spill` if it is kept on disk. None if the case has only masks."""
     box: Box
+    """The part of the grid that holds every mask."""
     masks: dict[str, Array]
-    """Booleans for the box. A structure that was not supplied is absent; one that was may be empty."""
+    """Booleans that fill `box`. A structure that was not supplied is absent; one that was may be empty."""
     notes: list[str]
     segmenter: str = ""
     """The name of the model that made the masks, if one did."""
@@ -45,7 +48,7 @@ class Inputs:
 
 
 def used_masks(scan: Scan, options: Options) -> list[Mask]:
-    """Files of other structures are never opened."""
+    """The masks that may hold a wanted structure. Files named for other structures are never opened."""
     return [m for m in scan.masks if not m.structures or any(map(options.wanted, m.structures))]
 
 
@@ -58,7 +61,10 @@ def load(
     hardware: Hardware,
     admit: Admit,
 ) -> Inputs:
-    """`classes` are the data set's names for the values of its label maps. `model` is for a scan without masks."""
+    """Read a scan and its masks, or have `model` segment it if it has none.
+
+    `classes` are the data set's names for the values of its label maps. `admit` reserves memory for a box of masks.
+    """
     (grid, told), model = scan.header(), None if scan.masks else model
     parts, notes, image = {}, list(dict.fromkeys(told)), None
     if not model:
@@ -88,7 +94,11 @@ def load(
 
 
 def _segmented(model: Model, image: Volume, subject: str, hardware: Hardware) -> dict[str, list[Part]]:
-    """A map's liver includes its other structures, but for the portal vein, which models follow far outside it."""
+    """Run the model, and sort its voxels by structure.
+
+    The liver is made to include the other structures of its label map. The portal vein is the exception, because models
+    follow it far outside the liver.
+    """
     parts: dict[str, list[Part]] = defaultdict(list)
     for box, array, structures in model.segment(image, subject, hardware):
         found = parts_of(box, array, boxes_of(array), structures)
@@ -103,7 +113,7 @@ def _segmented(model: Model, image: Volume, subject: str, hardware: Hardware) ->
 
 
 def _evened(grid: Grid) -> tuple[Grid, Array]:
-    """An even grid as fine as the closest slices, and the source slice nearest to each of its own."""
+    """For uneven slices: an even grid as fine as the closest two, and the source slice nearest to each new one."""
     levels = np.array(grid.slices)
     finest = max(np.diff(levels).min(), _THINNEST_SLICE_MM / grid.spacing[0])
     even, step = np.linspace(levels[0], levels[-1], max(round(np.ptp(levels) / finest), 1) + 1, retstep=True)
@@ -112,6 +122,7 @@ def _evened(grid: Grid) -> tuple[Grid, Array]:
 
 
 def _repeated(image: Array, picks: Array) -> Array:
+    """The image with the source slices that `_evened` picked."""
     out = allocate((len(picks), *image.shape[1:]), image.dtype)
     for n, pick in enumerate(picks.tolist()):
         out[n : n + 1] = image[pick : pick + 1]
@@ -120,6 +131,7 @@ def _repeated(image: Array, picks: Array) -> Array:
 
 
 def _picked(part: Part, picks: Array) -> Part:
+    """A part of a mask with the source slices that `_evened` picked."""
     (slices, *plane), voxels = part
     start, stop = np.searchsorted(picks, [slices.start, slices.stop]).tolist()
     return (slice(start, stop), *plane), voxels[picks[start:stop] - slices.start]

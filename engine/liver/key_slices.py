@@ -1,4 +1,4 @@
-"""Which axial slices say most about a case."""
+"""Score the axial slices of a case, and choose the three that show the most."""
 
 from collections.abc import Mapping
 
@@ -11,17 +11,20 @@ from .structures import VESSELS
 WINDOW_HU = (-160, 240)
 _COUNT, _APART, _BINS = 3, 5, 64
 _LATTICE = 128
-"""The entropy is that of about this many rows and columns."""
+"""A slice's entropy is estimated from about this many of its rows and columns."""
 
 
 def windowed(hu: Array, levels: int) -> Array:
-    """Each voxel's step in the window, from 0 to `levels` - 1."""
+    """Map HU within `WINDOW_HU` to the whole numbers from 0 to `levels` - 1."""
     low, high = WINDOW_HU
     return np.clip((hu - np.float32(low)) * np.float32(levels / (high - low)), 0, levels - 1).astype(np.uint8)
 
 
 def scores(masks: Mapping[str, Array], has_lesion: Array, image: Array | None, slice_pixels: int) -> Array:
-    """For each slice of the masks, before the cap at 1; 0 where no mask is. `image` has those slices, whole."""
+    """Score each slice of the masks, by the terms in docs/review.md. A slice with no mask scores 0.
+
+    Scores are not capped at 1 here. `image` holds the same slices as the masks, uncropped.
+    """
     bits = {name: Bits.of(mask) for name, mask in masks.items()}
     present = {name: mask.words.any(axis=(1, 2)) for name, mask in bits.items()}
     area = np.bitwise_count(Bits.union(list(bits.values())).words).sum(axis=(1, 2))
@@ -44,7 +47,7 @@ def _entropy(plane: Array) -> float:
 
 
 def best(scores: Array) -> list[int]:
-    """Best first. Slices closer than five apart are taken only if there are no others."""
+    """The indices of the key slices, best first. They are at least five slices apart where that is possible."""
     ranked = [n for n in np.argsort(-scores, kind="stable").tolist() if scores[n] > 0]
     taken: list[int] = []
     for apart in (_APART, 1):

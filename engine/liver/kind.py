@@ -1,4 +1,4 @@
-"""`liver`, as the flow sees it."""
+"""The steps of `liver` for one case, which `Flow` runs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -28,19 +28,21 @@ def lacks_masks(case: Case) -> bool:
 
 @dataclass(frozen=True)
 class Liver:
+    """Implements `Kind` for `liver`."""
+
     options: Options
     classes: Mapping[int, str]
     """The data set's own names for the values of its label maps."""
     hardware: Hardware
     model: Model | None = None
-    """For the cases that have no masks."""
+    """Segments the cases that have no masks."""
 
     @property
     def identity(self) -> dict[str, object]:
         return {**self.options.model_dump(mode="json"), "classes": sorted(self.classes.items())}
 
     def inspect(self, case: Case) -> Inspection:
-        """The model is among the facts of the cases that it segments, so another model leaves the rest as they are."""
+        """The model is in the profile of only the cases that it segments, so changing it recomputes only those."""
         if not (self.model and lacks_masks(case)):
             return inspect_series(case)
         found = inspect_series(case, SeriesPreference("abdomen"))
@@ -51,7 +53,10 @@ class Liver:
         return [file for part in (scan, *used_masks(scan, self.options)) for file in part.files]
 
     def peak(self, scan: Scan) -> tuple[int, bool]:
-        """The memory to read a scan, and whether it is spilled. One for the model to segment never is."""
+        """The bytes of memory needed to read a scan, and whether it must be kept on disk to fit.
+
+        A scan that the model will segment is always held in memory.
+        """
         grid = scan.header()[0]
         held, spilled = peak_bytes(grid), spilled_bytes() + scan.traits.held_bytes * grid.voxels
         return self.hardware.fit(held, spilled) if scan.masks else (held, False)

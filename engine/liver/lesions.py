@@ -22,6 +22,7 @@ _STRIDES = (16_381, 509, 17, 1)
 _FEW_POINTS = 500
 _ROWS_AT_ONCE = 512
 NEIGHBOURS = np.array([(z, y, 1) for z, y in product((-1, 0, 1), repeat=2)])
+"""The 3×3×3 neighbourhood, as `Bits.dilate` takes it: for each row offset in z and y, the reach along x."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,11 @@ class Lesions:
 
     grid: Grid
     box: Box
-    """Around the tumour mask."""
+    """The bounding box of the tumour mask."""
     runs: Components
-    """Within the box. Pieces that are too small have the number 0."""
+    """The numbered pieces within the box. Those that are too small have the number 0."""
     sizes: Array
+    """Each lesion's number of voxels."""
     fragments: int
     """How many pieces are too small."""
 
@@ -46,7 +48,7 @@ class Lesions:
         return Lesions(grid, box, pieces.renumbered(kept), sizes[kept], pieces.count - len(kept))
 
     def shapes(self) -> list[tuple[Array, Array]]:
-        """In LPS, each lesion's centroid, and its two voxels that are farthest apart."""
+        """For each lesion, its centroid and the two of its voxels that are farthest apart, in LPS millimetres."""
         if not len(self.sizes):
             return []
         first, lengths, owners = self.runs.listed()
@@ -60,7 +62,7 @@ class Lesions:
         return list(zip(centres, self.grid.world(np.concatenate(chords)).reshape(-1, 2, 3), strict=True))
 
     def distances(self, vessel: Bits) -> Array | None:
-        """Each lesion's least distance to a mask; None if that is empty."""
+        """Each lesion's least distance to a mask in millimetres, or None if the mask is empty."""
         if not (box := vessel.box()):
             return None
         if not len(self.sizes):
@@ -73,6 +75,7 @@ class Lesions:
         return self.runs.least(field, corner(self.box) - corner(box))
 
     def _sheared_distances(self, vessel: Bits) -> Array:
+        """By nearest-neighbour search, since a distance transform needs perpendicular axes."""
         labels = to_host(self.runs.labels())
         voxels, tree = np.argwhere(labels), KDTree(self.grid.world(vessel.voxels()), balanced_tree=False)
         owners = labels[tuple(voxels.T)]
@@ -81,13 +84,16 @@ class Lesions:
         return np.array([_least_distance(points, tree) for points in lesions])
 
     def touch(self, mask: Bits) -> Array:
-        """Whether each lesion has a voxel in a mask, or at least a corner against it."""
+        """Whether each lesion overlaps a mask or touches it, if only by a corner."""
         apart = ~mask.dilate(NEIGHBOURS).crop(self.box)
         return self.runs.least(apart.unpack().view(np.uint8), np.zeros(3, int)) == 0
 
 
 def _least_distance(points: Array, tree: KDTree) -> float:
-    """An unbounded search is slow far from the tree's points, so ever denser samples each bound the next."""
+    """The least distance from some points to the tree's.
+
+    An unbounded search is slow far from the tree, so each of several ever denser samples bounds the search of the next.
+    """
     least = np.inf
     for stride in _STRIDES:
         if least > 0 and stride <= len(points):
@@ -96,9 +102,10 @@ def _least_distance(points: Array, tree: KDTree) -> float:
 
 
 def _bulging(ends: Array, owners: Array, way: int) -> tuple[Array, Array]:
-    """Of the ends of runs on one side, in order, drop those within the line between their neighbours in a slice.
+    """Drop ends of runs that cannot be corners of the convex hull, and so cannot end a diameter.
 
-    They are no corners of the convex hull, and a diameter ends at corners.
+    `ends` are the first (`way` -1) or last (`way` 1) voxels of each run, in order. One is dropped if it does not stick
+    out beyond the line between its two neighbours in the same slice.
     """
     for _ in range(_PASSES):
         dz, dy, dx = np.diff(ends, axis=0).T
@@ -110,6 +117,7 @@ def _bulging(ends: Array, owners: Array, way: int) -> tuple[Array, Array]:
 
 
 def _by_owner(ends: Array, owners: Array, count: int) -> list[Array]:
+    """Split rows that are sorted by their lesion's number into one array for each lesion."""
     return np.split(ends, np.searchsorted(owners, np.arange(count) + 1))[1:]
 
 
@@ -129,7 +137,7 @@ def _farthest(voxels: Array, steps: Array) -> Array:
 
 
 def _may_be_farthest(points: Array) -> Array:
-    """Given one long chord, a point near its middle cannot end a longer one."""
+    """Find one long chord, and keep only the points far enough from its middle to end a longer one."""
 
     def reach(point: Array) -> Array:
         return cdist(point[None], points)[0]

@@ -1,4 +1,4 @@
-"""One axial slice as a PNG, hung as a radiologist would: anterior up, and the patient's right on the left."""
+"""Draw an axial slice as a PNG in radiological orientation: anterior up, and the patient's right on the left."""
 
 import io
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from .anatomy import COLOURS
 from .key_slices import windowed
 
 GREYS = 256 - len(COLOURS)
-"""The rest of the palette holds the structures' colours."""
+"""The number of greys in the palette. The entries after them are the structures' colours."""
 LEGEND_HEIGHT, CONTOUR_PIXELS = 44, 2
 _WIDTH, _LARGEST = 512, 2048
 _WHITE = GREYS - 1
@@ -22,14 +22,17 @@ _MOST_NUMBERS = 40
 
 
 def picture_shape(grid: Grid) -> list[int]:
-    """The rows and columns of square pixels that a slice takes, at the top left of its picture."""
+    """The height and width in pixels of a slice in its picture. Pixels are square, and it lies at the top left."""
     extent = grid.spacing[1:] * grid.shape[1:]
     pixel_mm = np.clip(grid.spacing[1:].min(), extent.max() / _LARGEST, extent.max() / _WIDTH)
     return np.maximum(np.rint(extent / pixel_mm), 1).astype(int).tolist()
 
 
 def draw(hu: Array | None, masks: Mapping[str, Array], lesions: Array, grid: Grid, caption: str) -> bytes:
-    """The arrays are one whole slice of `grid`. A contour runs just outside its mask."""
+    """A PNG of one slice with its contours, lesion numbers, legend and caption.
+
+    Each array is one whole slice of `grid`. A contour runs just outside its mask.
+    """
     height, width = picture_shape(grid)
     grey = _without_scan(masks) if hu is None else windowed(hu, GREYS)
     page = Image.new("L", (max(width, _WIDTH), height + LEGEND_HEIGHT))
@@ -60,6 +63,7 @@ def draw(hu: Array | None, masks: Mapping[str, Array], lesions: Array, grid: Gri
 
 
 def _without_scan(masks: Mapping[str, Array]) -> Array:
+    """Greys for a case that has only masks."""
     return np.max([mask * np.uint8(60 if name == "liver" else 130) for name, mask in masks.items()], axis=0)
 
 

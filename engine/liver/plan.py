@@ -1,4 +1,4 @@
-"""One case's plan: with the source, all that execution needs."""
+"""The plan for measuring one case, and the memory that it needs."""
 
 import math
 
@@ -14,10 +14,12 @@ from .options import Options
 from .structures import VESSELS
 
 _BOX_SHARE = 0.4
-"""Of a scan, the most that its masks are expected to span before they have been read."""
+"""Before the masks are read, their bounding box is assumed to be at most this share of the scan."""
 
 
 class Plan(BaseModel):
+    """Every decision about one case. Execution and replay need only this and the input."""
+
     model_config = ConfigDict(frozen=True)
 
     source: Grid
@@ -27,15 +29,16 @@ class Plan(BaseModel):
     """The start and stop, on each target axis, of the box that holds every mask."""
     structures: tuple[str, ...]
     bridged: tuple[str, ...]
-    """In order: a later vessel avoids the links of an earlier one."""
+    """The vessels to mend, in order: a later one avoids the links of an earlier one."""
     min_lesion_voxels: int
     has_image: bool
     review: bool
     meshed: tuple[str, ...]
+    """The structures that are smooth enough to mesh."""
     faces: int
-    """About how many voxel faces their meshes start from."""
+    """The approximate number of voxel faces on their surfaces, which predicts the memory for meshing."""
     predicted: str
-    """The digest of masks that a model made."""
+    """If a model made the masks, their digest. A replay must get the same masks from it."""
 
     @property
     def box(self) -> Box:
@@ -48,13 +51,13 @@ class Plan(BaseModel):
 
 
 def peak_bytes(source: Grid, box: Box | None = None, faces: int = 0) -> int:
-    """A worker's memory: a float32 scan and two layers; in the box every mask; and their copies or their meshes."""
+    """A worker's peak memory: a float32 scan and two whole layers, plus the masks in `box` and their meshes."""
     spanned = math.prod(shape_of(box)) if box else _BOX_SHARE * source.voxels
     return PROCESS_BYTES + 6 * source.voxels + _box_bytes(spanned, faces)
 
 
 def spilled_bytes(box: Box | None = None, faces: int = 0) -> int:
-    """The same with the source on disk, and a slab of it in place of the scan and the layers."""
+    """As `peak_bytes`, if the scan is kept on disk and only one slab of it is in memory."""
     return PROCESS_BYTES + 8 * SLAB_VOXELS + _box_bytes(math.prod(shape_of(box)) if box else 0, faces)
 
 
@@ -63,6 +66,7 @@ def _box_bytes(spanned: float, faces: int) -> int:
 
 
 def predicted(inputs: Inputs) -> str:
+    """The digest of the masks if a model made them, or else ""."""
     if not inputs.segmenter:
         return ""
     return digest(repr([inputs.box, *((name, digest(mask.data)) for name, mask in inputs.masks.items())]))

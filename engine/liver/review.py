@@ -1,4 +1,4 @@
-"""The files by which a person checks a case: its key slices, its meshes and its scene."""
+"""Write the files by which a person checks a case: key slices, meshes and the 3-D scene."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypedDict
@@ -18,6 +18,7 @@ GLTF_FILE = "meshes.glb"
 _MOST_TAGS = 20
 
 Attach = Callable[[str, bytes], None]
+"""Stores a file with the case, given its name and content."""
 
 
 class KeySlice(TypedDict):
@@ -41,7 +42,11 @@ class MeshFile(TypedDict):
 def attach_slices(
     attach: Attach, planes: Array | None, grid: Grid, box: Box, masks: Mapping[str, Array], lesions: Array
 ) -> Iterator[KeySlice]:
-    """The masks and the lesions' numbers are on the host, for `box`. `planes` are the scan's whole slices there."""
+    """Choose, draw and attach the key slices.
+
+    `masks` and `lesions` (their numbers) fill `box`, on the host. `planes` are the scan's uncropped slices through the
+    box, or None without a scan.
+    """
     found = scores(masks, lesions.max(axis=(1, 2)) > 0, planes, grid.shape[1] * grid.shape[2])
     for rank, n in enumerate(best(found), 1):
 
@@ -62,6 +67,7 @@ def attach_slices(
 
 
 def attach_meshes(attach: Attach, grid: Grid, masks: Mapping[str, Array], lesion_rows: list[Row]) -> Iterator[MeshFile]:
+    """Attach the scene, one glTF of all masks, and an STL of each."""
     if not (surfaces := surfaces_of(masks, grid)):
         return
     tags = [(str(row["lesion"]), [row[f"centre_{axis}_mm"] for axis in "lps"]) for row in lesion_rows[:_MOST_TAGS]]

@@ -5,9 +5,9 @@ from difflib import get_close_matches
 from itertools import product
 
 VALUES = {"liver": 1, "tumor": 2, "portal": 3, "hepatic": 4, "vessel": 5}
-"""In the map of every class, where a higher value covers a lower one."""
+"""Each structure's value in the main label map, where a higher value covers a lower one."""
 VESSELS = ("portal", "hepatic", "vessel")
-"""The last is unclassed."""
+""""vessel" is for vessels that are not classed as portal or hepatic."""
 IGNORED = "ignore"
 LESION_LAYER = "lesions"
 
@@ -32,11 +32,12 @@ def name_key(name: str) -> str:
 
 
 def full_key(name: str) -> str:
-    """As `name_key`, but it tells tumor_gt from tumor_pred."""
+    """As `name_key`, but keeping words such as "mask", so that tumor_gt and tumor_pred differ."""
     return "".join(_words(name))
 
 
 def is_part(name: str) -> bool:
+    """Whether a name has a number or a side, as "Tumor 2" and "left hepatic vein" do."""
     return _whole(name) != name_key(name)
 
 
@@ -45,12 +46,12 @@ def _words(name: str) -> list[str]:
 
 
 def _whole(name: str) -> str:
-    """The key of what a numbered or sided name is a part of."""
+    """As `name_key`, and without any number or side."""
     return "".join(word for word in _words(name) if word not in _FILLERS | _SIDES and not word.isdigit())
 
 
 def structure_of(name: str) -> str | None:
-    """Tumours and vessels may come in parts, as "Tumor 2" or "left hepatic vein". There is only one liver."""
+    """The structure that a name stands for, or None. A tumour or vessel may have a number or side; a liver not."""
     found = _KNOWN.get(name_key(name)) or _KNOWN.get(_whole(name))
     return None if found == "liver" and name_key(name) not in _KNOWN else found
 
@@ -63,8 +64,9 @@ def resembled(name: str) -> str | None:
 
 
 def mended(vessel: str) -> str:
+    """The layer name of a vessel with its links."""
     return f"{vessel}_mended"
 
 
 LAYERS = (*VALUES, *map(mended, VESSELS), LESION_LAYER)
-"""Every layer that a case can have beside the map of every class."""
+"""Every label layer that a case can have, besides the main one."""

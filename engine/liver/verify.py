@@ -1,4 +1,4 @@
-"""Reopen a stored case and check it against the source, with SciPy in place of the kernels."""
+"""Read a stored liver case back and check it against its source, using SciPy in place of the kernels."""
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -24,6 +24,7 @@ _WIDTH_POINTS = 20_000
 
 
 def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, int]:
+    """Check the image, masks, links, lesions and review files. Returns how many masks, links and lesions there were."""
     rng, digests = np.random.default_rng(int(digest(plan.model_dump_json()), 16)), Digests()
     record, grid = execution.record, plan.target.crop(plan.box)
     with verifying(inputs.subject):
@@ -50,6 +51,7 @@ def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> di
 
 
 def _at(array: Array, grid: Grid, world: Array) -> Array:
+    """An array's values at LPS points, which must be voxel centres."""
     return array[tuple(_voxels_at(grid, world).T)]
 
 
@@ -62,6 +64,7 @@ def _voxels_at(grid: Grid, world: Array) -> Array:
 
 
 def _image(plan: Plan, inputs: Inputs, store: Store, digests: Digests, rng: np.random.Generator) -> None:
+    """The grid is the planned one, and sampled voxels of the image equal the source's."""
     require(store.grid() == plan.target, "the stored shape or affine is not the planned one")
     require(plan.target.axes_along() == ([0, 1, 2], [False] * 3), "the axes are not z, y, x in LPS")
     require(store.has_image == (inputs.image is not None), "the image is missing")
@@ -77,11 +80,13 @@ def _image(plan: Plan, inputs: Inputs, store: Store, digests: Digests, rng: np.r
 
 
 def _sample(mask: Array, rng: np.random.Generator) -> Array:
+    """The flat indices of up to `SAMPLES` voxels of a mask."""
     found = np.flatnonzero(mask)
     return found if len(found) <= SAMPLES else found[rng.integers(len(found), size=SAMPLES)]
 
 
 def _original(name: str, inputs: Inputs, stored: Array, grid: Grid, rng: np.random.Generator) -> None:
+    """A stored mask has as many voxels as its source, and sampled ones are at the same place in the patient."""
     source = inputs.masks[name]
     index = np.transpose(np.unravel_index(_sample(source, rng), source.shape)) + corner(inputs.box)
     is_same = np.count_nonzero(source) == np.count_nonzero(stored) and _at(stored, grid, inputs.grid.world(index)).all()
@@ -89,12 +94,14 @@ def _original(name: str, inputs: Inputs, stored: Array, grid: Grid, rng: np.rand
 
 
 def _combined(stored: Array, masks: dict[str, Array], rng: np.random.Generator) -> None:
+    """At sampled voxels, the main label map has the highest value among the masks."""
     at = np.concatenate([_sample(mask, rng) for mask in (stored != 0, *masks.values())])
     expected = np.max([mask.ravel()[at] * VALUES[name] for name, mask in masks.items()], axis=0)
     require((stored.ravel()[at] == expected).all(), "the map of every class differs from the masks")
 
 
 def _lesions(plan: Plan, stored: Array, masks: dict[str, Array], rows: list[Row], rng: np.random.Generator) -> None:
+    """The lesions are SciPy's components, with the recorded volumes, diameters and distances to vessels."""
     grid, voxels = plan.target.crop(plan.box), voxels_of(masks["tumor"])
     sizes = [row["voxels"] for row in rows]
     require(np.count_nonzero(stored) == sum(sizes), "the lesion map differs from the record")
@@ -126,7 +133,7 @@ def _lesions(plan: Plan, stored: Array, masks: dict[str, Array], rows: list[Row]
 
 
 def _diameter(subject: str, points: Array, ends: Array, claim: float, rng: np.random.Generator) -> None:
-    """The claimed chord exists, no voxel is farther from either end, and the lesion is no wider in any way tried."""
+    """The claimed chord exists, no voxel is farther from either end, and no random direction is wider."""
     directions = rng.normal(size=(_DIRECTIONS, 3))
     along = directions / np.linalg.norm(directions, axis=1)[:, None] @ points[:: len(points) // _WIDTH_POINTS + 1].T
     reach = max(np.einsum("ij,ij->i", offsets, offsets).max() ** 0.5 for offsets in (points - end for end in ends))

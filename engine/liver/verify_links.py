@@ -1,4 +1,4 @@
-"""Check a mended vessel against the rules of bridging, from its stored voxels."""
+"""Check the links of a mended vessel against the rules of bridging, from the stored voxels."""
 
 from itertools import product
 
@@ -18,11 +18,15 @@ _ROUNDING = 0.002
 
 
 def voxels_of(mask: Array) -> Array:
+    """As `numpy.argwhere`, but faster."""
     return np.transpose(np.unravel_index(np.flatnonzero(mask), mask.shape))
 
 
 def verify_links(name: str, masks: dict[str, Array], grid: Grid, audit: list[Row]) -> int:
-    """Return the number of links. Directions and radii are estimates, so only their recorded values are checked."""
+    """Check one vessel's links against its rows of bridges.csv, and return their number.
+
+    Directions and radii are estimates that cannot be measured again, so only their recorded values are checked.
+    """
     original, result, spacing = masks[name], masks[mended(name)], grid.spacing
     claims = [row for row in audit if row["vessel"] == name and row["accepted"]]
     added = voxels_of(result > original)
@@ -61,7 +65,7 @@ def _components(edges: Array, nodes: int) -> tuple[int, Array]:
 
 
 def _gap(subject: str, first: Array, second: Array, spacing: Array, claim: float) -> None:
-    """Some voxel of each piece that the link touches is as near to the other as was claimed and is allowed."""
+    """The two pieces have voxels beside the link that are as far apart as was recorded, and no farther than allowed."""
     apart = np.abs(first[:, None] - second).reshape(-1, 3) * spacing
     centres, surfaces = np.linalg.norm(apart, axis=1), np.linalg.norm(np.clip(apart - spacing, 0, None), axis=1)
     allowed = np.maximum(MAX_GAP_MM, 2 * np.linalg.norm(apart * spacing, axis=1) / centres)
@@ -70,6 +74,7 @@ def _gap(subject: str, first: Array, second: Array, spacing: Array, claim: float
 
 
 def _claim(subject: str, claim: Row, volume: float, spacing: Array) -> None:
+    """A link's recorded volume is true, and its recorded angles and radii are within the limits."""
     start, stop = claim["start_radius_mm"], claim["stop_radius_mm"]
     require(abs(volume - claim["added_mm3"]) <= _ROUNDING, f"{subject} has another volume than was audited")
     require(volume <= volume_limit(min(start, stop) + _ROUNDING, spacing), f"{subject} adds too much volume")

@@ -72,7 +72,10 @@ def _gltf_meshes(content: bytes) -> dict[str, tuple[Array, Array]]:
 
 
 def _mesh(name: str, corners: Array, mask: Array, voxels: int, grid: Grid, rng: np.random.Generator) -> None:
-    """The volume is that of the columns under the triangles, which is wrong if they leave a hole or face inwards."""
+    """A mesh encloses its mask's volume, and sampled vertices lie at the mask's boundary.
+
+    The volume is summed from the columns under the triangles, so it is wrong if they leave a hole or face inwards.
+    """
     x, y, z = ([corners[:, n, axis] for n in range(3)] for axis in range(3))
     shadows = (x[1] - x[0]) * (y[2] - y[0]) - (x[2] - x[0]) * (y[1] - y[0])
     volume_ml = (shadows * (z[0] + (z[1] + (z[2] - 3 * z[0][0])))).sum(dtype=float) / 6000
@@ -89,7 +92,7 @@ def _mesh(name: str, corners: Array, mask: Array, voxels: int, grid: Grid, rng: 
 def _picture(
     row: KeySlice, png: bytes, plan: Plan, inputs: Inputs, masks: Mapping[str, Array], rng: np.random.Generator
 ) -> None:
-    """Contours lie beside their masks, and greys between those of the nearest voxels."""
+    """Sampled contour pixels lie beside their masks, and sampled greys lie between those of the nearest voxels."""
     size = np.array(picture_shape(plan.target))
     pixels = np.asarray(Image.open(io.BytesIO(png)))[:-LEGEND_HEIGHT, : size[1]]
     scale, subject = plan.target.shape[1:] / size, row["file"]

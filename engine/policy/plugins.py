@@ -1,4 +1,4 @@
-"""The user's own code, named on the command line."""
+"""Load a user's own policy or ranker, named as `module:name`."""
 
 import pkgutil
 from typing import Any
@@ -7,7 +7,7 @@ from ...storage.errors import UsageError
 
 
 def load(role: str, name: Any) -> Any:
-    """What `module:name` stands for. A class is called, with no arguments."""
+    """Import `module:name`, or take an object as it is. A class is instantiated. `role` names it in the error."""
     try:
         found = pkgutil.resolve_name(name.strip()) if isinstance(name, str) else name
         return found() if isinstance(found, type) else found

@@ -1,4 +1,4 @@
-"""Policies pick from a catalog. They see only the allowlisted view, and cannot invent a number."""
+"""The `Policy` protocol and the built-in policies. A policy only picks among options, and cannot invent a number."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from .guard import Choices
 
 View = Mapping[str, Any]
+"""The facts that a policy may see. They hold no patient detail."""
 
 TASK_PROFILES = {
     "abdomen": "abdomen_soft_tissue",
@@ -40,6 +41,8 @@ class Policy(Protocol):
 
 @dataclass(frozen=True)
 class Rules:
+    """A built-in policy: it takes the best-ranked series, and its preferred geometry and intensity profile."""
+
     name: str
     geometry: str
     uses_task_profile: bool

@@ -12,7 +12,7 @@ ANCHORS = 96
 
 
 def sample_classes(labels: Array, regions: Regions, count: int = ANCHORS) -> dict[int, Array]:
-    """For each class, up to `count` of its voxels, spread evenly over it. Only a lattice of its box is read."""
+    """For each class, up to `count` voxel indices spread over it. Only a lattice within its box is read."""
     found, rng = {}, np.random.default_rng(0)
     for value in regions.present.tolist():
         box = regions.box(value)
@@ -25,11 +25,12 @@ def sample_classes(labels: Array, regions: Regions, count: int = ANCHORS) -> dic
 
 
 def merge(parts: Sequence[tuple[int, Array]], shape: tuple[int, ...]) -> str:
-    """From each slab's size and sample of a class, to one sample as text: indices into the flattened array."""
+    """Combine each slab's voxel count and sample of a class into one sample, as text: flat indices into `shape`."""
     total = sum(size for size, _ in parts)
     voxels = np.concatenate([sample[: -(-ANCHORS * size // total)] for size, sample in parts])
     return " ".join(map(str, (voxels @ (shape[1] * shape[2], shape[2], 1)).tolist()))
 
 
 def parse(text: str, shape: tuple[int, ...]) -> Array:
+    """The voxel indices in the text that `merge` made, one a row."""
     return np.column_stack(np.unravel_index(list(map(int, text.split())), shape))

@@ -53,7 +53,7 @@ class _Mask:
 
 
 def _distances(mask: _Mask, home: Any, store: Store, layer: str, digests: Digests) -> dict[str, Any]:
-    """Within the planes of each slab; across the planes of each band of rows; and back to slabs."""
+    """Write a signed distance map in three passes: within planes by slab, across planes by band of rows, and out."""
     layout, (depth, height, width) = store.declare_derived(layer, mask.grid, np.float32), mask.grid.shape
     squares = each(home, partial(_square, mask), layout.slabs)
     step = max(1, SLAB_VOXELS // (2 * depth * width))
@@ -77,6 +77,7 @@ def _square(mask: _Mask, slab: Box) -> Any:
 
 
 def _finish(mask: _Mask, squares: list[Any], rows: slice) -> Any:
+    """Complete the distances of a band of rows, across all planes. They are limited to the grid's diagonal."""
     signed, step = mask.device.xp.asarray(np.concatenate([part[:, rows] for part in squares])), mask.grid.spacing[0]
     out = across_planes(signed.clip(0, None), step)
     if signed.min() < 0:
@@ -92,6 +93,7 @@ def _write_distances(mask: _Mask, bands: list[Any], store: Store, layer: str, la
 
 
 def _instances(mask: _Mask, home: Any, store: Store, layer: str, digests: Digests) -> dict[str, Any]:
+    """Label each slab's connected pieces, join the labels across slabs, and write them."""
     slabs = mask.labels.layout.slabs
     numbers, regions = stitch(each(home, partial(_piece, mask), slabs))
     count = len(regions.sizes) - 1

@@ -11,6 +11,7 @@ from ...kernels.backend.vocabulary import Array
 from ...kernels.resampling.intensity import HISTOGRAM_BINS, HISTOGRAM_START, occupied
 
 Knots = tuple[tuple[float, float], ...]
+"""Pairs of HU and stored value. The map is linear between them, and constant beyond the ends."""
 
 PROFILES: dict[str, Knots] = {
     "abdomen_soft_tissue": ((-200, 0), (300, 1)),
@@ -25,7 +26,7 @@ _HU = np.arange(HISTOGRAM_BINS) + HISTOGRAM_START
 
 
 class Calibration(BaseModel):
-    """The training foreground's mean and standard deviation after the map."""
+    """The mean and standard deviation of the training foreground, after the intensity profile is applied."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -37,7 +38,7 @@ class Calibration(BaseModel):
 
 
 def encode_histogram(counts: Array) -> tuple[int, str]:
-    """A histogram in a few kilobytes of text."""
+    """A histogram's first occupied value, and its counts compressed into a few kilobytes of text."""
     start, used = occupied(counts)
     return start, base64.b64encode(zlib.compress(used.astype("<i8").tobytes())).decode()
 
@@ -58,13 +59,13 @@ class Foreground:
         self.cases += counts.size > 0
 
     def percentile(self, percent: float) -> float:
-        """As `numpy.percentile` of the voxels themselves."""
+        """The same value as `numpy.percentile` of the voxels themselves."""
         rank = percent / 100 * (self.counts.sum() - 1)
         low, high = _HU[np.searchsorted(np.cumsum(self.counts), [np.floor(rank), np.ceil(rank)], side="right")]
         return float(low + (high - low) * (rank % 1))
 
     def calibrate(self, profile: str) -> tuple[Knots, Calibration]:
-        """Knots that map and standardise in one step. A foreground with no spread is only centred."""
+        """Knots that apply the profile and standardise in one step. A foreground of one value is only centred."""
         if profile == "global_zscore":
             ends = [self.percentile(percent) for percent in CLIP_PERCENTILES]
             knots = tuple((end, end) for end in (ends if ends[1] - ends[0] >= 1 else _CT_RANGE))

@@ -1,4 +1,4 @@
-"""One case's plan: with the source, all that execution needs."""
+"""The plan for preparing one case, and the memory that it needs."""
 
 import math
 from typing import Literal
@@ -19,15 +19,17 @@ from .recipe import Recipe
 
 
 class Plan(BaseModel):
+    """Every decision about one case. Execution and replay need only this and the input."""
+
     model_config = ConfigDict(frozen=True)
 
     recipe: Recipe
     source: Grid
     target: Grid
     resampled: bool
-    """If not, the target's voxels are the source's own."""
+    """False if the target's voxels are the source's own, only reordered and cropped."""
     whole: bool = True
-    """If not, the target is another scan's grid, and the body and labels may reach beyond it."""
+    """False if the target is another scan's grid, so that the body and labels may reach beyond it."""
 
 
 def keeps_voxels(source: Grid, spacing: float | Literal["native"]) -> bool:
@@ -35,6 +37,7 @@ def keeps_voxels(source: Grid, spacing: float | Literal["native"]) -> bool:
 
 
 def uncropped(source: Grid, spacing: float | Literal["native"]) -> Grid:
+    """The output grid before cropping."""
     if keeps_voxels(source, spacing):
         return source.reorient()
     return upright(source, spacing_zyx(source) if spacing == "native" else spacing)

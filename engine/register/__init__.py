@@ -1,1 +1,1 @@
-"""The `register` job, for one case."""
+"""The `register` job for one pair: align a moving scan to a fixed one, and store it on the fixed scan's grid."""

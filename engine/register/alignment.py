@@ -18,23 +18,28 @@ from .search import LARGE_TURNS, SMALL_TURNS, guess, nudge, search
 Metric = Literal["mi", "correlation"]
 
 _SURE_NATS, _SURE_OVERLAP = 0.7, 0.5
-"""A first guess this good needs no search. Wrong poses, and other patients, reach about 0.3."""
+"""A first guess with this much mutual information and overlap needs no search.
+
+Wrong poses, and other patients, reach about 0.3 nats.
+"""
 _DOUBTFUL_NATS = 0.45
 _HOPELESS_NATS = 0.2
 _CHANCE_NATS = 60
-"""Over the number of points: what unrelated values score."""
+"""Divided by the number of points, this is the mutual information that unrelated values score."""
 _AIR_SHARE = 0.1
 _OUTLIER_SHARE = 0.15
-"""Of the window. A larger difference is tissue against air or padding, which would drag a correlation."""
+"""Correlation ignores differences above this share of the window: tissue against air or padding."""
 
 
 @dataclass(frozen=True)
 class _Stage:
+    """The settings of one stage of refinement."""
+
     level: int
     points: int
     bins: int
     close: float
-    """The step at which to stop, in coarse voxels."""
+    """Stop when a step is shorter than this many coarse voxels."""
     evaluations: int = 60
     rounds: int = 4
 
@@ -56,9 +61,9 @@ class _Trial:
 
 
 def align(pair: Pair, metric: Metric = "mi", seed: int = 0, thorough: bool = False) -> Climb:
-    """The pose from the fixed scan to the moving one. With `thorough`, no first guess is trusted.
+    """Find the pose from the fixed scan to the moving one. With `thorough`, search even if the first guess is good.
 
-    Mutual information, which no outlier drags, chooses a start and brings it close. `metric` takes it from there.
+    Mutual information, which is robust to outliers, chooses a start and brings it close. `metric` does the final stage.
     """
     best = _best(pair, [guess(pair, seed)], seed)
     if thorough or best.nats < _SURE_NATS or best.overlap < _SURE_OVERLAP:
@@ -74,14 +79,14 @@ def align(pair: Pair, metric: Metric = "mi", seed: int = 0, thorough: bool = Fal
 
 
 def mirror_images(pair: Pair, pose: Array) -> list[Array]:
-    """The best fit near `pose` if one axis were reversed, for each axis. They are not rigid poses."""
+    """For each of the three axes, the best fit near `pose` with that axis reversed. These are not rigid poses."""
     centre = shift(pair.fixed.tissue.mean(axis=0))
     mirrors = (centre @ np.diag(signs) @ np.linalg.inv(centre) for signs in 1 - 2 * np.eye(3, 4))
     return [_refine(pair, "mi", replace(_TRIAL, rounds=2), pose @ mirror, 0).pose for mirror in mirrors]
 
 
 def _best(pair: Pair, starts: Iterable[Array], seed: int, *earlier: _Trial) -> _Trial:
-    """Each start climbs briefly, and is judged on fresh points in either body."""
+    """Refine each start briefly, and return the one that scores best on fresh points."""
     trials = list(earlier)
     for start in starts:
         pose = _refine(pair, "mi", _TRIAL, start, seed).pose
@@ -110,7 +115,10 @@ def _telling(pair: Pair, metric: Metric, points: Points, pose: Array) -> Points:
 
 
 def _refine(pair: Pair, metric: Metric, stage: _Stage, pose: Array, seed: int) -> Climb:
-    """The points stay the same during a climb, which keeps the metric smooth; after a long one they are redrawn."""
+    """Optimise a pose at one stage.
+
+    The sample points stay fixed during a climb, which keeps the metric smooth. They are drawn again if it went far.
+    """
     landmarks = pair.fixed.landmarks
     reach_mm = pair.coarse_mm / (8 if stage.level == FULL else 2)
     found = Climb(pose, 0.0, False)

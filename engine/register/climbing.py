@@ -1,4 +1,4 @@
-"""Improve poses by second-order steps: many roughly, or one to convergence."""
+"""The optimiser for rigid poses: rough Gauss-Newton steps for many at once, or BFGS to convergence for one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,24 +15,26 @@ _SUFFICIENT = 0.1
 
 @dataclass(frozen=True)
 class Climb:
+    """The result of optimising a pose: the 4×4 matrix, its similarity, and whether the optimiser converged."""
+
     pose: Array
     value: float
     converged: bool
 
 
 def step_weights(body: Array) -> Array:
-    """The millimetres that the points of a body move for one unit of each of a step's six numbers."""
+    """For each of a step's six numbers, the millimetres that one unit of it moves the points of `body`."""
     return np.array([np.linalg.norm(body.std(axis=0)) + 1e-3] * 3 + [1.0] * 3)
 
 
 def _damped(curvature: Array, weights: Array) -> Array:
-    """In millimetres of motion, with Levenberg's damping so that a direction with no information stays put."""
+    """Scale the curvature to millimetres of motion, and damp it so that a direction with no information stays put."""
     scaled = curvature / np.outer(weights, weights)
     return scaled + np.eye(6) * (_DAMPING * np.einsum("...ii", scaled)[..., None, None] + 1e-30)
 
 
 def gauss_newton(found: Similarity, weights: Array, longest_mm: float, boost: float) -> Array:
-    """One step for each pose."""
+    """One step for each pose, lengthened by `boost` and limited to `longest_mm`."""
     steps = boost * np.linalg.solve(_damped(found.curvature, weights), (found.gradient / weights)[..., None])[..., 0]
     return steps / np.maximum(np.linalg.norm(steps, axis=1, keepdims=True) / longest_mm, 1) / weights
 
@@ -46,10 +48,10 @@ def climb(
     close_mm: float,
     evaluations: int,
 ) -> Climb:
-    """Go uphill until a step would be shorter than `close_mm`.
+    """Maximise `measure` from `pose`, until a step would be shorter than `close_mm`.
 
-    The first step is Gauss-Newton's. Noise makes its curvature too high and its steps short, so BFGS then corrects
-    the curvature from the gradients that it meets.
+    The first step is Gauss-Newton's. Noise makes its curvature too high and its steps too short, so BFGS then corrects
+    the curvature from the gradients.
     """
     found = measure(pose)
     value, gradient = float(found.value[0]), found.gradient[0] / weights

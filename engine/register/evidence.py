@@ -1,4 +1,4 @@
-"""How well two scans agree under a pose. The arithmetic is the reference's, and shares nothing with the optimiser's."""
+"""The verifier's measures of how well two scans agree under a pose. They share no arithmetic with the optimiser."""
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from .poses import move
 from .pyramids import COARSE, FEWEST_POINTS, MIDDLE, Pair, Pyramid
 
 LEAST_DETAIL = 0.4
-"""Real contrast phases reach 0.8. A wrong pose, a mirrored scan and another patient stay under 0.35."""
+"""The least `detail` of a true alignment.
+
+Real contrast phases reach 0.8. A wrong pose, a mirrored scan and another patient stay under 0.35.
+"""
 _POINTS = 3000
 _FAT_HU, _BONE_HU = -150, 240
 _SEED = 101
@@ -19,10 +22,10 @@ _AROUND = np.vstack([np.eye(3), -np.eye(3)])
 
 
 def detail(pair: Pair, pose: Array) -> float:
-    """The correlation of structure a centimetre or two in size: vessels, ribs, the edges of organs.
+    """The correlation of structures a centimetre or two in size: vessels, ribs and the edges of organs.
 
-    Each value is taken less the mean of six around it. That removes the body's outline and the contrast phase,
-    which any two torsos share, and the root keeps the skin from outweighing the rest.
+    Each value is compared with six around it. That removes the body's outline, which any two torsos share, and the
+    contrast phase. A square root keeps the skin from outweighing the rest.
     """
     centres = pair.sample(MIDDLE, pose, _POINTS, _SEED).points.places
     if len(centres) < FEWEST_POINTS:
@@ -35,9 +38,10 @@ def detail(pair: Pair, pose: Array) -> float:
 
 
 def firmness(pair: Pair, pose: Array) -> float:
-    """How much the motion that changes the fixed scan least changes it, against the one that changes it most.
+    """How well the anatomy fixes the pose, from 0 to 1.
 
-    It is near 0 for a tube or a ball, which fits equally well after a slide or a turn.
+    It is the ratio of the least to the most that a small rigid motion can change the fixed scan. A tube or a ball
+    scores near 0, because it fits equally well after a slide or a turn.
     """
     places = pair.sample(MIDDLE, pose, _POINTS, _SEED).points.places
     around = (places + pair.coarse_mm / 2 * _AROUND[:, None]).reshape(-1, 3)
@@ -48,17 +52,18 @@ def firmness(pair: Pair, pose: Array) -> float:
 
 
 def outline(pair: Pair, pose: Array) -> float:
-    """The correlation of the coarsest level, within either body."""
+    """The correlation of the two scans at the coarsest level, within either body."""
     places = pair.sample(MIDDLE, pose, _POINTS, _SEED, "either").points.places
     return _correlation(_look_up(pair.fixed, COARSE, places)[0], _look_up(pair.moving, COARSE, move(pose, places))[0])
 
 
 def girth(scan: Pyramid) -> float:
-    """The diameter of a disc that is spread across the patient as the body is."""
+    """The body's width in millimetres: the diameter of a disc with the same spread in the axial plane."""
     return float(4 * np.sqrt(scan.tissue[:, :2].std(axis=0).prod()))
 
 
 def bone_share(scan: Pyramid) -> float:
+    """The share of the body's tissue that is dense bone."""
     values = _look_up(scan, MIDDLE, scan.tissue)[0]
     return float(np.sum(values > _BONE_HU) / max(np.sum(values > _FAT_HU), 1))
 
@@ -71,7 +76,7 @@ def source_correlation(fixed: Volume, moving: Volume, pair: Pair, points: Points
 
 
 def _look_up(scan: Pyramid, level: int, places: Array) -> tuple[Array, Array]:
-    """The values, and which of them lie within the scan."""
+    """Interpolate a level at points in LPS. Returns the values, and which of the points lie within the scan."""
     array, index = to_host(scan.levels[level].array), move(np.linalg.inv(scan.levels[level].affine), places)
     values, weights = reference.neighbours(array, index)
     return (values * weights).sum(axis=1), reference.depth_inside(index, array.shape) > 0

@@ -1,4 +1,4 @@
-"""Store the moving scan and its labels on the fixed grid: `prepare` of the scan, where the pose puts it."""
+"""Store the moving scan and its labels on the fixed grid, through `prepare`'s resampling with the pose applied."""
 
 from dataclasses import replace
 

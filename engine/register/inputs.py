@@ -1,4 +1,4 @@
-"""Both scans in memory, and the guard that refuses those which nothing could align."""
+"""Load both scans of a pair, and refuse any that is too thin or blank to be aligned."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +32,8 @@ _OTHER_SCAN = "Check that this is the scan you meant, and export it again."
 
 @dataclass
 class Inputs:
+    """One pair in memory."""
+
     subjects: tuple[str, str]
     fixed: Volume
     moving: Volume
@@ -70,6 +72,7 @@ class Inputs:
 
     @cached_property
     def pair(self) -> Pair:
+        """The pyramids for matching by detail."""
         pair = Pair.of(self.fixed, self.moving, self.device)
         if pair.window[1] - pair.window[0] < _NARROWEST_WINDOW_HU:
             ranges = " and ".join("{:.0f} to {:.0f}".format(*value_range(s.array)) for s in (self.moving, self.fixed))
@@ -79,6 +82,7 @@ class Inputs:
 
     @cached_property
     def outlines(self) -> Pair:
+        """The pyramids for matching by outline."""
         return self._with_bodies(self.pair.narrowed(OUTLINE_WINDOW_HU))
 
     @cached_property
@@ -95,6 +99,7 @@ class Inputs:
 
 @contextmanager
 def _blaming(role: str) -> Iterator[None]:
+    """Name the role, "fixed" or "moving", in any CaseError from the block."""
     try:
         yield
     except CaseError as error:
@@ -115,6 +120,7 @@ def _read(role: str, scan: Scan, digests: Digests, threads: int) -> Volume:
 
 
 def _blankness(low: float, high: float) -> str | None:
+    """Why a scan with this range of HU is blank, or None if it is not."""
     if low == high:
         return f"every voxel is {low:g}"
     return f"no voxel is above {BODY_HU} HU" if high <= BODY_HU else None

@@ -1,4 +1,4 @@
-"""`register`, as the flow sees it."""
+"""The steps of `register` for one pair, which `Flow` runs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from .verify import verify
 
 @dataclass(frozen=True)
 class Register:
-    """Its cases are `PairCase`s."""
+    """Implements `Kind` for `register`. Its cases are `PairCase`s."""
 
     options: Options
     structures: dict[str, int]

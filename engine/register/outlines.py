@@ -13,9 +13,12 @@ from .pyramids import COARSE, FEWEST_POINTS, Pair
 from .search import nudge
 
 OUTLINE_WINDOW_HU = (-300, 300)
-"""Fat, organs and bone then count for about as much as the skin does."""
+"""Within this window, fat, organs and bone count for about as much as the edge of the skin."""
 _STIFFNESS = 3.0
-"""Nats for a squared radian. Patients lie alike, and a free rotation would chase the differences between them."""
+"""The penalty for rotation, in nats per squared radian.
+
+Patients lie alike on the table, and a free rotation would only chase the differences between their bodies.
+"""
 _STRIDE_VOXELS = 2.5
 _FINALISTS = 2
 _EVALUATIONS = 6
@@ -35,9 +38,9 @@ def align_outlines(pair: Pair, seed: int = 0) -> Climb:
 
 
 def _refine(pair: Pair, pose: Array, count: int, rounds: int, seed: int) -> Climb:
-    """Climb until the pose comes to rest. Its value grows with the overlap.
+    """Optimise a pose until it stops moving. The value returned is weighted by the bodies' overlap.
 
-    Points in either body are true only near the pose that they were drawn for, so each climb is short.
+    Which points lie in either body depends on the pose, so each climb is short and the points are then drawn again.
     """
     landmarks, close_mm = pair.fixed.landmarks, _CLOSE_VOXELS * pair.coarse_mm
     weights, moved_mm = step_weights(landmarks), np.inf
@@ -54,7 +57,7 @@ def _refine(pair: Pair, pose: Array, count: int, rounds: int, seed: int) -> Clim
 
 
 def _both_ways(pair: Pair, there: Points, back: Points, pose: Array) -> Similarity:
-    """The mean correlation of both directions, less the cost of the rotation.
+    """The mean correlation of both directions, less the penalty for rotation.
 
     One direction alone would push the smaller body to wherever the larger is most like it.
     """

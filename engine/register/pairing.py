@@ -1,4 +1,4 @@
-"""Which series of each side is taken."""
+"""Choose which series is the fixed scan and which is the moving one."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -14,9 +14,9 @@ from .options import Options
 
 
 def inspect_pair(case: PairCase, options: Options) -> Inspection:
-    """The catalog has a question for each role. Its options are that side's eligible scans, best first.
+    """List the eligible scans of each side, best first, as the questions "fixed" and "moving".
 
-    Two sides that lead to one study take different series of it, where it has them.
+    If both sides are the same study, they get different series of it where it has several.
     """
     sides, scans = dict(zip(ROLES, _inspect_sides(case, options), strict=True)), _scans(case)
     choices = {role: [f"{role} {name}" for name in side.catalog.choices["series"]] for role, side in sides.items()}
@@ -70,7 +70,7 @@ def first_choice(case: PairCase, options: Options) -> tuple[Scan, Scan] | None:
 
 
 def every_phase(case: PairCase, options: Options) -> Iterator[PairCase]:
-    """A study against itself, with no moving phase named, is a case for each of its other series."""
+    """If a study is registered to itself with no moving phase named, make a case of each of its other series."""
     fixed, moving = case.sides
     is_one_study = len(fixed.scans) == len(moving.scans) > 1 and all(map(_is_same, fixed.scans, moving.scans))
     chosen = first_choice(case, options) if is_one_study and not options.moving_phase else None
@@ -99,7 +99,7 @@ def _scans(case: PairCase) -> dict[str, Scan]:
 
 
 def _is_same(first: Scan, second: Scan) -> bool:
-    """However its files were reached."""
+    """Whether two scans are the same series in the same files, by whatever paths they were found."""
     if first.traits.key != second.traits.key:
         return False
     a, b = first.files, second.files

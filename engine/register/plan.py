@@ -1,4 +1,4 @@
-"""One pair's plan. The pose is found here, so that execution and replay only apply it."""
+"""The plan for one pair. The pose is found here, so that execution and replay only apply it."""
 
 from typing import Literal
 
@@ -27,7 +27,7 @@ _BONE_RATIO, _TRUNK_BONE = 4, 0.02
 
 
 class Scores(BaseModel):
-    """Within either body, where the fields of view overlap."""
+    """Correlation and mutual information, within either body where the fields of view overlap."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -36,6 +36,8 @@ class Scores(BaseModel):
 
 
 class Plan(BaseModel):
+    """Every decision about one pair. Execution and replay need only this and the input."""
+
     model_config = ConfigDict(frozen=True)
 
     pose: tuple[tuple[float, ...], ...]
@@ -44,10 +46,10 @@ class Plan(BaseModel):
     metric: Metric
     converged: bool
     before: Scores | None
-    """None if the headers put the scans apart."""
+    """The scores with no transform. None if the headers place the scans with no overlap."""
     after: Scores | None
     moved: resampling.Plan
-    """Its source is the moving scan, where the pose puts it in the fixed scan's space."""
+    """The plan for resampling. Its source grid is the moving scan's, moved by the pose into the fixed scan's space."""
 
     @property
     def matrix(self) -> Array:
@@ -115,7 +117,7 @@ def _scores(pair: Pair, pose: Array) -> Scores | None:
 
 
 def _guard_build(inputs: Inputs) -> None:
-    """A small body fits somewhere in any large one, and the fit means nothing."""
+    """Refuse bodies of very different width or bone content: a small body fits somewhere in any large one."""
     scans = inputs.outlines.moving, inputs.outlines.fixed
     girths, bones = [girth(scan) for scan in scans], [bone_share(scan) for scan in scans]
     if max(girths) > _GIRTH_RATIO * min(girths):

@@ -6,7 +6,7 @@ from ...kernels.backend.vocabulary import Array
 
 
 def motion(steps: Array, centre: Array) -> Array:
-    """The pose of six numbers: a rotation vector in radians about `centre`, then a shift."""
+    """Poses from six numbers each: a rotation vector in radians about `centre`, and then a shift in millimetres."""
     cross = np.zeros((*steps.shape[:-1], 3, 3))
     cross[..., [2, 0, 1], [1, 2, 0]], cross[..., [1, 2, 0], [2, 0, 1]] = steps[..., :3], -steps[..., :3]
     angle = np.sqrt((steps[..., :3] ** 2).sum(axis=-1))[..., None, None] + 1e-30
@@ -17,18 +17,19 @@ def motion(steps: Array, centre: Array) -> Array:
 
 
 def shift(mm: Array) -> Array:
+    """The pose that only translates."""
     pose = np.eye(4)
     pose[:3, 3] = mm
     return pose
 
 
 def move(poses: Array, points: Array) -> Array:
-    """Where poses put points, which come one a row."""
+    """Apply one pose or several to points, which come one a row."""
     return points @ np.swapaxes(poses[..., :3, :3], -1, -2) + poses[..., None, :3, 3]
 
 
 def apart(first: Array, second: Array, points: Array) -> Array:
-    """The root mean square distance between where two poses put the points."""
+    """The root mean square distance in millimetres between where two poses put the points."""
     return np.sqrt((move(first - second, points) ** 2).sum(axis=-1).mean(axis=-1))
 
 

@@ -1,4 +1,4 @@
-"""Two scans at several resolutions, with their bodies, and the points at which they are compared."""
+"""Image pyramids and body masks of two scans, and the sample points at which they are compared."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -20,15 +20,15 @@ from ..volumes.geometry import sampling
 from .poses import move
 
 WINDOW_HU = (AIR_HU, 1000)
-"""Padding counts as air, and metal as bone."""
+"""Values are clipped to this, so that padding counts as air and metal as bone."""
 FULL, MIDDLE, COARSE = range(3)
 """The levels. `FULL` is the scan itself, and `MIDDLE` has half the spacing of `COARSE`."""
 FEWEST_POINTS = 200
 _COARSE_VOXELS = 28
-"""Along the side of a cube with the volume of the smaller field of view."""
+"""The smaller field of view has about this number, cubed, of coarse voxels."""
 _FEWEST_VOXELS = 6
 _RIM_VOXELS = (1.5, 0.75, 0.5)
-"""The rim of each level that is not compared: resampling and smoothing leave it mixed with what is outside."""
+"""For each level, the border that is not compared, because smoothing mixed it with what lies outside."""
 _SKIN = np.array([(z, y, 1) for z in (-1, 0, 1) for y in (-1, 0, 1)])
 _CORNERS = np.array(list(product((0, 1), repeat=3)))
 _TISSUE_POINTS = 2000
@@ -38,14 +38,17 @@ Where = Literal["both", "either"]
 
 @dataclass(frozen=True)
 class Pyramid:
+    """One scan at three resolutions, with its body."""
+
     levels: tuple[Level, Level, Level]
     body: Level
-    """The large pieces of tissue at the `MIDDLE` level, and one voxel around them."""
+    """A mask at the `MIDDLE` level: the large pieces of tissue, dilated by one voxel."""
     tissue: Array
     """On the host, the positions of some of the body's voxels, one a row. It is empty if there is no body."""
     corners: Array
-    """Of the box around the body."""
+    """The eight corners of the body's bounding box, in LPS."""
     ml: float
+    """The body's volume."""
 
     @staticmethod
     def of(full: Level, coarse_mm: float, window: Window) -> "Pyramid":
@@ -67,7 +70,7 @@ class Pyramid:
         )
 
     def mirrored(self, signs: tuple[int, int, int]) -> "Pyramid":
-        """As if its header had some of the axes L, P and S reversed."""
+        """The same scan with the axes L, P and S multiplied by `signs`."""
         full, middle, coarse, body = (
             Level(v.array, np.diag([*signs, 1]) @ v.affine) for v in (*self.levels, self.body)
         )
@@ -75,7 +78,7 @@ class Pyramid:
 
     @property
     def landmarks(self) -> Array:
-        """Few enough points of the body to measure the distance between poses by."""
+        """About 50 points of the body, by which the distance between two poses is measured."""
         return self.tissue[:: len(self.tissue) // 50 | 1]
 
 
@@ -88,6 +91,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Pair:
+    """The pyramids of a fixed and a moving scan, with one window and one coarse spacing."""
+
     fixed: Pyramid
     moving: Pyramid
     window: Window
@@ -134,7 +139,7 @@ class Pair:
 
 
 def value_range(array: Array) -> Window:
-    """The lowest and highest of some 30,000 voxels."""
+    """The lowest and highest value among some 30,000 evenly spread voxels."""
     some = np.ascontiguousarray(
         array[tuple(slice(None, None, n // cut + 1) for n, cut in zip(array.shape, (16, 16, 128), strict=True))]
     )
@@ -142,7 +147,10 @@ def value_range(array: Array) -> Window:
 
 
 def _shrink(level: Level, spacing_mm: float, window: Window) -> Level:
-    """Reading is what costs, so of planes and rows that are much closer than the new spacing only some are read."""
+    """Average a level down to about `spacing_mm`.
+
+    Reading memory is the main cost, so planes and rows that are much closer than the new spacing are partly skipped.
+    """
     wanted = np.clip(spacing_mm / level.spacing, 1, np.maximum(np.array(level.array.shape) // _FEWEST_VOXELS, 1))
     strides = np.maximum(np.floor(wanted / 2 + 0.3), 1).astype(int)
     strides[2] = 1
@@ -150,7 +158,7 @@ def _shrink(level: Level, spacing_mm: float, window: Window) -> Level:
 
 
 def _as_level(scan: Volume, device: Device) -> Level:
-    """Uneven slices are interpolated to their usual step. Shear needs no correction."""
+    """A scan on the device. Uneven slices are interpolated to an even step; shear needs no correction."""
     array, grid = device.xp.ascontiguousarray(device.xp.asarray(scan.array)), scan.grid
     if grid.slices is not None:
         span, steps = grid.slices[-1] - grid.slices[0], grid.steps

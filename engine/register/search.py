@@ -1,4 +1,4 @@
-"""Find the few poses worth refining, wherever the headers put the two scans."""
+"""Global search for the few poses worth refining, wherever the headers put the two scans."""
 
 from itertools import permutations, product
 
@@ -22,29 +22,29 @@ _SWAPS = [np.eye(3)[list(order)] * signs for order in permutations(range(3)) for
 _HALF_TURNS = _turns(np.vstack([np.zeros(3), 180 * np.eye(3)]))
 
 SMALL_TURNS = _turns(np.vstack([np.zeros(3), 18 * _DIAGONALS]))
-"""For patients who lie as their headers say."""
+"""The starting rotations for patients who lie as their headers say."""
 LARGE_TURNS = np.concatenate(
     [
         _turns(np.vstack([45 * np.eye(3), -45 * np.eye(3), 30 * _DIAGONALS])),
         [swap for swap in _SWAPS if np.linalg.det(swap) > 0 and np.trace(swap) < 3],
     ]
 )
-"""For a strongly tilted head, or a header that has a prone patient supine."""
+"""The starting rotations for a strongly tilted head, or a header that calls a prone patient supine."""
 
 _STRIDE_VOXELS = 2.5
 _MOST_STARTS = 2000
 _ROUNDS = ((320, 4, 48), (1280, 5, 12), (2560, 4, 4))
-"""The points and the steps that every pose gets, and how many poses go on."""
+"""For each round: the number of sample points, the steps that each pose takes, and how many poses go on."""
 _GUESS_POINTS, _GUESS_STEPS = 640, 6
 _LEAST_SHARE = 0.1
 _BOOST = 1.5
-"""Far from the summit, Gauss-Newton steps fall short."""
+"""Steps are lengthened by this, because Gauss-Newton falls short far from the optimum."""
 
 
 def guess(pair: Pair, seed: int) -> Array:
-    """The best pose that a few starts lead to: the headers' own, and those that join the bodies' centres.
+    """The best pose from a few quick starts: the headers' own, and those that put the bodies' centres together.
 
-    The half turns are among them because a trunk's outline fits itself upside down.
+    Half turns are among them, because a trunk's outline also fits itself upside down.
     """
     joined = _placed(pair.fixed.tissue.mean(axis=0), _HALF_TURNS, pair.moving.tissue.mean(axis=0)[None])
     starts = np.concatenate([np.eye(4)[None], joined])
@@ -52,9 +52,10 @@ def guess(pair: Pair, seed: int) -> Array:
 
 
 def search(pair: Pair, turns: Array, seed: int) -> Array:
-    """Distinct poses, the best first.
+    """A few distinct poses, the best first.
 
-    The smaller body is slid through the larger at each turn, since all of it may have a counterpart there.
+    The smaller body is slid through the larger at each rotation in `turns`, since all of it may have a counterpart
+    there.
     """
     if pair.fixed.ml > pair.moving.ml:
         return np.linalg.inv(search(pair.reversed(), turns, seed))
@@ -70,9 +71,9 @@ def _in_fixed_body(pair: Pair, count: int, seed: int) -> Points:
 
 
 def _starts(pair: Pair, turns: Array, seed: int) -> Array:
-    """A lattice of places at each turn, which the seed displaces.
+    """The starting poses: a lattice of positions at each rotation, shifted by `nudge`.
 
-    Along the patient the lattice runs to a slight overlap at either end. Across, it keeps one body inside the other.
+    Head to foot, the lattice runs until the bodies barely overlap. Across, it keeps one body inside the other.
     """
     small, large = pair.fixed.tissue, pair.moving.tissue
     size, room = np.ptp(small, axis=0), np.ptp(large, axis=0)
@@ -94,7 +95,10 @@ def _placed(centre: Array, turns: Array, places: Array) -> Array:
 
 
 def nudge(pair: Pair, seed: int) -> Array:
-    """Nothing for seed 0. Any other moves every start, so that a result which only echoes its start is found out."""
+    """A shift for every start: none for seed 0, and half a coarse voxel for any other.
+
+    The verifier uses another seed, which exposes a result that merely repeats its start.
+    """
     return np.full(3, pair.coarse_mm / 2 * bool(seed))
 
 

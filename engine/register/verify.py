@@ -18,13 +18,13 @@ from .poses import apart, move
 from .pyramids import FULL
 
 LEAST_OVERLAP = {"detail": 0.08, "outline": 0.5}
-"""Of the smaller body."""
+"""For each kind of match, the share of the smaller body that must lie in the other."""
 LEAST_OUTLINE = 0.5
 """Real abdomens of different patients reach 0.56 to 0.80, and a head in an abdomen 0.48."""
 LEAST_FIRMNESS = 0.05
 """Real scans reach 0.14 to 0.42, and a noisy tube 0.03."""
 REVERSE_VOXELS = {"detail": 0.3, "outline": 0.5}
-"""Coarse voxels, which for a trunk are about 11 mm."""
+"""How far the reverse registration may disagree, in coarse voxels. For a trunk one is about 11 mm."""
 _REVERSE_SEED, _OVERLAP_POINTS = 11, 5000
 _NCC_TOLERANCE = 0.03
 _MIRROR_GAIN = 0.1
@@ -50,6 +50,7 @@ def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> di
 
 
 def _alignment(plan: Plan, inputs: Inputs) -> dict[str, float]:
+    """The scans overlap, look alike and fix the pose, and registering them the other way round agrees."""
     pose, by_detail = plan.matrix, plan.match == "detail"
     pair = inputs.pair if by_detail else inputs.outlines
     sample = pair.sample(FULL, pose, _OVERLAP_POINTS, _REVERSE_SEED)
@@ -74,6 +75,7 @@ def _alignment(plan: Plan, inputs: Inputs) -> dict[str, float]:
 
 
 def _likeness(plan: Plan, inputs: Inputs) -> float:
+    """Require the scans to correlate well enough, and no better in a mirror. Returns the correlation."""
     pose = plan.matrix
     if plan.match == "detail":
         likeness, least = evidence.detail(inputs.pair, pose), evidence.LEAST_DETAIL
@@ -90,7 +92,7 @@ def _likeness(plan: Plan, inputs: Inputs) -> float:
 
 
 def _upright(inputs: Inputs) -> None:
-    """Any two trunks fit after a fashion. Like parts, lying as their headers say, fit best as they are."""
+    """Require that no reversal of the moving scan fits better. Any two trunks fit roughly, even if one is reversed."""
     pair = inputs.outlines
     upright = inputs.outline_fit.value
     fit, how = max(
@@ -103,7 +105,7 @@ def _upright(inputs: Inputs) -> None:
 
 
 def _arithmetic(plan: Plan, inputs: Inputs) -> None:
-    """The pose is rigid, it is the one that was applied, and the sources themselves have the claimed correlation."""
+    """The pose is rigid, it is the one that was applied, and the source voxels have the recorded correlation."""
     pose, pair = plan.matrix, inputs.pair
     ncc = evidence.source_correlation(inputs.fixed, inputs.moving, pair, score_points(pair, pose), pose)
     is_rigid = np.allclose(pose[:3, :3].T @ pose[:3, :3], np.eye(3)) and np.linalg.det(pose) > 0

@@ -1,4 +1,4 @@
-"""The masks that a surface is planned on, and what several steps need to know of them."""
+"""The liver, tumour and vessel masks that surfaces are planned on, with cached look-ups of distance."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,7 @@ from ...storage.files import digest, digest_json
 from ...storage.grid import Box, Grid, corner, widened
 
 VESSEL_REACH_MM = 5.0
-"""A place this close to a vessel counts as exposing it."""
+"""A cut this close to a vessel counts as exposing it."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Anatomy:
 
     @cached_property
     def digest(self) -> str:
+        """Identifies the masks and their grid. Stored confirmations hold it, so its value must never change."""
         masks = (self.organ, self.tumour, *self.vessels.values())
         return digest_json([self.grid.shape, self.grid.affine, *(digest(Bits.of(m).words.data) for m in masks)])
 
@@ -55,19 +56,23 @@ class Anatomy:
         return tree_of(self.grid.world(voxels)) if len(voxels) else None
 
     def near_vessel(self, points: Array, reach_mm: float = VESSEL_REACH_MM) -> Array:
+        """Whether each point in LPS is within reach of a vessel voxel."""
         if self.vessel_tree is None:
             return np.zeros(points.shape[:-1], bool)
         return np.isfinite(nearest_mm(self.vessel_tree, points, reach_mm))
 
     def near_tumour(self, millimetres: float) -> tuple[Box, Array]:
-        """A box, and in it the organ's voxels this close to a tumour voxel. A sheared grid gives a few more."""
+        """A box, and within it the organ's voxels that are this close to a tumour voxel.
+
+        On a sheared grid, a few voxels that are farther away are included.
+        """
         reach = millimetres / np.linalg.svd(self.grid.steps / self.grid.spacing)[1].min()
         box = widened(self.tumour_box, int(reach / self.grid.spacing.min()) + 1, self.grid.shape)
         field = distances(~Bits.of(self.device.xp.asarray(self.tumour[box])), self.grid.spacing)
         return box, to_host(field < reach) & self.organ[box]
 
     def look_up(self, mask: Array, points: Array) -> Array:
-        """A mask's value at points in LPS, which may be outside it."""
+        """A mask's values at points in LPS. Points beyond the grid give False."""
         index = np.rint(self.grid.index(points.reshape(-1, 3))).astype(int)
         is_inside = np.asarray(((index >= 0) & (index < mask.shape)).all(axis=1))
         return (mask[tuple((index * is_inside[:, None]).T)] & is_inside).reshape(points.shape[:-1])
@@ -83,7 +88,7 @@ def nearest_mm(tree: KDTree, points: Array, reach_mm: float = np.inf, tolerance:
 
 
 def outline_of(mask: Array) -> Array:
-    """The indices, all halves, of the voxel corners that touch both the mask and its outside."""
+    """The voxel corners on the surface of a mask, as indices that end in .5."""
     some = every = np.pad(mask, 1)
     for axis in range(3):
         lower, upper = ((slice(None),) * axis + (side,) for side in (slice(-1), slice(1, None)))

@@ -1,4 +1,4 @@
-"""What a surface removes, and whether that is admissible."""
+"""Measure what a surface removes and leaves, and decide whether it is admissible."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from .options import Rules
 
 _SAMPLE_MM = 1.5
 _SAMPLES = (48, 320)
-"""The fewest and the most along a side."""
+"""The fewest and the most samples along a side of a surface."""
 
 
 class CutFigures(TypedDict):
@@ -44,31 +44,37 @@ class Figures(CutFigures):
 
 @dataclass(frozen=True)
 class Cut:
-    """A surface, sampled evenly over its rectangle."""
+    """A surface sampled evenly over its rectangle, and which of the samples are cut."""
 
     u: Array
     v: Array
     samples: Samples
     is_cut: Array
-    """Where the surface parts the piece from the rest of the liver."""
+    """For each sample, whether the surface there separates the removed piece from the rest of the liver."""
     areas_mm2: Array
-    """What each of those samples stands for."""
+    """The area that each cut sample stands for."""
 
 
 @dataclass(frozen=True)
 class Resection:
+    """The result of cutting along one surface."""
+
     patch: Patch
     piece: Array
+    """The voxels that are removed."""
     remnant: Bits
+    """The largest connected part of the liver that is left, without tumour."""
     cut: Cut
     figures: Figures
     flaws: list[str]
-    """Why it is not admissible."""
+    """Why it is not admissible. Empty if it is."""
     is_sound: bool
-    """Whether it frees every tumour with its margin, however little it leaves."""
+    """Whether it frees every tumour with its margin, whatever the size of the remnant."""
 
 
 class Assessor:
+    """Call it with a surface to get its `Resection`. Results are cached."""
+
     def __init__(self, anatomy: Anatomy, rules: Rules) -> None:
         self.anatomy, self.rules, xp = anatomy, rules, anatomy.device.xp
         self._organ = xp.asarray(anatomy.organ)
@@ -118,7 +124,10 @@ class Assessor:
         return Resection(patch, piece, remnant, cut, figures, flaws, is_sound)
 
     def _piece(self, patch: Patch) -> tuple[Bits, bool]:
-        """The parts of the organ under the surface that hold tumour or margin, and whether they go on past its rim."""
+        """The removed voxels, and whether they continue past the surface's rim.
+
+        They are the connected parts of the organ under the surface that hold tumour or margin.
+        """
         frame, grid = patch.frame, self.anatomy.grid
         into_frame = np.column_stack([frame.axes @ grid.steps, frame.local(grid.origin)])
         sides = under_patch(self._organ, into_frame, frame.half, patch.powers)
@@ -127,6 +136,7 @@ class Assessor:
         return bits, bool((bits.words & Bits.above(sides, BEYOND - 1).words).any())
 
     def _spares_margin(self, piece: Array) -> bool:
+        """Whether some liver within the margin of a tumour is left in place."""
         spared = self.anatomy.grid.world(Bits.of(self._near & ~piece[self._box]).voxels() + corner(self._box))
         return bool(len(spared)) and self.anatomy.outline_tree.query(spared)[0].min() < self.rules.least_margin_mm
 
@@ -140,7 +150,7 @@ def _floored(millimetres: float | np.floating) -> float:
 
 
 def parts_piece(anatomy: Anatomy, piece: Array, samples: Samples) -> Array:
-    """Whether each sample is in the liver, with the piece at most a voxel under it."""
+    """Whether each sample is cut: it lies in the liver, with the removed piece at most a voxel under it."""
     found = anatomy.look_up(anatomy.organ, samples.points)
     points, normals = samples.points[found], samples.normals[found]
     voxel = np.abs(normals @ anatomy.grid.steps).sum(axis=1, keepdims=True)

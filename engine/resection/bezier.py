@@ -9,10 +9,10 @@ from ...kernels.backend.vocabulary import Array
 from ...kernels.height_fields import patch_distances
 
 NODES = np.linspace(-1, 1, 4)
-"""Where the control points stand, along each side."""
+"""The positions of the control points along each side."""
 
 POWERS = np.array([[1, 3, 3, 1], [-3, -3, 3, 3], [3, -3, -3, 3], [-1, 3, -3, 1]]) / 8
-"""From Bernstein coefficients over -1 to 1, to those of 1, t, t² and t³."""
+"""Converts a cubic's Bernstein coefficients over -1 to 1 into the coefficients of 1, t, t² and t³."""
 _THROUGH = np.linalg.inv(polynomial.polyvander(NODES, 3) @ POWERS)
 _SIDES_MM = (1, 2000)
 _OFF_RECTANGLE_MM = 0.2
@@ -22,12 +22,13 @@ Rows = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True)
 class Frame:
-    """A rectangle in LPS. Its own coordinates are millimetres from its centre, along its sides and its normal."""
+    """A rectangle in LPS. Local coordinates are millimetres from its centre, along its two sides and its normal."""
 
     centre: Array
     axes: Array
-    """One a row, right-handed. The last points from the piece to the remnant."""
+    """Unit vectors, one a row, right-handed. The last points from the removed piece to the remnant."""
     half: Array
+    """Half the length of each side, in millimetres."""
 
     def local(self, points: Array) -> Array:
         return (points - self.centre) @ self.axes.T
@@ -37,17 +38,18 @@ class Frame:
 
     @property
     def nodes(self) -> Array:
-        """4×4×3, in its own coordinates."""
+        """The bases of the 4×4 control points, in local coordinates."""
         return np.stack([*np.meshgrid(*np.outer(self.half, NODES), indexing="ij"), np.zeros((4, 4))], axis=-1)
 
 
 @dataclass(frozen=True)
 class Patch:
-    """Every number is a whole hundredth of a millimetre, so a patch survives a spreadsheet unchanged."""
+    """One surface. Its numbers are rounded to 0.01 mm, so that a spreadsheet saves them unchanged."""
 
     corners: Rows
     """The bases of the control points A1, D1 and A4, in LPS."""
     heights: Rows
+    """Of the 4×4 control points over their bases, in millimetres."""
 
     @staticmethod
     def through(frame: Frame, heights: Array) -> "Patch":
@@ -88,17 +90,18 @@ class Patch:
 
     @property
     def powers(self) -> Array:
+        """The height as a polynomial: the 4×4 coefficients of the powers of u and v."""
         return POWERS @ np.array(self.heights) @ POWERS.T
 
     def lifted(self, millimetres: float) -> "Patch":
         return Patch(self.corners, _rounded(np.add(self.heights, millimetres)))
 
     def distances(self, points: Array) -> Array:
-        """From points in LPS; negative for those that are not under the patch."""
+        """The distance in millimetres from each point in LPS. It is negative for points not under the surface."""
         return patch_distances(self.frame.local(points), self.frame.half, self.powers)
 
     def sample(self, u: Array, v: Array) -> "Samples":
-        """At every pair of positions along the two sides, each from -1 to 1."""
+        """Sample the surface at every pair of `u` and `v`: positions along its two sides, from -1 to 1."""
         frame = self.frame
 
         def derivative(by_u: int, by_v: int) -> Array:
@@ -116,11 +119,13 @@ class Patch:
 
 @dataclass(frozen=True)
 class Samples:
+    """Points of a surface in LPS, with its shape at each."""
+
     points: Array
     normals: Array
-    """Towards the remnant."""
+    """Unit vectors that point towards the remnant."""
     stretch: Array
-    """The area of the surface over a unit of the rectangle's."""
+    """The surface's area per unit area of the rectangle under it."""
     curvature: Array
     """The larger principal curvature, unsigned, in 1/mm."""
 

@@ -1,4 +1,4 @@
-"""The bank of planes and caps around the tumour, each screened on a sample of the liver."""
+"""Generate planes and curved caps that cover the tumour, and estimate the cost of each on a sample of the liver."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,30 +12,32 @@ from .anatomy import Anatomy, outline_of
 from .bezier import Frame, Patch
 
 _AREA_ML, _VESSEL_ML = 1.0, 3.0
-"""A square centimetre of cut costs as much as removing this much liver; beside a vessel, this much more."""
+"""A square centimetre of cut costs as much as removing this many mL of liver, and this many more by a vessel."""
 _SOFT_MM = 1.5
-"""Over about this distance, a sample goes from removed to kept."""
+"""A sample point goes from removed to kept over about this distance, which keeps the cost smooth."""
 _LATTICE = 20_000
 _AROUND_MM = 25
 _SKIN_MM, _SKIN_POINTS = 2.5, 12_000
 _SHAPES = ((0, 0), (0, 12), (0, 30), (0.2, 0), (0.2, 12), (0.5, 0), (1.0, 0))
-"""The curvature, in units of one over the tumour's half width, and the extra depth in millimetres."""
+"""Each candidate's curvature, in units of one over the tumour's half width, and its extra depth in mm."""
 _SPREAD_NORMALS = 24
 _GAP_MM = 2
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Points in LPS that stand for the anatomy."""
+    """A sample of the organ as points in LPS, on which a surface's cost is quick to estimate."""
 
     points: Array
     """Throughout the organ, closer together around the tumour."""
     ml: Array
+    """The volume that each point stands for."""
     area_cost: Array
+    """The cost of cutting at each point, in mL for a square centimetre."""
     skin: Array
-    """On the organ's surface."""
+    """Points on the surface of the organ and of the tumour."""
     border_mm: float
-    """How far a patch must reach past the piece, for its rim to clear the voxels there."""
+    """How far a surface must reach past the removed piece, so that its rim is clear of those voxels."""
 
     @staticmethod
     def of(anatomy: Anatomy) -> "Survey":
@@ -60,7 +62,7 @@ class Survey:
         return Survey(self.points[wanted], self.ml[wanted], self.area_cost[wanted], self.skin, self.border_mm)
 
     def price(self, depth: Array) -> tuple[Array, Array, Array]:
-        """From each point's distance under a surface: the cost, its derivative by each, and the volume removed."""
+        """Given each point's depth under a surface: the cost, its derivative by each depth, and the mL removed."""
         removed = 0.5 + 0.5 * np.tanh(depth / (2 * _SOFT_MM))
         density, area_cost = removed * (1 - removed) / _SOFT_MM, 10 * self.area_cost
         slope = self.ml * density * (1 + area_cost * (1 - 2 * removed) / _SOFT_MM)
@@ -68,7 +70,7 @@ class Survey:
 
 
 def _lattice(box: Box, spacing: Array, rng: np.random.Generator) -> tuple[Array, float]:
-    """An index at a random place in each cell of a box, and the voxels in a cell."""
+    """Divide a box into cells. Returns a random position in each, as an index, and the number of voxels in a cell."""
     extent = spacing * shape_of(box)
     counts = np.maximum(np.rint(extent / np.cbrt(extent.prod() / _LATTICE)), 1).astype(int)
     cells, size = np.indices(counts).reshape(3, -1).T, shape_of(box) / counts
@@ -81,7 +83,7 @@ def _some(points: Array, count: int, rng: np.random.Generator) -> Array:
 
 @dataclass(frozen=True)
 class Candidate:
-    """The surface z = top - (bend[0] x² + bend[1] y²) / 2."""
+    """The surface z = top - (bend[0] x² + bend[1] y²) / 2, in the coordinates of `centre` and `axes`."""
 
     centre: Array
     axes: Array
@@ -92,7 +94,7 @@ class Candidate:
     removed_ml: float
 
     def patch(self, survey: Survey, shell: Array) -> Patch:
-        """Over a rectangle wide enough for the rim to be outside the liver."""
+        """This surface as a Bézier patch, wide enough for its rim to lie outside the liver."""
         skin, shell = ((points - self.centre) @ self.axes.T for points in (survey.skin, shell))
         under = np.vstack([skin[skin[:, 2] < self._height(skin) + _GAP_MM], shell])[:, :2]
         low, high = under.min(axis=0) - survey.border_mm, under.max(axis=0) + survey.border_mm
@@ -105,19 +107,19 @@ class Candidate:
 
 
 def directions(count: int) -> Array:
-    """Unit vectors, spread evenly."""
+    """Unit vectors spread evenly over the sphere."""
     z, turn = (2 * np.arange(count) + 1) / count - 1, np.arange(count) * np.pi * (3 - np.sqrt(5))
     return np.column_stack([np.sqrt(1 - z * z) * np.cos(turn), np.sqrt(1 - z * z) * np.sin(turn), z])
 
 
 def shell_of(anatomy: Anatomy, margin_mm: float) -> Array:
-    """Points on the convex hull of the tumour with its margin. A plane or cap that covers them covers it all."""
+    """Points on the convex hull of the tumour plus its margin. A plane or cap that covers them covers the hull."""
     hull, ways = anatomy.outline[ConvexHull(anatomy.outline).vertices], directions(600)
     return hull[(hull @ ways.T).argmax(axis=0)] + margin_mm * ways
 
 
 def screen(anatomy: Anatomy, survey: Survey, shell: Array) -> list[Candidate]:
-    """Every candidate covers the tumour with its margin."""
+    """Every candidate with its estimated cost. Each covers the tumour with its margin."""
     found = []
     for normal in _normals(anatomy, survey, shell):
         flat = shell - np.outer(shell @ normal, normal)
@@ -136,13 +138,17 @@ def screen(anatomy: Anatomy, survey: Survey, shell: Array) -> list[Candidate]:
 
 
 def _principal(points: Array) -> Array:
-    """Axes, one a row, the longest last."""
+    """The principal axes of some points, one a row, the longest last."""
     offsets = points - points.mean(axis=0)
     return np.linalg.eigh(offsets.T @ offsets)[1].T
 
 
 def _normals(anatomy: Anatomy, survey: Survey, shell: Array) -> Iterator[Array]:
-    """Towards the liver's centre, away from its nearest surface, along its axes and its vessels', and all round."""
+    """The directions to try.
+
+    They point towards the liver's centre, away from its nearest surface, along the axes of the patient, the liver and
+    its vessels, and evenly all round.
+    """
     middle, skin = shell.mean(axis=0), survey.skin[:_SKIN_POINTS]
     nearest = skin[np.argsort(np.linalg.norm(skin - middle, axis=1))]
     around = survey.points[np.linalg.norm(survey.points - middle, axis=1) < np.ptp(shell, axis=0).max()]

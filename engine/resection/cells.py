@@ -1,4 +1,4 @@
-"""The cut part of a surface as a sheet of cells, and a cutting order as steps in three dimensions."""
+"""Divide the cut part of a surface into cells for the simulator, and turn its moves into rows of sequence.csv."""
 
 from dataclasses import dataclass
 from typing import TypedDict
@@ -31,14 +31,21 @@ class SequenceFigures(TypedDict):
 
 @dataclass(frozen=True)
 class Sheet:
+    """The cut as a two-dimensional grid of cells."""
+
     points: Array
     """Rows × columns × 3: the centre of each cell, on the surface, in LPS."""
     tissue: Array
+    """Which cells must be cut or sealed."""
     vessel: Array
+    """Which of those are near a vessel."""
 
     @staticmethod
     def of(anatomy: Anatomy, resection: Resection) -> "Sheet | None":
-        """None if nothing is cut. Slopes skew cells, so their sides are set to keep the mean area nominal."""
+        """The cells of a resection, or None if nothing is cut.
+
+        Cells on a slope are skewed, so their pitch is adjusted to keep the mean area at `CELL_MM` squared.
+        """
         cut = resection.cut
         if not cut.is_cut.any():
             return None
@@ -55,7 +62,7 @@ class Sheet:
         return Sheet(samples.points, tissue, vessel & tissue) if tissue.any() else None
 
     def steps(self, simulator: Simulator, moves: list[Move]) -> list[Step]:
-        """One row for every step of the tool. While it is lifted, it has no place."""
+        """One row for every time step of the tool. A lifted tool has no position."""
         listed = []
         for move in moves:
             listed += [("travel" if cell >= 0 else "lift", cell, move.exposed) for cell in move.travel]
@@ -70,12 +77,12 @@ class Sheet:
 
 
 def _lengths(points: Array, is_cut: Array) -> Array:
-    """From each row of samples to the next, along the surface, on average over the cut."""
+    """The mean distance along the surface from each row of samples to the next, within the cut."""
     return np.average(np.linalg.norm(np.diff(points, axis=0), axis=2), 1, (is_cut[1:] | is_cut[:-1]) + 1e-9)
 
 
 def _evenly(positions: Array, lengths: Array, is_cut: Array, pitch: float) -> Array:
-    """The positions of cell centres along the first axis."""
+    """The positions along the first axis of cell centres that are `pitch` millimetres apart on the surface."""
     travelled = np.cumsum([0, *lengths])
     first, last = travelled[np.flatnonzero(is_cut.any(axis=1))[[0, -1]]]
     count = int((last - first) // pitch) + 1

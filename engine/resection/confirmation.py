@@ -8,6 +8,8 @@ from .options import Rules
 
 
 class Confirmation(BaseModel):
+    """A user's approval of one surface for sequencing. It holds while the masks, rules and edit stay the same."""
+
     model_config = ConfigDict(frozen=True)
 
     name: str
@@ -16,10 +18,11 @@ class Confirmation(BaseModel):
     """The digest of the anatomy."""
     rules: Rules
     edit: Patch | None
-    """What the user's file held at the time."""
+    """The surface in the user's surface.csv at the time, if there was one."""
     time: str
 
     def staleness(self, masks: str, rules: Rules, edit: Patch | None) -> str | None:
+        """Why the confirmation no longer holds, or None if it does."""
         if masks != self.masks:
             return "the masks have changed since the surface was confirmed"
         if rules != self.rules:

@@ -1,4 +1,4 @@
-"""Carry out a plan, and write the result."""
+"""Measure the planned surfaces, simulate the confirmed one's cutting order, and store the results."""
 
 import numpy as np
 
@@ -64,6 +64,7 @@ def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution
 
 
 def _classes(inputs: Inputs, resection: Resection) -> Array:
+    """The label map of `CLASSES` for one surface. "stranded" is liver in neither the piece nor the remnant."""
     organ, tumour, piece, remnant = (
         mask.view(np.uint8)
         for mask in (inputs.anatomy.organ, inputs.anatomy.tumour, resection.piece, to_host(resection.remnant.unpack()))

@@ -1,4 +1,4 @@
-"""A measured case's masks, cropped to the liver, and what its user has decided."""
+"""Load the masks that `liver` stored, cropped to the liver, with the user's edit and confirmation."""
 
 import math
 from dataclasses import dataclass, field
@@ -22,12 +22,14 @@ from .confirmation import Confirmation, read_confirmation, read_edit
 from .options import Rules
 
 _BOX_SHARE = 0.4
-"""Of a scan, the most that the liver is expected to span before it has been read."""
+"""Before the liver is read, its bounding box is assumed to be at most this share of the scan."""
 _POINTS_BYTES = 100 * 10**6
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """One case in memory."""
+
     subject: str
     grid: Grid
     box: Box
@@ -38,20 +40,20 @@ class Inputs:
     _assessors: dict[Rules, Assessor] = field(default_factory=dict)
 
     def assessor(self, rules: Rules) -> Assessor:
-        """Shared, so that execution need not measure again what planning has."""
+        """One assessor for planning and execution, so that no surface is measured twice."""
         if rules not in self._assessors:
             self._assessors[rules] = Assessor(self.anatomy, rules)
         return self._assessors[rules]
 
 
 def peak_bytes(grid: Grid, box: Box | None = None) -> int:
-    """A worker's memory: two whole layers; and in the box the masks, each surface's piece and an int32 map."""
+    """A worker's peak memory: two whole layers, plus the masks, each surface's piece and an int32 map in `box`."""
     spanned = math.prod(shape_of(box)) if box else _BOX_SHARE * grid.voxels
     return PROCESS_BYTES + _POINTS_BYTES + 2 * grid.voxels + int(24 * spanned)
 
 
 def used_layers(store: Store) -> dict[str, str]:
-    """The layer of each structure that the case has. Vessels are taken as mended."""
+    """For each structure that the case has, the layer to read. For a vessel it is the mended one, if there is one."""
     layers = store.layers
     return {
         name: mended(name) if mended(name) in layers else name

@@ -1,4 +1,4 @@
-"""`plan`, as the flow sees it."""
+"""The steps of `plan` for one case, which `Flow` runs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,8 @@ from .verify import verify
 
 @dataclass(frozen=True)
 class Planner:
+    """Implements `Kind` for `plan`."""
+
     options: Options
     root: Path
     """The output folder, where the user's edits and confirmations are."""

@@ -1,4 +1,4 @@
-"""The order in which cells are cut: rankers propose, and the shield keeps them within the blood budget."""
+"""Choose the order in which cells are cut. A ranker proposes cells, and `shielded` enforces the blood budget."""
 
 from collections.abc import Callable, Iterable
 from itertools import chain, product
@@ -6,24 +6,31 @@ from itertools import chain, product
 from ...kernels.cutting import Simulator
 
 ALLOWANCE_ML = 16.07
-"""The budget is the serpentine's loss and this much more."""
+"""The blood budget is the loss of the serpentine order plus this much."""
 CANDIDATES = 4
 ML_A_MINUTE = 200.0
-"""The search gives up a minute to save this much blood."""
+"""The search accepts one more minute of cutting to save this much blood."""
 _DETOURS = ((0, 0), (2, 0), (6, 0), (60, 2))
-"""For how many cuts a rollout keeps to the cells beside the tool, before it rejoins the serpentine; and the minutes
-that this must gain. The shield often breaks a long detour off, which loses a small gain."""
+"""The simulated finishes ("rollouts") that the search tries from each candidate.
+
+Each is a number of cuts that stay beside the tool before it rejoins the serpentine, and the minutes that it must gain
+to be preferred. A long detour must gain more, because the blood budget often ends it early.
+"""
 
 Ranker = Callable[[Simulator, list[int]], Iterable[int]]
-"""Given a copy of the cut so far and some candidates, the cells to cut next, best first. Any target may be named."""
+"""Given a copy of the simulator and some candidate cells, returns the cells to cut next, best first.
+
+It may name any cell that can be cut now, not only a candidate.
+"""
 
 
 def serpentine(simulator: Simulator, candidates: list[int]) -> list[int]:
+    """The ranker that goes row by row, in alternating directions."""
     return [simulator.next_in_order]
 
 
 def search(simulator: Simulator, candidates: list[int]) -> list[int]:
-    """Rank by the time and blood of each candidate's best rollout. One stops once it cannot beat the best so far."""
+    """Rank candidates by the time and blood of their best simulated finish. A finish is dropped once it cannot win."""
     costs, bound = dict.fromkeys(candidates, float("inf")), float("inf")
     for (detour, handicap), cell in product(_DETOURS, candidates):
         minutes, blood = simulator.finish(cell, detour, ML_A_MINUTE, bound - handicap)
@@ -36,14 +43,15 @@ RANKERS: dict[str, Ranker] = {"search": search, "serpentine": serpentine}
 
 
 def baseline(start: Simulator) -> tuple[float, float]:
-    """The serpentine's minutes and blood."""
+    """The minutes and millilitres of blood of the serpentine order."""
     return start.finish(start.next_in_order)
 
 
 def shielded(start: Simulator, ranker: Ranker = search) -> list[int]:
-    """The cells to cut, in order. Whatever the ranker says, the cut is finished within the budget.
+    """The cells to cut, in order. Whatever the ranker says, the cut is finished within the blood budget.
 
-    The serpentine's own next cell is always safe, since the cell before it was checked with that very finish.
+    A cell is accepted only if finishing in serpentine order after it stays within the budget. The serpentine's own next
+    cell is therefore always acceptable.
     """
     simulator, budget, order = start.copy(), baseline(start)[1] + ALLOWANCE_ML, []
 

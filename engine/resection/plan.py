@@ -1,4 +1,4 @@
-"""One case's plan: with the masks, all that execution needs."""
+"""The plan for one case: its surfaces, which one is selected, and the cutting order if that one is confirmed."""
 
 from pydantic import BaseModel, ConfigDict
 
@@ -16,6 +16,8 @@ UNCONFIRMED = "no surface has been confirmed"
 
 
 class Plan(BaseModel):
+    """Every decision about one case. Execution and replay need only this and the masks."""
+
     model_config = ConfigDict(frozen=True)
 
     rules: Rules
@@ -26,13 +28,14 @@ class Plan(BaseModel):
     """The confirmed surface, or else the edited one, or else the best."""
     is_confirmed: bool
     refusal: str
-    """Why there is no order."""
+    """Why there is no cutting order, or "" if there is one."""
     ranker: str
     order: tuple[int, ...]
     """The cells to cut or seal, by their numbers in the simulator."""
 
 
 def resolve(options: Options, inputs: Inputs) -> Plan:
+    """Propose surfaces, add the user's edit, and order the cuts of a surface whose confirmation still holds."""
     rules, masks, word = options.rules, inputs.anatomy.digest, inputs.confirmation
     assess, order = inputs.assessor(rules), []
     surfaces = propose(assess) | ({EDITED: inputs.edit} if inputs.edit else {})

@@ -1,4 +1,4 @@
-"""From the bank of candidates to the best surface and two alternatives."""
+"""Choose the best surface and two alternatives: screen the candidates, refine the best, and assess those exactly."""
 
 from collections.abc import Iterator
 
@@ -13,11 +13,14 @@ BEST, ALTERNATIVES = "best", ("second", "third")
 _SHORTLIST, _FINALISTS = 12, 4
 _ALIKE = np.cos(np.radians(25))
 _LARGER, _OTHER_SHARE = 1.4, 0.03
-"""An alternative differs in volume by this factor, and by this share of the liver."""
+"""An alternative should differ from the other surfaces in volume by this factor, and by this share of the liver."""
 
 
 def propose(assess: Assessor) -> dict[str, Patch]:
-    """The best is admissible, or else the sound surface with the largest remnant that was found."""
+    """The surfaces named "best", "second" and "third".
+
+    If none is admissible, the best is the one with the largest remnant among those that free every tumour.
+    """
     anatomy, margin = assess.anatomy, assess.rules.margin_mm
     survey, shell = Survey.of(anatomy), shell_of(anatomy, margin)
     total = survey.ml.sum()
@@ -53,7 +56,10 @@ def propose(assess: Assessor) -> dict[str, Patch]:
 
 
 def _varied(bank: list[Candidate]) -> list[Candidate]:
-    """The first few that are not both of one shape and nearly parallel. Refining undoes any extra depth."""
+    """The first few candidates, leaving out any that has the shape and nearly the direction of an earlier one.
+
+    Those with extra depth are left out too, because refining would remove that depth.
+    """
     kept: list[Candidate] = []
     for candidate in (candidate for candidate in bank if not candidate.shape[1]):
         if not any(candidate.shape == other.shape and candidate.axes[2] @ other.axes[2] > _ALIKE for other in kept):
@@ -64,5 +70,5 @@ def _varied(bank: list[Candidate]) -> list[Candidate]:
 
 
 def _contrast(ml: float, other: float, total: float) -> float:
-    """From 0 for equal volumes, to 1 for those that differ enough."""
+    """How different two volumes are: 0 if equal, rising to 1 where they differ enough for an alternative."""
     return min(abs(ml - other) / max((_LARGER - 1) * min(ml, other), _OTHER_SHARE * total, 1e-9), 1)

@@ -1,4 +1,4 @@
-"""Lower a candidate's cost by moving its control points, while it keeps the margin and its rim stays outside."""
+"""Lower a surface's cost by moving its control points, keeping the margin, and the rim outside the liver."""
 
 from dataclasses import dataclass
 
@@ -12,14 +12,20 @@ from .candidates import Survey, directions
 
 _ROUNDS, _ITERATIONS = 2, 15
 _BINS = 20
-"""Along each side. Only the most pressing point of each bin is a constraint."""
+"""The rectangle has this many bins along each side. Only the tightest point in each bin becomes a constraint."""
 _SCALES = np.sqrt(2 * np.arange(4) + 1)
 _MODES = np.column_stack([np.pad(legendre.leg2poly(row), (0, 3 - n)) for n, row in enumerate(np.diag(_SCALES))])
-"""Legendre polynomials of unit mean square, as columns of powers. They condition the search far better."""
+"""The optimiser's basis: Legendre polynomials of unit mean square, as columns of power coefficients.
+
+They condition the problem far better than control heights do.
+"""
 _NET = np.linalg.solve(POWERS, _MODES)
 _KINKS = np.vstack([np.kron(np.diff(_NET, 2, axis=0), _NET), np.kron(_NET, np.diff(_NET, 2, axis=0))])
 _STIFFNESS = 0.02 * np.eye(16) + 2e-4 * _KINKS.T @ _KINKS
-"""The smoothness term, as a share of the cost, for a change in half widths. It keeps the control net fit to edit."""
+"""Penalises large or kinked changes of height, so that the control points stay easy to edit.
+
+It is a share of the starting cost, for changes measured in half widths of the rectangle.
+"""
 _UPWARDS = directions(160)[80:]
 _RIM_GAP_MM = 1.0
 _LIFTS = 12
@@ -33,6 +39,7 @@ class Refined:
 
 
 def refine(patch: Patch, survey: Survey, outline: Array, margin_mm: float) -> Refined:
+    """Optimise a surface's heights by SLSQP. `outline` is the tumour's surface, as points in LPS."""
     frame = patch.frame
     survey = survey.only((np.abs(frame.local(survey.points)[:, :2]) - frame.half).max(axis=1) <= 0)
     points, outline, skin = (frame.local(points) for points in (survey.points, outline, survey.skin))
@@ -83,14 +90,14 @@ def _places(frame: Frame, points: Array) -> Array:
 
 
 def _basis(frame: Frame, points: Array, by_x: int = 0, by_y: int = 0) -> Array:
-    """Each mode's height over each point, or its slope."""
+    """The height of each basis polynomial over each point, or its derivative of order `by_x` and `by_y`."""
     sides = zip(_places(frame, points), (by_x, by_y), frame.half, strict=True)
     u, v = (polynomial.polyvander(t, 3 - n) @ polynomial.polyder(_MODES, n) / half**n for t, n, half in sides)
     return (u[:, :, None] * v[:, None]).reshape(-1, 16)
 
 
 def _pressing(frame: Frame, modes: Array, points: Array, sign: int, bins: int) -> Array:
-    """In each bin, the point that is highest in relation to the surface, or with a `sign` of -1 the lowest."""
+    """In each bin, the point that is highest relative to the surface; with a `sign` of -1, the lowest."""
     u, v = places = _places(frame, points)
     heights = np.einsum("ij,ij->i", polynomial.polyvander(u, 3) @ _powers(modes), polynomial.polyvander(v, 3))
     excess, (row, column) = sign * (points[:, 2] - heights), np.minimum((places + 1) / 2 * bins, bins - 1).astype(int)
@@ -101,7 +108,10 @@ def _pressing(frame: Frame, modes: Array, points: Array, sign: int, bins: int) -
 
 
 def lift(patch: Patch, outline: Array, margin_mm: float) -> Patch:
-    """Raise a surface until its true distance from the tumour is the margin. Points that have it can only gain."""
+    """Raise a surface until its exact distance from the tumour is at least the margin.
+
+    Raising only moves it away from the points that already have the margin, so they are not measured again.
+    """
     gain, previous = 1.0, None
     for _ in range(_LIFTS):
         distances = patch.distances(outline)

@@ -1,4 +1,4 @@
-"""A plan in three dimensions: the anatomy, every surface by its distance from the tumour, and the cutting path."""
+"""The 3-D page of a plan: the anatomy, each surface coloured by its distance to tumour, and the cutting path."""
 
 from collections.abc import Mapping, Sequence
 
@@ -44,12 +44,12 @@ def scene(plan: Plan, anatomy: Anatomy, resections: Mapping[str, Resection], ste
 
 
 def _strands(rows: Array, columns: Array) -> Array:
-    """Eight lines as one, with a break after each."""
+    """Join four rows and four columns of points into one polyline, with a break after each."""
     return np.hstack([np.vstack([rows, columns]), np.full((8, 1, 3), np.nan)]).reshape(-1, 3)
 
 
 def cut_mesh(resection: Resection) -> Mesh:
-    """The part of a surface that is cut, or all of it if none is."""
+    """A mesh of the part of a surface that is cut, or of all of it if nothing is cut."""
     cut = resection.cut
     numbers = np.arange(cut.is_cut.size).reshape(cut.is_cut.shape)
     a, b, c, d = numbers[:-1, :-1], numbers[1:, :-1], numbers[1:, 1:], numbers[:-1, 1:]

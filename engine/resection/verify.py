@@ -1,4 +1,4 @@
-"""Check stored surfaces by other means than planning used: from their control points in LPS, in float64."""
+"""Read a stored plan back and check it independently of the planner: from its control points in LPS, in float64."""
 
 from functools import partial
 from itertools import product
@@ -22,7 +22,7 @@ from .plan import Plan
 from .verify_sequence import check_sequence
 
 _FINEST_MM = 0.12
-"""The radius of the smallest pieces of a surface. At 5 mm, their centres overstate its distance by about 0.003 mm."""
+"""Subdivision stops at pieces of this radius. Their centres overstate a margin of 5 mm by about 0.003 mm."""
 _SLACK_MM = 0.02
 _SAMPLES = 20_000
 _HALVES = np.array([[comb(i, j) / 2**i for j in range(4)] for i in range(4)])
@@ -31,7 +31,7 @@ _HALVES = np.stack([_HALVES, _HALVES[::-1, ::-1]])
 
 
 class Net:
-    """Sixteen control points, over the rectangle of three bases."""
+    """A Bézier surface given by its 16 control points in LPS and three corners of the rectangle under them."""
 
     def __init__(self, points: ArrayLike, corners: ArrayLike) -> None:
         self.points, corners = np.array(points), np.array(corners)
@@ -58,7 +58,7 @@ class Net:
         return bool(is_within.all() and np.abs(depth).max() < self.slack)
 
     def distance(self, tree: KDTree) -> float:
-        """The least distance to some points. Pieces are halved for as long as they could hold a nearer place."""
+        """The least distance to the tree's points, by halving every piece that could still hold a nearer place."""
         nets, best, middle = self.points[None], np.inf, np.array([1, 3, 3, 1]) / 8
         while len(nets) and best > _FINEST_MM:
             centres = np.outer(middle, middle).ravel() @ nets.reshape(-1, 16, 3)
@@ -133,7 +133,7 @@ def _check_admissible(rules: Rules, anatomy: Anatomy, row: SurfaceRow, margin: f
 
 
 def _corners(tumour: Array, grid: Grid) -> Array:
-    """The corners of every tumour voxel that has a face in the open."""
+    """In LPS, the corners of every tumour voxel that has a face on the tumour's surface."""
     padded = np.pad(tumour, 1)
     voxels, steps = np.flatnonzero(padded), np.array(padded.strides)
     voxels = voxels[~np.all([padded.ravel()[voxels + step] for step in (*steps, *-steps)], axis=0)]
@@ -144,7 +144,10 @@ def _corners(tumour: Array, grid: Grid) -> Array:
 
 
 def _check_piece(net: Net, piece: Array, anatomy: Anatomy) -> bool:
-    """Sampled voxels of the piece are under the surface, and all that it is parted from are over it."""
+    """Sampled voxels of the piece are under the surface, and the liver voxels that border it are above.
+
+    Returns whether the sampled voxels all lie within the surface's rim.
+    """
     organ, grid = anatomy.organ, anatomy.grid
     require(not (piece > organ).any(), "a piece goes outside the liver")
     rest, beside = organ > piece, np.zeros_like(piece)
@@ -163,6 +166,7 @@ def _check_piece(net: Net, piece: Array, anatomy: Anatomy) -> bool:
 
 
 def _remnant(rest: Array) -> Array:
+    """The largest connected part of what is left."""
     labels, count = label_pieces(rest, 3)
     if count <= 1:
         return rest

@@ -1,4 +1,4 @@
-"""Check a stored cutting sequence from its own table, without the simulator."""
+"""Check a stored sequence.csv from its rows alone, without the simulator."""
 
 import csv
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""Masks for scans that have none, from models that other packages run."""
+"""Run a segmentation model, such as VISTA3D or TotalSegmentator, on scans that have no masks."""

@@ -22,12 +22,14 @@ _VISTA3D_CLASSES = {1: "liver", 17: "portal", 25: "hepatic", 26: "tumor"}
 
 @dataclass(frozen=True)
 class Bundle:
+    """A `Segmenter` for a MONAI bundle in the folder `root`."""
+
     name: str
     root: Path
     structures: Mapping[int, str]
-    """Of the values in its label map that are wanted."""
+    """The structure that each wanted value of its label map stands for."""
     version: str | None = None
-    """The one to download, if the folder is missing."""
+    """The version to download if the folder is missing."""
 
     @staticmethod
     def vista3d() -> "Bundle":
@@ -37,7 +39,7 @@ class Bundle:
 
     @staticmethod
     def at(root: Path, structure_of: Callable[[str], str | None]) -> "Bundle":
-        """`structure_of` says which wanted structure a class is, by its name."""
+        """The user's own bundle. `structure_of` gives the wanted structure for a class's name, or None."""
         if not _config(root) or not any(root.glob("models/*.*")):
             raise UsageError(f"{root} is no MONAI bundle: it needs configs/inference.json, and weights in models/.")
         try:
@@ -85,7 +87,7 @@ def _config(root: Path) -> Path | None:
 
 
 def _download(name: str, version: str, root: Path) -> None:
-    """The folder appears whole or not at all, whoever else is downloading it."""
+    """Download into a temporary folder and rename it, so that concurrent runs never see half a bundle."""
     from monai.bundle import download  # pyright: ignore[reportPrivateImportUsage]
 
     root.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The segmenter that the user names."""
+"""Turn the value of `--segmenter` into a segmenter."""
 
 import os
 from collections.abc import Callable
@@ -13,12 +13,12 @@ _NAMED: dict[str, Callable[[], Segmenter]] = {VISTA3D: Bundle.vista3d, TOTALSEGM
 
 
 def settled(given: str | Path) -> str:
-    """A name, or a folder's absolute path: what means the same from any working directory."""
+    """The value in a form that means the same from any working directory: a known name, or an absolute path."""
     return given.casefold() if isinstance(given, str) and given.casefold() in _NAMED else os.path.abspath(given)
 
 
 def choose(given: str | Path, structure_of: Callable[[str], str | None]) -> Segmenter:
-    """Nothing is downloaded yet."""
+    """The segmenter of this name, or for this bundle folder. No weights are downloaded yet."""
     if (name := settled(given)) in _NAMED:
         return _NAMED[name]()
     if not os.path.isdir(name):

@@ -19,7 +19,10 @@ _LONGEST = 300
 
 
 def call_apart(function: Callable[[], Result], folder: Path, environment: Mapping[str, str]) -> Result:
-    """`folder` takes the process's temporary files. If it fails, `ChildProcessError` has its last words."""
+    """Call `function` in a new process, with temporary files in `folder`, and return its result.
+
+    If it raises or dies, `ChildProcessError` gives its error or the last line that it printed.
+    """
     (folder / "call").write_bytes(pickle.dumps(function))
     command = [sys.executable, "-P", "-m", __name__, folder]
     with tempfile.TemporaryFile(dir=folder) as log:
@@ -37,7 +40,7 @@ def call_apart(function: Callable[[], Result], folder: Path, environment: Mappin
 
 
 def _follow_parent() -> None:
-    """Standard input closes when the parent ends, however it ends."""
+    """Kill this process and its children when the parent ends, which closes standard input however it ends."""
     os.read(0, 1)
     os.killpg(os.getpid(), signal.SIGKILL)
 

@@ -1,4 +1,4 @@
-"""What a segmenter supplies, and how one is run on a scan."""
+"""The `Segmenter` protocol, and running one on a scan."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -18,13 +18,15 @@ from ..volumes.masks import align
 from .model_process import call_apart
 
 MODEL_BYTES = 8 * 10**9
-"""A guess at what a model needs. It decides how many run at once, and refuses none."""
+"""An estimate of a model's memory. It limits how many run at once, and never causes a case to be refused."""
 
 Maps = list[tuple[Path, Mapping[int, str]]]
 """Label map files, each with the structure of every value that is wanted."""
 
 
 class Segmenter(Protocol):
+    """A model that makes label maps from a NIfTI scan."""
+
     @property
     def name(self) -> str: ...
 
@@ -38,6 +40,7 @@ class Segmenter(Protocol):
 
 
 def require_packages(name: str, extra: str, *modules: str) -> None:
+    """Raise UsageError, naming the extra to install, unless the modules are installed."""
     if missing := [module for module in modules if not find_spec(module)]:
         raise UsageError(f"--segmenter {name} needs {', '.join(missing)}. Install ctprep's '{extra}' extra.")
 
@@ -61,7 +64,7 @@ class Model:
     def segment(
         self, image: Volume, subject: str, hardware: Hardware
     ) -> Iterator[tuple[Box, Array, Mapping[int, str]]]:
-        """Each label map, on a box of the image, with its structures."""
+        """Run the model. Yields each label map as its box on the image, its voxels, and the structure of each value."""
         site, on_gpu = SITE.get(), hardware.device.is_gpu
         site.reserve(MODEL_BYTES, site.device_memory or 0)
         if home := site.scratch():

@@ -1,4 +1,4 @@
-"""TotalSegmentator: three of its tasks that need no licence."""
+"""Segment with the three liver tasks of TotalSegmentator that need no licence."""
 
 import os
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _TASKS = {
     "liver_vessels": {"liver_vessels": "vessel"},
 }
 _WEIGHTS = (291, 292, 293, 294, 295, 297, 298, 591, 8)
-"""What those tasks ask for. They are fetched once, before several workers would each try."""
+"""The IDs of the weights that those tasks use. They are downloaded once, before the workers start."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class TotalSegmentator:
         return version(TOTALSEGMENTATOR)
 
     def predict(self, scan: Path, folder: Path) -> Maps:
-        """It gets a configuration of its own, which sends no usage statistics and which no other run writes to."""
+        """Each call gets a private configuration folder, with usage statistics turned off."""
         import torch
         import totalsegmentator.config as config  # pyright: ignore[reportMissingImports]
 

@@ -1,4 +1,4 @@
-"""Output grids, and how they sample a source."""
+"""Choose output grids, and relate them to their source."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,6 +9,7 @@ from ...storage.grid import ZYX_TO_LPS, Box, Grid
 
 
 def sampling(source: Grid, target: Grid) -> Sampling:
+    """Where each voxel of `target` lies in `source`, in the form that the resampling kernels take."""
     slices = None if source.slices is None else np.array(source.slices)
     return Sampling(target.shape, np.linalg.solve(source.matrix, target.matrix)[:3], slices)
 
@@ -34,11 +35,12 @@ def upright(source: Grid, spacing: ArrayLike) -> Grid:
 
 
 def covering(target: Grid, source: Grid, box: Box, reach: float = 1) -> Box:
-    """The voxels of `target` nearest to a box of source voxels and `reach` around it: those that it can influence."""
+    """The box of `target` that a box of source voxels can influence, given `reach` source voxels around it."""
     corners = target.index(source.corners(box, reach))
     ends = np.clip(np.rint([corners.min(axis=0), corners.max(axis=0)]), 0, np.array(target.shape) - 1).astype(int)
     return tuple(map(slice, ends[0].tolist(), (ends[1] + 1).tolist()))
 
 
 def union(boxes: list[Box]) -> Box:
+    """The smallest box that contains all of these."""
     return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True))

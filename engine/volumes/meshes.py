@@ -11,7 +11,7 @@ from ...storage.grid import Grid
 
 VOLUME_TOLERANCE = 0.025
 MOST_FACES = 2 * 10**6
-"""A mask with more voxel faces than this is speckle. Its STL would take 200 MB."""
+"""A mask with more voxel faces than this is noise, and is not meshed. Its STL would take 200 MB."""
 BYTES_PER_FACE = 300
 
 
@@ -23,10 +23,10 @@ def count_faces(mask: Array) -> int:
 
 
 def mesh_of(mask: Array, grid: Grid, coarsest_mm: float = 0) -> Mesh:
-    """The surface of a boolean mask on either device, enclosing the mask's volume to within `VOLUME_TOLERANCE`.
+    """Mesh a boolean mask on either device. The mesh encloses the mask's volume to within `VOLUME_TOLERANCE`.
 
-    Voxels finer than `coarsest_mm` are made about that large, which suits an organ. If that loses the volume the
-    mask's own voxels are used, and if smoothing loses it too, as it does for mere specks, their faces.
+    A mask finer than `coarsest_mm` is first resampled to about that size, which suits an organ. If that changes the
+    volume too much, the mask's own voxels are used. If smoothing does too, as for specks, the mesh is left unsmoothed.
     """
     bits = Bits.of(mask)
     if (box := bits.box(margin=1)) is None:
@@ -44,7 +44,7 @@ def mesh_of(mask: Array, grid: Grid, coarsest_mm: float = 0) -> Mesh:
 
 
 def _placed(indices: Array, faces: Array, shape: tuple[int, ...], grid: Grid) -> Mesh:
-    """The indices are of an array of `shape` that spans `grid`."""
+    """A mesh in LPS, from vertices that are indices into an array of `shape` that spans `grid`."""
     scale, faces = np.divide(grid.shape, shape), to_host(faces)
     steps, origin = (grid.steps * scale).astype(np.float32), grid.world((scale - 1) / 2)[0].tolist()
     z, y, x = np.ascontiguousarray(to_host(indices).T)

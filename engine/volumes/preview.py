@@ -1,4 +1,4 @@
-"""A small picture of a stored case: three planes with its labels, as a radiologist would hang them."""
+"""The thumbnail of a stored case: three planes with its labels, in radiological orientation."""
 
 import base64
 
@@ -37,7 +37,7 @@ def preview(store: Store, focus: tuple[int, ...] | None) -> str:
 
 
 def _window(knots: list[list[float]] | None) -> tuple[float, float]:
-    """Soft tissue, unless the intensity map is for something else."""
+    """The stored values shown as black and white: a soft-tissue window, or the intensity map's range if narrower."""
     if not knots:
         return _HU_WINDOW
     if knots[0][0] < _HU_WINDOW[0] and knots[-1][0] > _HU_WINDOW[1]:

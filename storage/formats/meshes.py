@@ -1,4 +1,4 @@
-"""Triangle meshes, and the files that other programs read them from."""
+"""Triangle meshes, and writing them as STL and glTF."""
 
 import json
 import struct
@@ -30,7 +30,7 @@ class Mesh:
 
     @cached_property
     def volume_ml(self) -> float:
-        """What a closed mesh encloses."""
+        """The volume that the mesh encloses, if it is closed."""
         points = np.ascontiguousarray((self.vertices - self.vertices[:1]).T, np.float32)
         a, b, c = (points.take(corner, axis=1) for corner in self.faces.T)
         return float((a * _cross(b - a, c - a)).sum(dtype=float)) / 6000
@@ -38,7 +38,7 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Surface:
-    """A mesh as it is to be shown."""
+    """A mesh with its name and appearance."""
 
     name: str
     mesh: Mesh
@@ -47,7 +47,7 @@ class Surface:
     values: Array | None = None
     """One for each vertex. A scene colours them by its legend, and uses `colour` where they are NaN."""
     is_shown: bool = True
-    """Whether its switch starts on."""
+    """Whether a scene shows it at first."""
 
 
 def to_stl(mesh: Mesh) -> bytes:
@@ -65,7 +65,7 @@ def to_stl(mesh: Mesh) -> bytes:
 
 
 def _cross(a: Array, b: Array) -> Array:
-    """Of vectors in columns, where NumPy's own is several times slower."""
+    """The cross product of vectors in columns. `numpy.cross` is several times slower."""
     return np.stack([a[n - 2] * b[n - 1] - a[n - 1] * b[n - 2] for n in range(3)])
 
 
@@ -110,7 +110,7 @@ def to_glb(surfaces: Sequence[Surface]) -> bytes:
 
 
 def bounds_of(points: Array) -> Array:
-    """The lowest and the highest corner. Column by column is many times faster than along an axis."""
+    """The lowest and highest corner of the points' bounding box. By column is much faster than along an axis."""
     return np.array([[column.min(), column.max()] for column in points.T]).T
 
 

@@ -1,10 +1,10 @@
-"""Data inside a web page."""
+"""Embed data in an HTML page."""
 
 import json
 
 
 def embedded(value: object) -> str:
-    """JSON that no text inside it can end."""
+    """JSON that is safe inside a script element: no text in it can close the element. NaN becomes a string."""
     try:
         text = json.dumps(value, separators=(",", ":"), allow_nan=False)
     except ValueError:

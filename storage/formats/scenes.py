@@ -44,9 +44,9 @@ def to_scene(
     tags: Sequence[tuple[str, Sequence[float]]] = (),
     caption: str = "",
 ) -> bytes:
-    """The page. Each name gets one switch. A tag is a text at a point in LPS; all text is shown as text.
+    """The HTML page. Surfaces and lines with the same name share one switch.
 
-    >>> store.attach("scene.html", to_scene([Surface("cut", mesh, values=mm)], legend=Legend("mm", 0, 20)), digests)
+    A tag is a text at a point in LPS. No text is interpreted as HTML.
     """
     for surface in surfaces:
         if surface.values is not None and (legend is None or surface.values.shape != (len(surface.mesh.vertices),)):
@@ -68,7 +68,11 @@ def _look(item: Surface | Line) -> dict[str, object]:
 
 
 def _surface(surface: Surface) -> dict[str, object]:
-    """Positions are 16-bit shares of the mesh's box. They and the faces go as differences, which deflate well."""
+    """A surface as the page's script reads it.
+
+    Positions are 16-bit fractions of the mesh's bounding box. They and the faces are stored as differences, which
+    compress well.
+    """
     low, high = bounds_of(surface.mesh.vertices).astype(float)
     scale = np.maximum(high - low, 1e-6) / _STEPS
     steps = np.rint((surface.mesh.vertices - low) / scale).astype("<u2")

@@ -4,7 +4,7 @@ import json
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import chain
@@ -18,7 +18,7 @@ from ..storage.errors import CaseError, Category, Doubt
 from ..storage.files import Digests, Fingerprint, digest_json, stamp
 from ..storage.zarr.store import Store
 from .hardware import SITE
-from .policy.custom import CustomPolicy
+from .input_changes import has_the_same_classes, offers_the_same, refuse_emptied, refuse_shrunk
 from .policy.guard import AUDIT_FIELDS, Catalog, Choice, guard
 from .policy.rules import POLICIES, Policy, View
 from .records import (
@@ -80,6 +80,8 @@ class Inspection:
     """For each option: what to tell the user if it is chosen."""
     columns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """For each option: what it adds to the case's row of cases.csv."""
+    classes: Mapping[int, str] = field(default_factory=dict)
+    """The name of each label value in the result. A stored case is redone only if one of its own has changed."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Execution:
     """Results that a replay must reproduce, besides the series, the geometry and the classes."""
     focus: tuple[int, ...] | None = None
     """The voxel that the case's picture should go through."""
+    voxels: str = ""
+    """A digest of the scan's voxels. Cases that have the same one are kept in one split."""
 
 
 class Kind(Protocol[Inputs, Plan]):
@@ -156,6 +160,12 @@ class Outcome:
     """The name of the first case of the same patient, if there are several."""
     review: list[str] = field(default_factory=list)
     """What a person should check in a complete case. These are not repeated in `notes`."""
+    attempt: State | None = None
+    """If this is an earlier result that a newer attempt did not replace: how that attempt ended. `reason` says why."""
+    voxels: str = ""
+    """A digest of the source scan's voxels, where the job takes one."""
+    same_scan: str = ""
+    """The first case of an earlier patient who has a copy of one of this patient's scans. They share a fold."""
 
     @staticmethod
     def of(record: RunRecord, seal: str, resumed: bool = False) -> "Outcome":
@@ -165,6 +175,11 @@ class Outcome:
     @property
     def is_complete(self) -> bool:
         return self.state.startswith("complete")
+
+    @property
+    def latest(self) -> State:
+        """How the latest attempt at the case ended, even if an earlier result was kept."""
+        return self.attempt or self.state
 
 
 @dataclass
@@ -249,6 +264,10 @@ class Flow:
     recovery: Recovery = Recovery()
     after_fallback: bool = False
     """Whether the expert rules, and not the policy, decided for the whole cohort."""
+    overwrite: bool = True
+    """Whether input that has shrunk may replace a result, and results of other releases are made again."""
+    outdated: frozenset[str] = frozenset()
+    """Stored cases that the cohort does not list as complete, so that their settings may be others."""
 
     def run(self, workspace: ResultsFolder, case: Case) -> Outcome:
         """Take a case to a final state. Unless it is complete, nothing has been stored."""
@@ -292,7 +311,7 @@ class Flow:
         store = workspace.store(case.name)
         try:
             records, seal = CaseRecords.read(store)
-            if case.problem or records.decision.key != self._key(case, self.kind.inspect(case)):
+            if case.problem or not self._is_current(records, case, self.kind.inspect(case)):
                 return None
             sources = self._files(case, records.decision.tried)
             for known, files in ((records.execution.input, sources), (records.execution.output, store.files)):
@@ -304,17 +323,40 @@ class Flow:
         except Exception as error:
             return _crashed(case, error, Trail())
 
+    def kept(self, workspace: ResultsFolder, name: str) -> Outcome | None:
+        """The outcome of a stored case that is intact and has this flow's settings, whatever its input is now."""
+        store = workspace.store(name)
+        with suppress(OSError, BrokenRecords):
+            records, seal = CaseRecords.read(store)
+            is_listed = not self.overwrite and name not in self.outdated
+            if (is_listed or self._has_settings(records)) and records.execution.output.matches(store.files):
+                return Outcome.of(records.run, seal, resumed=True)
+        return None
+
+    def _is_current(self, records: CaseRecords, case: Case, inspection: Inspection) -> bool:
+        """Whether a stored result has this run's settings and headers. Another release's key cannot say so."""
+        if not has_the_same_classes(records, inspection.classes):
+            return False
+        if records.decision.key.startswith(_release()):
+            return records.decision.key == self._key(case, inspection)
+        profile = json.loads(json.dumps(inspection.profile))
+        return not self.overwrite and case.name not in self.outdated and offers_the_same(records.profile, profile)
+
+    def _has_settings(self, records: CaseRecords) -> bool:
+        return records.decision.key.startswith(self._settings())
+
+    def _settings(self) -> str:
+        settings = [self.kind.identity, self.policy.name, asdict(self.recovery), self.after_fallback]
+        return f"{_release()}{digest_json(settings)} "
+
     def _key(self, case: Case, inspection: Inspection) -> str:
-        settings = [
-            versions()["ctprep"],
-            self.kind.identity,
-            self.policy.name,
-            asdict(self.recovery),
-            self.after_fallback,
-        ]
-        if isinstance(self.policy, CustomPolicy) and self.policy.has_failed(inspection.view):
-            settings.append("unanswered")  # the next run has another key, so it asks again and does not resume
-        return digest_json([settings, case.name, case.split, case.notes, inspection.profile])
+        return self._settings() + digest_json([case.name, case.split, case.notes, inspection.profile])
+
+    def _stored(self, workspace: ResultsFolder, case: Case) -> CaseRecords | None:
+        """The records of the result that this attempt would replace, unless it may be replaced by a poorer one."""
+        with suppress(FileNotFoundError, NotADirectoryError, BrokenRecords):
+            return None if self.overwrite else CaseRecords.read(workspace.store(case.name))[0]
+        return None
 
     def _files(self, case: Case, tried: list[Choice]) -> list[Path]:
         return [file for choice in tried for file in self.kind.files(case, choice) if file.is_file()]
@@ -351,6 +393,11 @@ class Flow:
         """Load, plan, execute, verify and commit one choice. In a replay, the plan comes from `frozen`."""
         with trail.stage("load"):
             sources, digests = self._files(case, trail.tried), {}
+            if (stored := self._stored(workspace, case)) and not stored.execution.input.matches(sources):
+                offered = (
+                    {key: [name] for key, name in choice.items()} if trail.failures else inspection.catalog.choices
+                )
+                refuse_shrunk(case, stored, inspection.profile, offered)
             stamped = stamp(sources)
             inputs = self.kind.load(case, choice, digests)
             read = Fingerprint.of(sources, stamped, digests)
@@ -366,6 +413,8 @@ class Flow:
             with trail.stage("verify"):
                 verification = self.kind.verify(plan, inputs, execution, store)
                 signature, files = _signature(columns, execution, store), store.files
+                if stored:
+                    refuse_emptied(stored, signature)
                 written = Fingerprint.of(files, stamp(files), execution.digests)
                 columns |= execution.columns | (_compare(frozen, signature, written) if frozen else {})
             with trail.stage("preview"):
@@ -395,10 +444,15 @@ class Flow:
                     review=[str(note) for note in notes if isinstance(note, Doubt)],
                     columns=columns,
                     run=History(**trail.record(state)),
+                    voxels=execution.voxels,
                 ),
             )
             seal = records.write(store)
         return Outcome.of(records.run, seal)
+
+
+def _release() -> str:
+    return f"{versions()['ctprep']} "
 
 
 def _signature(columns: Mapping[str, Any], execution: Execution, store: Store) -> dict[str, Any]:

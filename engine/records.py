@@ -38,7 +38,7 @@ class DecisionRecord(_Record):
     """Which input was chosen, and the plan for it. A policy may add "confidence" and "rationale"."""
 
     key: str
-    """A digest of the settings and the input's headers. A rerun keeps the case only if it is the same."""
+    """Digests of the settings and of the input's headers, by which a rerun tells that the case is up to date."""
     policy: str
     tried: list[Choice]
     """Every choice that was attempted, in order. The last one succeeded."""
@@ -85,6 +85,8 @@ class RunRecord(_Record):
     """What a person should check. These are not repeated in `notes`."""
     columns: dict[str, Any]
     run: History
+    voxels: str = ""
+    """A digest of the source scan's voxels, equal for copies of it in any file format. Only `prepare` takes one."""
 
 
 class CaseRecords(BaseModel):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ from .inputs import Inputs
 from .plan import Plan, peak_bytes, resolve, uncropped
 from .recipe import Recipe
 from .stash import Stash, put, take
+from .twins import voxel_digest
 from .verify import verify
 
 
@@ -36,20 +37,14 @@ class Prepare:
 
     @property
     def identity(self) -> Any:
-        """Structures that only other cases have do not count. A case's own are in its profile."""
-        if self.recipe is None:
-            return None
-        numbered = [
-            item for item in self.recipe.classes.items() if item[0] <= self.recipe.map_values or item[0] in self.named
-        ]
-        is_wide = max(self.structures.values(), default=0) > 255
-        return [self.recipe.model_dump(mode="json", exclude={"classes", "structures"}), numbered, is_wide]
+        """Classes are left out, so that one which only new cases have does not redo the others."""
+        return self.recipe and self.recipe.model_dump(mode="json", exclude={"classes", "structures"})
 
     def inspect(self, case: Case) -> Inspection:
         inspection = inspect_series(case, self.preference)
         names = sorted({name for scan in case.scans for mask in scan.masks for name in mask.structures})
         inspection.profile["structures"] = {name: self.structures.get(name) for name in names}
-        return inspection
+        return replace(inspection, classes=self.recipe.classes if self.recipe else {})
 
     def files(self, case: Case, choice: Choice) -> list[Path]:
         return chosen_files(case, choice)
@@ -90,7 +85,7 @@ class Prepare:
         return resolve(self.recipe, inputs)
 
     def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
-        return execute(plan, inputs, store, self.hardware.threads)
+        return replace(execute(plan, inputs, store, self.hardware.threads), voxels=voxel_digest(inputs.image.array))
 
     def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
         return verify(plan, inputs.subject, inputs.image, inputs.layers, execution, store)

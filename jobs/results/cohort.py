@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...engine import splits
 from ...engine.flow import Outcome
 from ...engine.records import unlink
 from ...engine.results_folder import ResultsFolder
@@ -18,7 +19,6 @@ from ...storage.errors import UsageError
 from ...storage.files import Digests, Fingerprint, read_json, replacing
 from ...storage.grid import Array
 from ...storage.zarr.store import FORMAT_VERSION, MAIN_LAYER, Store, check_format, derived_layer
-from . import splits
 from .slurm_state import Chain
 
 RUN_FILE, SOURCES_FILE, REPORT_FILE = "run.json", "sources.csv", "report.html"
@@ -54,6 +54,8 @@ class StoredCase:
     seal: str
     patient: str
     """The same for every case of one patient: the name of the first."""
+    group: str
+    """The same for cases that share a fold: those of one patient, and copies of one scan."""
 
     @property
     def path(self) -> Path:
@@ -150,9 +152,11 @@ class Cohort:
             outcomes = list({entry["case"]: Outcome(**entry) for entry in entries}.values())
         self.outcomes = outcomes
         """Every case, whatever its state."""
-        store = ResultsFolder(self.path).store
+        self._dealt, store = run.get("dealt"), ResultsFolder(self.path).reader()
         self._cases = [
-            StoredCase(o.case, o.split, store(o.case), o.seal, o.patient or o.case) for o in outcomes if o.is_complete
+            StoredCase(o.case, o.split, store(o.case), o.seal, o.patient or o.case, o.same_scan or o.patient or o.case)
+            for o in outcomes
+            if o.is_complete
         ]
         self._by_name = {case.name: case for case in self._cases}
 
@@ -181,20 +185,25 @@ class Cohort:
 
         A patient's cases stay together: with test if any is a test case, or else with val if any is there.
         """
-        return splits.split(self, val, seed)
+        return splits.split(self, val, seed, self.dealt)
 
     def folds(self, count: int = 5, seed: int = 0) -> list[dict[str, list[StoredCase]]]:
         """Cross-validation by patient, over all but the test cases: "train" and "val" for each fold."""
-        return splits.folds(self, count, seed)
+        return splits.folds(self, count, seed, self.dealt)
+
+    @property
+    def dealt(self) -> splits.Dealt:
+        """The patients whose folds the first release decided."""
+        return splits.first_deal(ResultsFolder(self.path), self.outcomes) if self._dealt is None else self._dealt
 
     @property
     def counts(self) -> Counter[str]:
         """The number of cases in each state."""
-        return Counter(outcome.state for outcome in self.outcomes)
+        return Counter(outcome.latest for outcome in self.outcomes)
 
     @property
     def quarantined(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes if outcome.state == "quarantined"]
+        return [outcome for outcome in self.outcomes if outcome.latest == "quarantined"]
 
     @property
     def recipe(self) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ....engine import splits
 from ....engine.prepare.anchors import sample_classes
 from ....engine.restore import IGNORE, VALUES_KEY, nnunet_classes
 from ....kernels import measure_labels
@@ -18,7 +19,6 @@ from ....storage.errors import CaseError, UsageError
 from ....storage.grid import Array
 from ....storage.zarr.store import MAIN_LAYER
 from ...progress import Display
-from .. import splits
 from ..cohort import Cohort, StoredCase
 from ..replay import recorded_inputs
 from .folder import Files, Writer, write_cases
@@ -47,7 +47,7 @@ def check(cohort: Cohort, root: Path, is_raw: bool) -> None:
 
 
 def _training(cases: Iterable[StoredCase]) -> list[StoredCase]:
-    sides = splits.split(cases, 0, 0)
+    sides = splits.split(cases, 0, 0, {})
     return [case for case in sides["train"] + sides["val"] if case.store.layers]
 
 
@@ -59,21 +59,13 @@ def _numbering(cohort: Cohort) -> tuple[dict[int, str], Array]:
     return classes, table
 
 
-def _write_description(
-    folder: Destination, training: Sequence[StoredCase], classes: dict[int, str], channel: str
-) -> None:
-    labels = {"background": 0}
+def _write_description(folder: Destination, cohort: Cohort, training: Sequence[StoredCase], channel: str) -> None:
+    classes, labels = nnunet_classes(cohort.classes), {"background": 0}
     for number, (value, name) in enumerate(classes.items(), 1):
         labels[f"{name}_{value}" if name in labels else name] = number
     facts = {"channel_names": {"0": channel}, "labels": labels, "numTraining": len(training), "file_ending": ".nii.gz"}
     folder.write_json("dataset.json", facts | {VALUES_KEY: [0, *classes]})
-    sides, patients = splits.split(training, 0, 0), len({case.patient for case in training})
-    if sides["val"] and sides["train"]:
-        folds = [{"train": sides["train"], "val": sides["val"]}]
-    else:
-        folds = (
-            splits.folds(training, min(5, patients), 0) if patients > 1 else [dict.fromkeys(("train", "val"), training)]
-        )
+    folds = splits.nnunet_folds(training, cohort.dealt)
     folder.write_json("splits_final.json", [{k: [case.name for case in v] for k, v in fold.items()} for fold in folds])
 
 
@@ -83,7 +75,7 @@ def write_raw(cohort: Cohort, folder: Destination, display: Display) -> dict[str
     is_plain = recipe["spacing"] == "native" and not recipe["knots"]
     plain = cohort if is_plain else _plain(cohort, folder.scratch / "native", display)
     by_source = {} if is_plain else {_source(case): case for case in plain}
-    training, (classes, table) = {case.name for case in _training(cohort)}, _numbering(cohort)
+    training, table = {case.name for case in _training(cohort)}, _numbering(cohort)[1]
     numbers = {name: table[value] for name, value in recipe["structures"].items()}
     for name, value in (plain.recipe or recipe)["structures"].items():  # they may be numbered otherwise there
         table[value] = numbers.get(name, 0)
@@ -101,7 +93,7 @@ def write_raw(cohort: Cohort, folder: Destination, display: Display) -> dict[str
         writer.niftis(table)
 
     problems = write_cases(folder, cohort, files, write, display, _DESCRIPTIONS)
-    _write_description(folder, [case for case in _training(cohort) if case.name not in problems], classes, "CT")
+    _write_description(folder, cohort, [case for case in _training(cohort) if case.name not in problems], "CT")
     return problems
 
 
@@ -173,7 +165,7 @@ def write_preprocessed(cohort: Cohort, folder: Destination, display: Display) ->
         facts = fingerprint([shapes[name] for name in written], spacing, np.concatenate([samples[n] for n in written]))
         folder.write_json("dataset_fingerprint.json", facts)
         folder.write_json("nnUNetPlans.json", plans(folder.root.name, facts, cohort.patch_size or []))
-        _write_description(folder, [training[name] for name in written], classes, "noNorm")
+        _write_description(folder, cohort, [training[name] for name in written], "noNorm")
     return problems
 
 

@@ -1,0 +1,35 @@
+"""Recognise copies of one scan, whatever their file format, compression, data type and axis order."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import permutations, product
+
+import numpy as np
+
+from ...kernels.backend.device import to_host
+from ...kernels.backend.vocabulary import Array
+from ...storage.files import digest
+from ...storage.grid import Grid
+from ...storage.volume import AIR_HU
+
+_POINTS = 16
+"""Along each half of an axis. The noise in 32×32×32 voxels tells any two scans apart."""
+
+
+def voxel_digest(image: Array) -> str:
+    """A digest of a scan's shape and of a lattice of its voxels in whole HU, the same for any flip or transposition."""
+    halves = (np.linspace(0, (n - 1) // 2, _POINTS).round().astype(int) for n in image.shape)
+    lattice = np.ix_(*(np.union1d(half, n - 1 - half) for half, n in zip(halves, image.shape, strict=True)))
+    sample = np.nan_to_num(to_host(image[lattice])).clip(AIR_HU, 2**15 - 1).round().astype("<i2")
+    shape = sorted(image.shape)
+    turns = [sample.transpose(axes) for axes in permutations(range(3)) if [image.shape[a] for a in axes] == shape]
+    views = (turn[::z, ::y, ::x] for turn in turns for z, y, x in product((1, -1), repeat=3))
+    return digest(f"{shape} {min(digest(view.tobytes()) for view in views)}")
+
+
+def lookalikes(scans: Mapping[str, tuple[str, Grid]]) -> set[str]:
+    """Given each case's split and grid, the cases that have the size and spacing of one in another split."""
+    groups = defaultdict(list)
+    for name, (_, grid) in scans.items():
+        groups[tuple(sorted(grid.shape)), tuple(sorted(grid.spacing.round(2).tolist()))].append(name)
+    return {name for names in groups.values() if len({scans[name][0] for name in names}) > 1 for name in names}

@@ -1,0 +1,179 @@
+"""The rules for running a job in a folder that already holds results.
+
+Other options or another input are refused, unless the user asks to overwrite. A stored result leaves the cohort only
+when a new one replaces it or its input is gone, and then goes to `retired/`.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..storage.cases import Case, Dataset
+from ..storage.errors import UsageError
+from ..storage.files import replacing
+from .flow import Flow, Outcome
+from .records import BrokenRecords, CaseRecords
+from .results_folder import ResultsFolder
+from .roster import ROSTER_FILE, SOURCES_FILE, Inputs, Roster, recorded_inputs, write_sources
+from .splits import first_deal
+
+RUN_FILE = "run.json"
+_KEPT = "this is an earlier run's result, since the latest attempt gave none"
+_OVERWRITE = "choose another OUT, or give --overwrite to move the earlier results to retired/"
+
+
+class Rerun:
+    """One run's dealings with what its folder held before. A new folder holds nothing, and nothing is refused.
+
+    Args:
+        run: The folder's run.json, or an empty mapping.
+        settings: This run's options, as run.json will record them.
+    """
+
+    def __init__(
+        self,
+        folder: ResultsFolder,
+        run: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        inputs: Inputs,
+        overwrite: bool,
+    ) -> None:
+        self.folder, self.inputs, self.overwrite = folder, inputs, overwrite
+        self._stored = set(folder.stored_cases())
+        self.earlier = {key: value for key, value in run.items() if key != "cases"} if self._stored else {}
+        """What run.json said of the cohort as a whole. Empty if there is no result to protect."""
+        self._outcomes = [Outcome(**entry) for entry in run["cases"]] if self.earlier else []
+        self._good = {o.case: o for o in self._outcomes if o.is_complete and o.case in self._stored}
+        self._before = recorded_inputs(folder.root) if self.earlier else inputs
+        self.has_other_input = bool(self._before) and _places(self._before) != _places(inputs)
+        if self.earlier and not overwrite and (changes := _changed_options(self.earlier["options"], settings)):
+            raise UsageError(f"{folder.root} was made with {'; '.join(changes)}. Give its options, {_OVERWRITE}.")
+        self.roster = Roster.read(folder, self._outcomes)
+        self._dealt = self.earlier["dealt"] if "dealt" in self.earlier else first_deal(folder, self._outcomes)
+        self.entries: dict[str, Any] = {"dealt": {} if overwrite and self.has_other_input else self._dealt}
+        """What run.json takes over from the earlier cohort."""
+        self._is_undone = self._is_concluded = False
+        self._flow: Flow | None = None
+        self._kept: dict[str, Outcome | None] = {}
+        self._copies: dict[str, Path] = {}
+
+    def refuse_other_input(self, remedy: str = "") -> None:
+        """Raise UsageError if the input's path is not the cohort's."""
+        if self.has_other_input and not self.overwrite:
+            before, now = (" and ".join(inputs.values()) for inputs in (self._before, self.inputs))
+            raise UsageError(f"{self.folder.root} was made from {before}, not {now}. Name that, {_OVERWRITE}.{remedy}")
+
+    def admit(self, dataset: Dataset) -> Dataset:
+        """Give the cases that discovery found the names and splits that the cohort knows them by."""
+        return self.roster.admit(dataset, self.inputs, afresh=self.overwrite)
+
+    def guard(self, flow: Flow, cases: Sequence[Case]) -> Flow:
+        """The flow to run. Input at another path is refused here, unless it holds each earlier case unchanged."""
+        self._flow = flow = replace(flow, overwrite=self.overwrite, outdated=frozenset(self._stored - set(self._good)))
+        if self.has_other_input and not self.overwrite:
+            found = {case.name: case for case in cases}
+            for name in self._good or self._stored:
+                if name not in found or not flow.resume(self.folder, found[name], rehash=True):
+                    self.refuse_other_input(f" A moved input is accepted only as it was, and {name} is not.")
+        return flow
+
+    def begin(self, cases: Sequence[Case], is_redoing: bool) -> None:
+        """Record this run's cases. An overwrite that `is_redoing` some first copies the cohort's files to retired/."""
+        root = self.folder.root
+        for name in (RUN_FILE, SOURCES_FILE, ROSTER_FILE) if self.overwrite and self._good and is_redoing else ():
+            if (root / name).exists():
+                self._copies[name] = self.folder.retired_path(name)
+                with replacing(self._copies[name]) as temporary:
+                    shutil.copyfile(root / name, temporary)
+        self.roster.write(root)
+        write_sources(root, self.inputs, cases)
+
+    def listed(self, outcomes: Mapping[str, Outcome]) -> list[Outcome]:
+        """What the cohort lists, given this run's outcomes: a good stored result stays until it is replaced."""
+        keeps_absent = self._is_undone or not (self.overwrite or self._is_concluded)
+        names = [*outcomes, *(name for name in self._good if keeps_absent and name not in outcomes)]
+        return self.roster.place(
+            self._listed(outcomes[name]) if name in outcomes else self._good[name] for name in names
+        )
+
+    def _listed(self, outcome: Outcome) -> Outcome:
+        name, is_pending = outcome.case, outcome.state == "pending"
+        if outcome.is_complete or name not in self._stored:
+            return outcome
+        if self._is_undone or (is_pending and not self.overwrite):
+            kept = self._good.get(name)
+        elif is_pending or (self.overwrite and (self.has_other_input or outcome.state == "quarantined")):
+            kept = None
+        else:
+            if name not in self._kept:
+                self._kept[name] = self._flow and self._flow.kept(self.folder, name)
+            kept = self._kept[name]
+        if kept is None:
+            return outcome
+        review = [*(note for note in kept.review if note != _KEPT), *[_KEPT] * (not is_pending)]
+        kept = replace(kept, attempt=outcome.state, reason=outcome.reason, remedy=outcome.remedy, review=review)
+        # A pending case's store may be replaced at any moment, so its seal is not known.
+        return (
+            replace(kept, seal="", resumed=False) if is_pending else replace(kept, run=kept.run | _traceback(outcome))
+        )
+
+    def conclude(self, outcomes: Mapping[str, Outcome]) -> tuple[list[str], list[str]]:
+        """Decide what the finished run leaves. Returns the cases to retire once run.json is written, and notes."""
+        self._is_concluded = True
+        if not any(outcome.is_complete for outcome in self.listed(outcomes)) and self._copies and self._is_untouched():
+            self._undo()
+            return [], ["No case completed, so nothing was overwritten: the cohort keeps its options and results."]
+        refused = {name for name, outcome in outcomes.items() if self.overwrite and outcome.state == "quarantined"}
+        leaving = sorted(name for name in self._stored if name not in outcomes or name in refused)
+        replaced = sum(o.is_complete and not o.resumed and name in self._stored for name, o in outcomes.items())
+        self.roster.write(self.folder.root)
+        counts = {"replaced": replaced, "withdrawn, as their input is gone or unusable": len(leaving)}
+        return leaving, [f"Earlier results {what}: {n}. They are in retired/." for what, n in counts.items() if n]
+
+    def _is_untouched(self) -> bool:
+        """A worker can commit a case and die before it says so."""
+        with suppress(OSError, BrokenRecords):
+            return all(o.seal in ("", CaseRecords.read(self.folder.store(n))[1]) for n, o in self._good.items())
+        return False
+
+    def _undo(self) -> None:
+        self._copies.pop(RUN_FILE).unlink()
+        for name in (SOURCES_FILE, ROSTER_FILE):
+            if name in self._copies:
+                self._copies[name].replace(self.folder.root / name)
+            else:
+                (self.folder.root / name).unlink()
+        self.entries = {key: self.earlier[key] for key in ("options", "records")} | {"dealt": self._dealt}
+        self._is_undone = True
+        self.roster = Roster.read(self.folder, self._outcomes)
+
+
+def _traceback(outcome: Outcome) -> dict[str, Any]:
+    return {key: outcome.run[key] for key in ("category", "traceback") if key in outcome.run}
+
+
+def _places(inputs: Inputs) -> dict[str, str]:
+    return {name: os.path.realpath(path) for name, path in inputs.items()}
+
+
+def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Each difference in words. An option that the cohort's release did not have counts as not given."""
+    now = json.loads(json.dumps(now))
+    changed = (name for name, value in now.items() if (before[name] != value if name in before else value))
+    return [f"{_words(name, before.get(name))}, and this run has {_words(name, now[name])}" for name in changed]
+
+
+def _words(name: str, value: Any) -> str:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{'' if value else 'no-'}{flag}"
+    if value in (None, [], {}):
+        return f"no --{flag}"
+    if isinstance(value, dict):
+        value = [f"{key}={item}" for key, item in value.items()]
+    return f"--{flag} {','.join(map(str, value)) if isinstance(value, list) else value}"

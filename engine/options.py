@@ -1,29 +1,170 @@
-"""Options that several jobs take, and checking what the user gave for them."""
+"""How an option is declared and checked, and the options that several jobs share.
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+An option is a field of a dataclass, annotated with `Option`. The command line, the Python signature, its docstring
+and the JSON schema are all made from that field. `ctprep --help` imports this module and every `options.py`, so they
+must not import NumPy, pydantic or anything else that is slow to load.
+"""
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, fields
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from ..storage.errors import UsageError
-from .policy.series import parse_phase
 
-Model = TypeVar("Model", bound=BaseModel)
-
-Interpolation = Literal["linear", "cubic"]
-Phase = Annotated[str, BeforeValidator(lambda given: parse_phase(str(given)))]
-Spacing = Annotated[float, Field(ge=0.01, le=50)] | Literal["native"]
+Options = TypeVar("Options")
 
 
-def parsed(model: type[Model], given: Mapping[str, Any], **verbatim: Any) -> Model:
-    """The `given` words may be in any letter case."""
-    words = {name: value.strip().casefold() if isinstance(value, str) else value for name, value in given.items()}
+@dataclass(frozen=True)
+class Option:
+    """What users are told about a field, and how its value is checked."""
+
+    help: str = ""
+    """One or two sentences, with the unit."""
+    metavar: str | None = None
+    """The placeholder in --help. By default, the choices of a Literal."""
+    limits: tuple[float, float] | None = None
+    """The least and the greatest number allowed."""
+    parse: Callable[[Any], Any] | None = None
+    """Replaces the check by type. It returns the value in its standard form, and must accept that form too."""
+    role: Literal["setting", "input", "run", "python"] = "setting"
+    """A setting affects the results, and is recorded in run.json. An input is a path, recorded only in sources.csv.
+    "run" is not recorded. "python" is a live object, which the command line and a job specification cannot hold."""
+
+
+class Parameter(NamedTuple):
+    """One field of an options class."""
+
+    name: str
+    type: Any
+    default: Any
+    """`dataclasses.MISSING` if it is required."""
+    is_positional: bool
+    option: Option
+
+    @property
+    def types(self) -> tuple[Any, ...]:
+        return get_args(self.type) if get_origin(self.type) in (Union, UnionType) else (self.type,)
+
+    @property
+    def choices(self) -> list[str]:
+        return [word for member in self.types if get_origin(member) is Literal for word in get_args(member)]
+
+    @property
+    def label(self) -> str:
+        """Its name on the command line."""
+        return self.name.upper() if self.is_positional else f"--{self.name.replace('_', '-')}"
+
+
+@cache
+def parameters(options: type) -> dict[str, Parameter]:
+    """The fields of an options class by name: the positional ones, then the settings, then the rest."""
+    found = []
+    for field in fields(options):
+        hint = get_type_hints(options, include_extras=True)[field.name] if isinstance(field.type, str) else field.type
+        bare, *extras = get_args(hint) if get_origin(hint) is Annotated else (hint,)
+        option = next((extra for extra in extras if isinstance(extra, Option)), Option())
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        found.append(Parameter(field.name, bare, default, not field.kw_only, option))
+    found.sort(key=lambda p: 0 if p.is_positional else 1 + ("input", "setting", "run", "python").index(p.option.role))
+    return {parameter.name: parameter for parameter in found}
+
+
+def standardised(options: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check each given value, and return them in their standard forms. None counts as not given, and is left out."""
+    known = parameters(options)
+    if unknown := [name for name in given if name not in known]:
+        raise UsageError(f"There is no option {unknown[0]!r}. Choose from {', '.join(known)}.")
+    values = {name: _standardised(known[name], value) for name, value in given.items() if value is not None}
+    if missing := [p.label for p in known.values() if p.default is MISSING and p.name not in values]:
+        raise UsageError(f"Give {' and '.join(missing)}.")
+    return values
+
+
+def checked(options: type[Options], given: Mapping[str, Any]) -> Options:
+    """An instance of an options class, from values as a user gives them. Raises UsageError for a bad one."""
+    return options(**standardised(options, given))
+
+
+def settings(options: Any) -> dict[str, Any]:
+    """The options that affect the results, as JSON."""
+    names = (name for name, parameter in parameters(type(options)).items() if parameter.option.role == "setting")
+    return json.loads(json.dumps({name: getattr(options, name) for name in names}))
+
+
+def narrowed(options: object, base: type[Options]) -> Options:
+    """The part of `options` that its base class declares."""
+    return base(**{name: getattr(options, name) for name in parameters(base)})
+
+
+def json_schema(options: type) -> dict[str, Any]:
+    """The JSON Schema of a mapping that `checked` accepts."""
+    from pydantic import TypeAdapter
+
+    properties = {}
+    for parameter in (p for p in parameters(options).values() if p.option.role != "python"):
+        entry = TypeAdapter(_json_type(parameter)).json_schema() | {"description": parameter.option.help}
+        limits = zip(("minimum", "maximum"), parameter.option.limits or (), strict=False)
+        entry |= {name: limit for name, limit in limits if math.isfinite(limit)}
+        entry |= {} if parameter.default is MISSING else {"default": json.loads(json.dumps(parameter.default))}
+        properties[parameter.name] = entry
+    required = [name for name, entry in properties.items() if "default" not in entry]
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def _json_type(parameter: Parameter) -> Any:
+    """Its type, without the functions and objects that only Python can give."""
+    plain = (t for t in parameter.types if get_origin(t) is not Callable and not getattr(t, "_is_protocol", False))
+    return Union[tuple(plain)]  # noqa: UP007  # type: ignore
+
+
+def _standardised(parameter: Parameter, given: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    option = parameter.option
+    if option.role == "python":
+        return given
     try:
-        return model.model_validate(words | verbatim)
-    except ValidationError as error:
-        first = error.errors()[0]
-        if isinstance(cause := first.get("ctx", {}).get("error"), UsageError):
-            raise cause from None
-        name = first["loc"][0]
-        expected = "Give millimetres from 0.01 to 50, or 'native'" if name == "spacing" else first["msg"]
-        raise UsageError(f"{first['input']!r} is not a valid {name}. {expected}.") from None
+        word = given.strip().casefold() if parameter.choices and isinstance(given, str) else given
+        value = option.parse(given) if option.parse else TypeAdapter(_json_type(parameter)).validate_python(word)
+        if not (option.limits and isinstance(value, int | float)) or option.limits[0] <= value <= option.limits[1]:
+            return value
+    except UsageError:
+        raise
+    except (ValueError, TypeError):
+        pass
+    raise UsageError(f"{given!r} is not a valid {parameter.name}. {parameter.label} takes {_expected(parameter)}.")
+
+
+def _expected(parameter: Parameter) -> str:
+    low, high = parameter.option.limits or (-math.inf, math.inf)
+    span = f" from {low:,g} to {high:,g}" if high < math.inf else f" of at least {low:,g}" if low > -math.inf else ""
+    words = {int: f"a whole number{span}", float: f"a number{span}", bool: "true or false", NoneType: ""}
+    others = (words.get(t, parameter.option.metavar or "text") for t in parameter.types if get_origin(t) is not Literal)
+    *first, last = dict.fromkeys([*filter(None, others), *parameter.choices])
+    return f"{', '.join(first)} or {last}" if first else last
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """A path that means the same from any working directory."""
+    return os.path.abspath(path)
+
+
+def phase_name(given: str | int) -> str:
+    from .policy.series import parse_phase
+
+    return parse_phase(str(given))
+
+
+SPACING_LIMITS_MM = (0.01, 50)
+Interpolation = Literal["linear", "cubic"]
+InterpolationOption = Annotated[Interpolation, Option("For the image. Labels are always one-hot linear.")]
+
+
+class Dumps:
+    def model_dump(self, mode: str = "json") -> dict[str, Any]:
+        return settings(self)

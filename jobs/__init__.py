@@ -1,70 +1,52 @@
-"""Run jobs over many cases, and open their results. Each function mirrors a command."""
+"""Run jobs over many cases, and open their results. Each command has a function of the same name."""
+
+# ruff: noqa: F401
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ..engine.options import Option
     from ..storage.errors import UsageError
-    from .benchmark import bench
+    from .api import liver, plan, prepare, register, replay, run, schema, specify
+    from .arguments import JobArguments
+    from .benchmark import Throughput, bench
     from .edit_and_confirm import confirm, edit, sequence
-    from .inspection import inspect
-    from .kinds.liver import liver
-    from .kinds.plan import plan
-    from .kinds.prepare import prepare
-    from .kinds.register import register
+    from .inspection import Forecast, inspect
+    from .job import Job, Plot
+    from .progress import Advanced, Cancelled, CaseFinished, Message, PhaseStarted
     from .results.cohort import Cohort, StoredCase, open_cohort
     from .results.exports.exporting import export
-    from .results.replay import replay
     from .results.report.page import report
     from .results.restore import restore
     from .results.verify import verify
-    from .training.datasets import CaseDataset as CaseDataset
-    from .training.datasets import PatchDataset as PatchDataset
+    from .slurm.submitting import Submission, submit
+    from .spec import JobSpec, add_job
+    from .training.datasets import CaseDataset, PatchDataset
+
+_MODULES = {
+    "..engine.options": "Option",
+    "..storage.errors": "UsageError",
+    ".api": "liver plan prepare register replay run schema specify",
+    ".arguments": "JobArguments",
+    ".benchmark": "Throughput bench",
+    ".edit_and_confirm": "confirm edit sequence",
+    ".inspection": "Forecast inspect",
+    ".job": "Job Plot",
+    ".progress": "Advanced Cancelled CaseFinished Message PhaseStarted",
+    ".results.cohort": "Cohort StoredCase open_cohort",
+    ".results.exports.exporting": "export",
+    ".results.report.page": "report",
+    ".results.restore": "restore",
+    ".results.verify": "verify",
+    ".slurm.submitting": "Submission submit",
+    ".spec": "JobSpec add_job",
+    ".training.datasets": "CaseDataset PatchDataset",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 # Without the datasets, so that `import *` needs no PyTorch.
-__all__ = [
-    "Cohort",
-    "StoredCase",
-    "UsageError",
-    "bench",
-    "confirm",
-    "edit",
-    "export",
-    "inspect",
-    "liver",
-    "open_cohort",
-    "plan",
-    "prepare",
-    "register",
-    "replay",
-    "report",
-    "restore",
-    "sequence",
-    "verify",
-]
-
-_HOMES = {
-    "CaseDataset": ".training.datasets",
-    "Cohort": ".results.cohort",
-    "PatchDataset": ".training.datasets",
-    "StoredCase": ".results.cohort",
-    "UsageError": "..storage.errors",
-    "confirm": ".edit_and_confirm",
-    "edit": ".edit_and_confirm",
-    "bench": ".benchmark",
-    "export": ".results.exports.exporting",
-    "inspect": ".inspection",
-    "liver": ".kinds.liver",
-    "open_cohort": ".results.cohort",
-    "plan": ".kinds.plan",
-    "prepare": ".kinds.prepare",
-    "register": ".kinds.register",
-    "replay": ".results.replay",
-    "report": ".results.report.page",
-    "restore": ".results.restore",
-    "sequence": ".edit_and_confirm",
-    "verify": ".results.verify",
-}
+__all__ = sorted(name for name in _HOMES if not name.endswith("Dataset"))  # type: ignore
 
 
 def __getattr__(name: str) -> Any:
@@ -72,3 +54,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

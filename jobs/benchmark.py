@@ -7,19 +7,23 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..engine.flow import Outcome
-from ..storage.cases import Case, Dataset
+from ..engine.options import checked, parameters
+from ..storage.cases import Dataset
 from ..storage.errors import UsageError
+from . import driver
+from .arguments import BenchArguments, PrepareArguments, by_name, takes
+from .batch import Batch
 from .demo_scans import write_full_size
-from .driver import OPENER, Batch, holding
 from .executors.resources import usable_cores
-from .kinds.prepare import prepare
+from .kinds.prepare import PrepareJob
+from .progress import CaseFinished, Display, Event
+from .results.summary import counted
+from .spec import JobSpec
 
 _CASES_PER_WORKER = 6
 _ADVICE = {
@@ -33,6 +37,8 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Throughput:
+    """What `bench` measured."""
+
     machine: str
     device: str
     cases: int
@@ -49,74 +55,79 @@ class Throughput:
     advice: str
 
 
-class _Timed(Batch):
-    """Runs some of the cases, and keeps the time for which the workers were at it."""
+class _Sample(PrepareJob):
+    """Prepares some of the cases, evenly spread, training cases first."""
 
-    def __init__(self, count: int, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._count, self.busy, self.stages = count, 0.0, Counter[str]()
+    def __init__(self, spec: JobSpec, count: int) -> None:
+        super().__init__(spec)
+        self.count = count
 
-    def _find(self, source: Path) -> Dataset:
-        dataset = super()._find(source)
+    def discover(self, batch: Batch) -> Dataset:
+        dataset = super().discover(batch)
         cases = sorted(dataset.cases, key=lambda case: case.split != "train")
-        return replace(dataset, cases=cases[:: max(1, len(cases) // self._count)][: self._count])
-
-    def each(self, title: str, work: Any, *rest: Any, **named: Any) -> Iterator[tuple[Case, Outcome]]:
-        starts = []
-        for case, outcome in super().each(title, partial(_clocked, work), *rest, **named):
-            began, ended = outcome.run.pop("clock", (time.time(),) * 2)
-            starts.append(began)
-            self.stages.update(outcome.run.get("seconds", {}) if title == "Preparing" else {"survey": ended - began})
-            yield case, outcome
-        self.busy += time.time() - min(starts, default=time.time())
+        return replace(dataset, cases=cases[:: max(1, len(cases) // self.count)][: self.count])
 
 
-def _clocked(work: Any, case: Case) -> Outcome:
-    began, outcome = time.time(), work(case)
-    return replace(outcome, run=outcome.run | {"clock": (began, time.time())})
+class _Stopwatch(Display):
+    """Keeps the seconds of each stage, and the span of each phase in which workers were busy."""
+
+    def __init__(self, given: BenchArguments) -> None:
+        super().__init__(given.progress, given.cancel)
+        self.stages, self.spans = Counter[str](), dict[str, tuple[float, float]]()
+
+    def emit(self, event: Event) -> None:
+        super().emit(event)
+        if isinstance(event, CaseFinished):
+            now = time.monotonic()
+            self.spans[event.phase] = min(self.spans.get(event.phase, [now])[0], now - event.seconds), now
+            self.stages.update(
+                event.outcome.run.get("seconds", {}) if event.phase == "run" else {"survey": event.seconds}
+            )
 
 
-def bench(
-    input: str | Path | None = None, *, cases: int | None = None, scratch: str | Path | None = None, **options: Any
-) -> Throughput:
-    """Prepare a sample of `input`, or generated 512×512×120 scans, into a temporary folder under `scratch`.
+@takes(BenchArguments)
+def bench(*paths: str | Path, **options: Any) -> Throughput:
+    """Prepare a sample of `input`, or generated 512×512×120 scans, into a temporary folder, and time it.
 
-    The other keywords are those of `prepare`. A first pass over the same cases compiles the kernels and is not timed.
+    A first pass over the same cases compiles the kernels, and is not timed.
 
-    >>> bench("scans", task="abdomen").cases_per_hour
+    >>> speed = bench("scans", cases=2, task="abdomen").cases_per_hour
     """
-    count = _CASES_PER_WORKER * (options.get("workers") or usable_cores()) if cases is None else cases
-    if count < 1 or (scratch is not None and not Path(scratch).is_dir()):
-        raise UsageError("--cases must be at least 1, and --scratch a folder that exists.")
-    batches: list[_Timed] = []
-
-    @contextmanager
-    def opener(*arguments: Any) -> Iterator[Batch]:
-        batches.append(_Timed(count, *arguments))
-        with holding(batches[-1]) as batch:
-            yield batch
-
-    token = OPENER.set(opener)
-    try:
-        with tempfile.TemporaryDirectory(prefix="ctprep-bench-", dir=scratch) as name:
-            folder = Path(name)
-            source = write_full_size(folder / "scans", count) if input is None else input
-            prepare(source, folder / "out", **options)
-            shutil.rmtree(folder / "out")
-            cohort = prepare(source, folder / "out", **options)
-            if not len(cohort):
-                raise UsageError(f"No case could be prepared. The first: {cohort.outcomes[0].reason}.")
-            voxels = sum(math.prod(case.records["decision"]["plan"]["source"]["shape"]) for case in cohort)
-            device = cohort[0].records["execution"]["device"]
-    finally:
-        OPENER.reset(token)
-    busy, stages = batches[-1].busy, {name: total / len(cohort) for name, total in batches[-1].stages.items()}
+    named = by_name(BenchArguments, paths, options)
+    given = checked(BenchArguments, named)
+    count = given.cases or _CASES_PER_WORKER * (given.workers or usable_cores())
+    if given.scratch is not None and not Path(given.scratch).is_dir():
+        raise UsageError(f"--scratch must be a folder that exists, and {given.scratch} is none.")
+    with tempfile.TemporaryDirectory(prefix="ctprep-bench-", dir=given.scratch) as name:
+        source, out = given.input or write_full_size(Path(name, "scans"), count), Path(name, "out")
+        shared = {key: value for key, value in named.items() if key in parameters(PrepareArguments)}
+        spec, watch = JobSpec("prepare", shared | {"input": source, "out": out}), _Stopwatch(given)
+        driver.run(_Sample(spec, count), _Stopwatch(given))
+        shutil.rmtree(out)
+        cohort = driver.run(_Sample(spec, count), watch)
+        if not len(cohort):
+            raise UsageError(f"No case could be prepared. The first: {cohort.outcomes[0].reason}.")
+        voxels = sum(math.prod(case.records["decision"]["plan"]["source"]["shape"]) for case in cohort)
+        device = cohort[0].records["execution"]["device"]
+    busy = sum(end - start for start, end in watch.spans.values())
+    stages = {name: total / len(cohort) for name, total in watch.stages.items()}
     worst = max(_ADVICE, key=lambda name: stages.get(name, 0))
     rates = 3600 * len(cohort) / busy, voxels / busy
-    return Throughput(_machine(), device, len(cohort), cohort.seconds, *rates, stages, worst, _ADVICE[worst])
+    return Throughput(machine(), device, len(cohort), cohort.seconds, *rates, stages, worst, _ADVICE[worst])
 
 
-def _machine() -> str:
+def tabulate(speed: Throughput) -> Iterator[str]:
+    yield f"{speed.machine}, on {speed.device}: {counted(speed.cases, 'case')} in {speed.seconds:.1f} s, with start-up."
+    yield f"  {speed.cases_per_hour:,.0f} cases an hour"
+    yield f"  {speed.voxels_per_second / 1e6:,.0f} million source voxels a second"
+    yield f"  {'stage':<10}{'ms a case':>10}{'share':>8}"
+    for stage, seconds in speed.stage_seconds.items():
+        yield f"  {stage:<10}{1000 * seconds:>10,.0f}{seconds / sum(speed.stage_seconds.values()):>8.0%}"
+    yield f"Bottleneck: {speed.bottleneck}, which is {speed.advice}."
+
+
+def machine() -> str:
+    """The processor's name, and the cores that we may use."""
     name = platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()

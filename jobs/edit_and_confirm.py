@@ -12,7 +12,7 @@ from ..engine.resection.plan import EDITED, Plan
 from ..storage.decisions import Decisions
 from ..storage.errors import CaseError, UsageError
 from ..storage.output_folder import claim
-from .kinds.plan import plan
+from .api import plan
 from .results.cohort import SOURCES_FILE, Cohort, StoredCase
 from .results.replay import recorded_inputs
 from .results.verify import check_records
@@ -20,6 +20,11 @@ from .results.verify import check_records
 
 def edit(out: str | Path, case: str, surface: str | None = None) -> Path:
     """Copy a surface's control points to a file that is yours to change, and return its path. Nothing is replaced.
+
+    Args:
+        out: The output folder of `plan`.
+        case: The case's name, as in plans.csv.
+        surface: "best", "second", "third" or "edited". By default the one that plans.csv shows.
 
     >>> edit("planned", "liver_31", "second")
     """
@@ -31,7 +36,11 @@ def edit(out: str | Path, case: str, surface: str | None = None) -> Path:
 def confirm(out: str | Path, case: str, surface: str | None = None, *, force: bool = False) -> dict[str, Any]:
     """Release a surface for sequencing, as `plan` last checked it, and return its row of surfaces.csv.
 
-    By default it is the one in plans.csv. A surface that is not admissible needs `force`.
+    Args:
+        out: The output folder of `plan`.
+        case: The case's name, as in plans.csv.
+        surface: "best", "second", "third" or "edited". By default the one that plans.csv shows.
+        force: Confirm it even if it is not admissible.
 
     >>> confirm("planned", "liver_31", "edited")
     """
@@ -55,8 +64,12 @@ def confirm(out: str | Path, case: str, surface: str | None = None, *, force: bo
 def sequence(out: str | Path, case: str, **options: Any) -> Path:
     """Bring `out` up to date as `plan` would, and return the path of a case's cutting sequence.
 
-    If its surface is unconfirmed or stale, `UsageError` gives the reason. `options` are `ranker`, and those of every
-    batch job.
+    If its surface is unconfirmed or stale, `UsageError` gives the reason.
+
+    Args:
+        out: The output folder of `plan`.
+        case: The case's name, as in plans.csv.
+        **options: Keywords of `plan`, such as `ranker` or `workers`. By default those of the last run.
 
     >>> steps = pandas.read_csv(sequence("planned", "liver_31"))
     """

@@ -1,12 +1,15 @@
 """`inspect`: what `prepare` would do, from headers alone."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..engine.flow import Flow
+from ..engine.options import checked, narrowed
 from ..engine.policy.custom import find_policy
-from ..engine.policy.series import candidates, chosen, every_series
+from ..engine.policy.series import candidates, chosen
 from ..engine.prepare.kind import Prepare
 from ..engine.prepare.options import Options
 from ..engine.prepare.plan import keeps_voxels, uncropped
@@ -14,24 +17,26 @@ from ..engine.prepare.recipe import is_calibrated, patch_size, resolve_spacing
 from ..storage.cases import Case, ImageFile, Scan
 from ..storage.dicom.index import Index
 from ..storage.discovery.find import discover
-from ..storage.discovery.layouts import with_lone_masks_named
 from ..storage.errors import UsageError
+from .arguments import InspectArguments, by_name, takes
 from .executors.indexing import header_readers
 from .executors.resources import Resources
 from .executors.runner import Runner
-from .kinds.prepare import Preview, contained, decide
+from .kinds.prepare import Preview, cases_to_prepare, contained, decide, describe_choices, needs_voxels
 from .progress import Display
+from .results.summary import BREAK, counted, section
 
 # From the cohort benchmark. They are meant to be right within a factor of two.
 _START_SECONDS = 1.0
 _SOURCE_VOXEL_SECONDS = 6e-9
 _TARGET_VOXEL_SECONDS = 9e-9
 _COMPRESSED_SHARE = 0.65
-_POLICY: dict[str, Any] = {"policy": "auto", "llm_url": None, "llm_model": None}
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """What `inspect` found, and what `prepare` would choose and need."""
+
     cases: list[dict[str, Any]]
     """For each case: name, split, and its grid and masks, or its problem. A study also lists its candidates."""
     notes: tuple[str, ...]
@@ -49,19 +54,18 @@ class Forecast:
     """Before cropping."""
 
 
-def inspect(input: str | Path, *, paths: bool = False, progress: bool = True, **options: Any) -> Forecast:
-    """Describe the cases at `input` and forecast `prepare` with the same options. Nothing is written.
+@takes(InspectArguments)
+def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
+    """Describe the cases at `input`, and forecast what `prepare` would do with the same options. Nothing is written.
 
-    With `paths`, each DICOM candidate is listed with its first file, whose path may name a patient.
+    >>> inspect("scans", task="abdomen").spacing
     """
-    machine = {"device": "auto", "workers": None, "memory_limit": None, "scheduler": None}
-    resources = Resources.parse(**{name: options.pop(name, default) for name, default in machine.items()})
-    policy = contained(find_policy(*(options.pop(k, v) for k, v in _POLICY.items())), None)
-    asked = Options.parse(**options, policy=policy.name)
-    display = Display(progress)
-    with Runner(resources, display) as runner:
-        dataset = with_lone_masks_named(discover(Path(input), Index(spread=header_readers(runner, display))))
-    dataset = every_series(dataset, asked.preference) if asked.all_series else dataset
+    given = checked(InspectArguments, by_name(InspectArguments, given_paths, options))
+    resources = Resources.of(given).here()
+    policy = contained(find_policy(given.policy, given.llm_url, given.llm_model), None)
+    asked = replace(narrowed(given, Options), policy=policy.name)
+    with Runner(replace(resources, device="cpu"), Display(given.progress, given.cancel)) as runner:
+        dataset = cases_to_prepare(discover(Path(given.input), Index(spread=header_readers(runner))), asked)
     kind = Prepare(dataset.structure_values(), resources.hardware, asked.preference)
     preview = Preview.of(dataset, kind)
     choice = decide(asked, policy, preview.profile)[0]
@@ -70,37 +74,35 @@ def inspect(input: str | Path, *, paths: bool = False, progress: bool = True, **
         spacing = resolve_spacing(asked, choice, preview.profile) if preview.scans else None
     except UsageError as error:  # the list of cases shows why
         notes += (str(error),)
-    calibrated = is_calibrated(asked, choice)
-    surveyed = calibrated or choice["geometry"] == "planner_isotropic"
     rows, seconds, disk = [], 0.0, 0.0
     for case in dataset.cases:
         row: dict[str, Any] = {"case": case.name, "split": case.split}
         outcome = Flow(kind, policy).foresee(case)
         taken = chosen(case, outcome.columns) if outcome.is_complete else None
         if any(not isinstance(scan, ImageFile) for scan in case.scans):
-            row["candidates"] = _candidates(kind, case, taken, paths)
+            row["candidates"] = _candidates(kind, case, taken, given.paths)
         if taken:
             grid, masks = taken.header()[0], taken.masks
             target = uncropped(grid, spacing or "native")
             row |= {"source": grid.describe(), "target": target.describe()}
             row["masks"] = sum(max(len(mask.structures), 1) for mask in masks)
-            reads = 2 if surveyed and case.split == "train" else 1
+            reads = 2 if needs_voxels(asked, choice) and case.split == "train" else 1
             seconds += reads * grid.voxels * _SOURCE_VOXEL_SECONDS + target.voxels * _TARGET_VOXEL_SECONDS
             is_int16 = choice["intensity"] == "hu" and keeps_voxels(grid, spacing or "native")
             disk += target.voxels * (2 if is_int16 else 4) * _COMPRESSED_SHARE
         else:
             row |= {"reason": outcome.reason, "remedy": outcome.remedy}
         rows.append(row)
-    memory = max(preview.peaks(kind, spacing)[0].values(), default=0)
+    memory = max((preview.peak(case, kind, spacing)[0] for case in dataset.cases), default=0)
     team = resources.team(len(rows))
     return Forecast(
         cases=rows,
         notes=notes,
-        policy=asked.policy,
+        policy=policy.name,
         choice=choice,
         spacing=spacing,
         patch_size=patch_size(spacing) if isinstance(spacing, float) else None,
-        calibrated=calibrated,
+        calibrated=is_calibrated(asked, choice),
         device=resources.device,
         workers=team.processes,
         seconds=_START_SECONDS + seconds / (team.processes * team.cases_each),
@@ -123,3 +125,47 @@ def _candidates(kind: Prepare, case: Case, taken: Scan | None, paths: bool) -> l
             row |= {"labels": [n for mask in scan.masks for n in mask.structures], "notes": list(notes)}
         rows.append(row | {"path": str(scan.files[0])} if paths else row)
     return rows
+
+
+def describe(forecast: Forecast) -> Iterator[str]:
+    usable = [row for row in forecast.cases if "source" in row]
+    splits = ", ".join(f"{n} {split}" for split, n in Counter(row["split"] for row in forecast.cases).items())
+    yield f"{counted(len(forecast.cases), 'case')} ({splits}); {sum(row['masks'] > 0 for row in usable)} with labels."
+    yield from forecast.notes
+    lines = [f"{r['case']}: {r['source']} to {r['target']}, {counted(r['masks'], 'mask')}{_series(r)}" for r in usable]
+    yield from section("Usable, going by their headers", lines, "--json")
+    lines = [f"{r['case']}: {_failure(r)}" for r in forecast.cases if "reason" in r]
+    yield from section("Would be quarantined", lines, "--json")
+    if forecast.spacing:
+        yield "Would choose:"
+        yield from describe_choices(forecast.policy, forecast.choice, forecast.spacing, forecast.patch_size)
+        yield f"  calibration  {'on the training cases' if forecast.calibrated else 'none'}"
+        yield "Would need, roughly:"
+        workers = counted(forecast.workers, f"{forecast.device} worker")
+        yield f"  time         {_duration(forecast.seconds)} on {workers}"
+        yield f"  memory       {_size(forecast.memory_bytes)} a worker"
+        yield f"  disk         {_size(forecast.disk_bytes)} before cropping"
+
+
+def _failure(row: Mapping[str, Any]) -> str:
+    """The candidates are listed in place of a reason that would only repeat them."""
+    repeats = "candidates" in row and row["reason"].startswith(row["candidates"][0]["series"])
+    return f"{'no usable series' if repeats else row['reason']}. {row['remedy']}{_series(row)}"
+
+
+def _series(row: Mapping[str, Any]) -> str:
+    lines = []
+    for scan in row.get("candidates", ()):
+        phase = scan.get("phase") and f"{scan['phase']} by {scan['phase_from']}"
+        facts = ", ".join(filter(None, [scan.get("source"), phase, *scan.get("labels", [])[:5]]))
+        lines.append(f"{scan['state']:<9}  {scan['series']}{facts and f' ({facts})'}: {scan['why']}")
+        lines += [f"{'':<11}{note}" for note in filter(None, [scan.get("path"), *scan.get("notes", ())])]
+    return "".join(f"{BREAK}  {line}" for line in lines)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 1):.0f} MB"

@@ -1,26 +1,92 @@
-"""Progress, on standard error."""
+"""Progress events, their display on standard error, and cancelling."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
+from typing import TYPE_CHECKING, Literal
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+if TYPE_CHECKING:
+    from ..engine.flow import Outcome
 
 _LOG_SECONDS = 10
 
+Phase = Literal["index", "survey", "freeze", "run", "finalise"]
+
+
+@dataclass(frozen=True)
+class PhaseStarted:
+    """A job has begun its next phase."""
+
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class Advanced:
+    """`done` of `total` files or cases are finished, in the piece of work called `title`."""
+
+    title: str
+    done: int
+    total: int
+    unit: str
+
+
+@dataclass(frozen=True)
+class CaseFinished:
+    """A case has been surveyed or run, which took a worker `seconds`. Cases kept from an earlier run send none."""
+
+    phase: Phase
+    outcome: "Outcome"
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Message:
+    """A line for the user to read."""
+
+    text: str
+
+
+Event = PhaseStarted | Advanced | CaseFinished | Message
+Listener = Callable[[Event], object]
+
+
+class Cancelled(Exception):
+    """A job was stopped through its `cancel` argument. Finished cases are kept, and running it again resumes."""
+
 
 class Display:
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
-        self._console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False, soft_wrap=True)
-        self._said: set[str] = set()
+    """Where a job reports its progress: the terminal, a listener, or with False nowhere."""
+
+    def __init__(self, progress: bool | Listener, cancel: threading.Event | None = None) -> None:
+        from rich.console import Console
+
+        self._listener = progress if callable(progress) else None
+        self.enabled = bool(progress) and not callable(progress)
+        """Whether progress goes to standard error."""
+        self._console = Console(stderr=True, quiet=not self.enabled, markup=False, highlight=False, soft_wrap=True)
+        self._cancel, self._said = cancel, set[str]()
+
+    def emit(self, event: Event) -> None:
+        if self._listener:
+            self._listener(event)
+
+    def stop_if_cancelled(self) -> None:
+        if self._cancel is not None and self._cancel.is_set():
+            raise Cancelled("The job was cancelled. Run it again to resume.")
+
+    def begin(self, phase: Phase) -> None:
+        self.stop_if_cancelled()
+        self.emit(PhaseStarted(phase))
 
     def once(self, text: str) -> None:
+        """Tell the user something, unless it has been said already."""
         if text not in self._said:
             self._said.add(text)
             self._console.print(text)
+            self.emit(Message(text))
 
     def compiling(self) -> None:
         self.once("Compiling kernels for this machine. Later runs load them from disk.")
@@ -28,6 +94,8 @@ class Display:
     @contextmanager
     def progress(self, title: str, total: int, unit: str = "cases") -> Iterator[Callable[..., None]]:
         """Give a function to call as each unit finishes. A terminal gets a bar; a log, a line now and then."""
+        from rich.progress import BarColumn, Progress, TextColumn
+
         columns = TextColumn(title), BarColumn(), TextColumn("{task.description}")
         live = self._console.is_terminal and total > 0
         start = logged = time.monotonic()
@@ -38,6 +106,7 @@ class Display:
             def advance(count: int = 1) -> None:
                 nonlocal done, logged
                 done, now = done + count, time.monotonic()
+                self.emit(Advanced(title, done, total, unit))
                 rate = done / max(now - start, 1e-6)
                 left = timedelta(seconds=round((total - done) / rate))
                 text = f"{done}/{total}, {rate:.{2 if rate < 10 else 0}f} {unit}/s, {left} left"
@@ -46,4 +115,5 @@ class Display:
                     logged = now
                     self._console.print(f"{title} {text}")
 
+            self.emit(Advanced(title, 0, total, unit))
             yield advance

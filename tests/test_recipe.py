@@ -11,7 +11,6 @@ from ctprep.engine.policy.rules import Rules
 from ctprep.engine.prepare import stash
 from ctprep.engine.prepare.recipe import patch_size, planner_spacing
 from ctprep.jobs import UsageError
-from ctprep.jobs.driver import Batch
 from ctprep.jobs.kinds import prepare as preparing
 from ctprep.storage.cases import ImageFile
 from ctprep.storage.errors import CaseError
@@ -129,11 +128,11 @@ def test_a_case_is_decoded_again_only_if_it_changed_or_the_disk_is_slow(
 ):
     for name in "ab":
         add_case(source, name)
-    reads, real, run = [], ImageFile.read, Batch.run
+    reads, real = [], ImageFile.read
     monkeypatch.setattr(ImageFile, "read", lambda self, *args: reads.append(self.path.name) or real(self, *args))
     monkeypatch.setattr(preparing, "_SMALLEST_STASH", 1)
     monkeypatch.setattr(stash, "_WORTH", worth)
-    monkeypatch.setattr(Batch, "run", lambda *args: add_case(source, "b", seed=3) and run(*args))
+    monkeypatch.setattr(preparing.PrepareJob, "before_cases", lambda *_: add_case(source, "b", seed=3))
     cohort = prepare(source, tmp_path / "stashed", task="abdomen")
     assert sorted(reads) == sorted(f"{name}.nii.gz" for name in "ab" + again)
     monkeypatch.undo()

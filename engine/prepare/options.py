@@ -1,58 +1,94 @@
-"""What the user asks of `prepare`. These are part of the task: no policy can override them."""
+"""The options of `prepare`. No policy can override them."""
 
-from typing import Annotated, Any, Literal
-
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from ...storage.errors import UsageError
-from ..options import Interpolation, Phase, Spacing, parsed
-from ..policy.series import SeriesPreference
+from ..options import SPACING_LIMITS_MM, Dumps, InterpolationOption, Option, phase_name, settings
+from ..policy.rules import Policy
+
+if TYPE_CHECKING:
+    from ..policy.series import SeriesPreference
 
 Task = Literal["abdomen", "lung", "bone", "mediastinum"]
 Intensity = Literal["abdomen_soft_tissue", "abdomen_organ", "lung", "bone", "mediastinum", "global_zscore", "hu"]
 
 
 def _listed(given: Any) -> tuple[str, ...]:
-    words = given.split(",") if isinstance(given, str) else [given] if isinstance(given, int) else given or ()
+    words = given.split(",") if isinstance(given, str) else [given] if isinstance(given, int) else given
     return tuple(word for word in (str(word).strip().casefold() for word in words) if word)
 
 
-Classes = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+@dataclass(frozen=True, kw_only=True)
+class Options(Dumps):
+    task: Annotated[
+        Task | None, Option("What will be segmented. It guides the choice of series, spacing and intensity.", "NAME")
+    ] = None
+    policy: Annotated[
+        str | Policy,
+        Option(
+            "What makes those choices: auto, fixed, expert, statistical, llm, or your own as module:name.",
+            "NAME",
+            parse=lambda given: given,  # `find_policy` checks it, except in a replay, which needs only its name
+        ),
+    ] = "auto"
+    spacing: Annotated[
+        float | Literal["native"] | None,
+        Option(
+            "The voxel size in mm, or native to keep each scan's. By default the policy chooses.",
+            "MM|native",
+            SPACING_LIMITS_MM,
+        ),
+    ] = None
+    intensity: Annotated[
+        Intensity | None,
+        Option("How HU are mapped; hu leaves them as they are. By default the policy chooses.", "NAME"),
+    ] = None
+    interpolation: InterpolationOption = "linear"
+    crop: Annotated[bool, Option("Crop to the body and the labels.")] = True
+    calibration: Annotated[bool, Option("Standardise by the training foreground's mean and SD.")] = True
+    phase: Annotated[
+        str | None,
+        Option(
+            "Take only DICOM series of this phase: non_contrast, arterial, late_arterial, portal_venous, delayed, "
+            "or the number of a pass within a series.",
+            "NAME",
+            parse=phase_name,
+        ),
+    ] = None
+    all_series: Annotated[bool, Option("Make a case of every eligible DICOM series, not just the best.")] = False
+    distances: Annotated[
+        Sequence[str] | str,
+        Option("Also store signed distance maps, in mm, of these classes.", "CLASS,...", parse=_listed),
+    ] = ()
+    instances: Annotated[
+        Sequence[str] | str,
+        Option("Also store the numbered connected pieces of these classes.", "CLASS,...", parse=_listed),
+    ] = ()
+    llm_url: Annotated[str | None, Option("For the llm policy: an OpenAI-compatible endpoint.", "URL", role="run")] = (
+        None
+    )
+    llm_model: Annotated[
+        str | None, Option("For the llm policy: the model's name. Any key goes in CTPREP_LLM_KEY.", "NAME", role="run")
+    ] = None
 
-
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    task: Task | None = None
-    policy: str = "auto"
-    """Its name."""
-    spacing: Spacing | None = None
-    intensity: Intensity | None = None
-    interpolation: Interpolation = "linear"
-    crop: bool = True
-    calibration: bool = True
-    phase: Phase | None = None
-    all_series: bool = False
-    distances: Classes = ()
-    instances: Classes = ()
+    def __post_init__(self) -> None:
+        if self.intensity == "global_zscore" and not self.calibration:
+            raise UsageError("global_zscore is a calibration. Drop --no-calibration, or choose another --intensity.")
 
     @property
-    def preference(self) -> SeriesPreference:
+    def preference(self) -> "SeriesPreference":
+        from ..policy.series import SeriesPreference
+
         return SeriesPreference(self.task, self.phase)
 
     def under(self, frozen: "Options") -> "Options":
         """The options of a frozen recipe. Of these ones, only those that pick the series may differ from them."""
-        given = self.model_dump(exclude_defaults=True)
+        given = {name: getattr(self, name) for name in settings(self) if getattr(self, name) != getattr(Options, name)}
         for name, value in given.items():
             if name not in ("phase", "all_series") and value != getattr(frozen, name):
                 raise UsageError(
                     f"The recipe was made with {name} {getattr(frozen, name)}. Drop that option or --recipe."
                 )
-        return frozen.model_copy(update=given)
-
-    @staticmethod
-    def parse(policy: str = "auto", **given: Any) -> "Options":
-        options = parsed(Options, given, policy=policy)
-        if options.intensity == "global_zscore" and not options.calibration:
-            raise UsageError("global_zscore is a calibration. Drop --no-calibration, or choose another --intensity.")
-        return options
+        return replace(frozen, **given)

@@ -1,20 +1,32 @@
-"""What the user asks of `register`."""
+"""The options of `register`."""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from ..options import SPACING_LIMITS_MM, Dumps, InterpolationOption, Option, phase_name
 
-from ..options import Interpolation, Phase, Spacing
-from .alignment import Metric
+Metric = Literal["mi", "correlation"]
+_PHASE = "DICOM series to take: a phase such as arterial, or the number of a pass."
 
 
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    metric: Metric = "mi"
-    patients: Literal["auto", "same", "different"] = "auto"
-    """The job settles "auto" before any case runs."""
-    fixed_phase: Phase | None = None
-    moving_phase: Phase | None = None
-    spacing: Spacing = "native"
-    interpolation: Interpolation = "linear"
+@dataclass(frozen=True, kw_only=True)
+class Options(Dumps):
+    metric: Annotated[Metric, Option("Mutual information (mi) also holds across contrast phases.")] = "mi"
+    patients: Annotated[
+        Literal["auto", "same", "different"],
+        Option(
+            "Scans of different patients may be aligned by their outlines. auto allows that when one fixed scan is "
+            "the template for a moving cohort."
+        ),
+    ] = "auto"
+    fixed_phase: Annotated[str | None, Option(f"The fixed {_PHASE}", "NAME", parse=phase_name)] = None
+    moving_phase: Annotated[str | None, Option(f"The moving {_PHASE}", "NAME", parse=phase_name)] = None
+    spacing: Annotated[
+        float | Literal["native"],
+        Option(
+            "The moved image's voxel size in mm, or native for the fixed scan's own grid.",
+            "MM|native",
+            SPACING_LIMITS_MM,
+        ),
+    ] = "native"
+    interpolation: InterpolationOption = "linear"

@@ -1,63 +1,73 @@
-"""What the user asks of `plan`."""
+"""The options of `plan`."""
 
 import sys
-from numbers import Real
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated, Any
 
 from ...storage.errors import UsageError
-from ...storage.files import digest_file
-from ..policy.plugins import load
-from .ordering import RANKERS, Ranker
+from ..options import Dumps, Option
 
-TOLERANCE_MM = 0.05
+RANKER_CHOICES = "search|serpentine|MODULE:NAME"
 
 
-class Rules(BaseModel):
-    """What makes a surface admissible."""
+def find_ranker(name: str) -> Callable[..., Any]:
+    from ..policy.plugins import load
+    from .ordering import RANKERS
 
-    model_config = ConfigDict(frozen=True)
-
-    margin_mm: float = 5.0
-    min_remnant_percent: float = 30.0
-
-    @property
-    def least_margin_mm(self) -> float:
-        return round(self.margin_mm - TOLERANCE_MM, 6)
-
-
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    rules: Rules = Rules()
-    ranker: str = "search"
-    ranker_source: str = ""
-    """The digest of an outside ranker's file, so that a change to it orders the cuts again."""
-
-    @staticmethod
-    def parse(margin: float, min_remnant: float, ranker: str | Ranker) -> "Options":
-        if not (isinstance(margin, Real) and 1 <= margin <= 50):
-            raise UsageError(f"--margin must be from 1 to 50 mm, not {margin!r}.")
-        if not (isinstance(min_remnant, Real) and (min_remnant == 0 or 1 <= min_remnant < 100)):
-            raise UsageError(f"--min-remnant is in per cent: 0, or from 1 to under 100, not {min_remnant!r}.")
-        rules = Rules(margin_mm=margin, min_remnant_percent=min_remnant)
-        if isinstance(ranker, str) and ranker.strip().casefold() in RANKERS:
-            return Options(rules=rules, ranker=ranker.strip().casefold())
-        if not isinstance(ranker, str):
-            ranker = f"{getattr(ranker, '__module__', '')}:{getattr(ranker, '__qualname__', '?')}"
-        find_ranker(name := ranker.strip())
-        file = getattr(sys.modules.get(name.partition(":")[0]), "__file__", None)
-        return Options(rules=rules, ranker=name, ranker_source=digest_file(Path(file)) if file else "")
-
-
-def find_ranker(name: str) -> Ranker:
-    if name in RANKERS:
-        return RANKERS[name]
+    if name.casefold() in RANKERS:
+        return RANKERS[name.casefold()]
     remedy = f"Choose {', '.join(RANKERS)}, or module:function with the module on PYTHONPATH."
     if ":" not in name or name.startswith("__main__:"):
         raise UsageError(f"{name!r} is no ranker that a worker can import. {remedy}")
-    found = load("ranker", name)
-    if not callable(found):
+    if not callable(found := load("ranker", name)):
         raise UsageError(f"The ranker {name!r} is not a function. {remedy}")
-    return found  # type: ignore
+    return found
+
+
+def ranker_digest(name: str) -> str:
+    """The digest of the file of a user's ranker, so that a change to it orders the cuts again. Empty for our own."""
+    from ...storage.files import digest_file
+
+    file = ":" in name and getattr(sys.modules.get(name.partition(":")[0]), "__file__", None)
+    return digest_file(Path(file)) if file else ""
+
+
+def _ranker_name(given: object) -> str:
+    if not isinstance(given, str):
+        given = f"{getattr(given, '__module__', '')}:{getattr(given, '__qualname__', '?')}"
+    find_ranker(name := given.strip())
+    return name if ":" in name else name.casefold()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Dumps):
+    margin: Annotated[
+        float, Option("The distance in mm to keep between the tumour and the surface.", "MM", (1, 50))
+    ] = 5.0
+    min_remnant: Annotated[
+        float, Option("The least share to leave of the liver without its tumours, in per cent.", "PERCENT")
+    ] = 30.0
+    ranker: Annotated[
+        str | Callable[..., Any], Option("What proposes the order of cutting.", RANKER_CHOICES, parse=_ranker_name)
+    ] = "search"
+
+    def __post_init__(self) -> None:
+        if not (self.min_remnant == 0 or 1 <= self.min_remnant < 100):
+            raise UsageError(f"--min-remnant is in per cent: 0, or from 1 to under 100, not {self.min_remnant!r}.")
+
+    @property
+    def rules(self) -> Any:
+        return __getattr__("Rules").of(self)
+
+    def model_dump(self, mode: str = "json") -> dict[str, Any]:
+        return super().model_dump() | {"ranker_source": ranker_digest(str(self.ranker))}
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Rules":
+        raise AttributeError(name)
+    from .rules import Rules
+
+    return Rules

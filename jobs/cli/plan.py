@@ -1,37 +1,19 @@
-"""`plan`, and the commands for one planned case."""
+"""The commands for one planned case."""
 
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 from ... import jobs
-from .common import Device, MemoryLimit, NewOut, Scheduler, TimeLimit, Workers, conclude, show
+from ...engine.resection.options import RANKER_CHOICES
+from .common import show
 
 Planned = Annotated[Path, Argument(metavar="OUT", help="The output folder of 'ctprep plan'.")]
 CaseName = Annotated[str, Argument(metavar="CASE", help="As in plans.csv.")]
 Surface = Annotated[
     str | None, Option(metavar="best|second|third|edited", help="By default the one that plans.csv shows.")
 ]
-_RANKERS = "search|serpentine|MODULE:NAME"
-
-
-def plan(
-    context: typer.Context,
-    input: Annotated[Path, Argument(metavar="LIVER_OUT", help="The output folder of 'ctprep liver'.")],
-    out: NewOut,
-    margin: Annotated[float, Option(metavar="MM", help="To keep between the tumour and the surface.")] = 5,
-    min_remnant: Annotated[float, Option(metavar="PERCENT", help="Of the liver without its tumours.")] = 30,
-    ranker: Annotated[str, Option(metavar=_RANKERS, help="What proposes the order of cutting.")] = "search",
-    device: Device = "auto",
-    workers: Workers = None,
-    memory_limit: MemoryLimit = None,
-    time_limit: TimeLimit = None,
-    scheduler: Scheduler = None,
-) -> None:
-    """Propose resection surfaces, check the edited ones, and sequence the confirmed ones."""
-    conclude(jobs.plan(**context.params))
 
 
 def edit(out: Planned, case: CaseName, surface: Surface = None) -> None:
@@ -56,7 +38,7 @@ def confirm(
 def sequence(
     out: Planned,
     case: CaseName,
-    ranker: Annotated[str | None, Option(metavar=_RANKERS, help="By default that of the last run.")] = None,
+    ranker: Annotated[str | None, Option(metavar=RANKER_CHOICES, help="By default that of the last run.")] = None,
 ) -> None:
     """Order the cuts of a confirmed surface, or say why not."""
     path = jobs.sequence(out, case, **{"ranker": ranker} if ranker else {})

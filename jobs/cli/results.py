@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from ... import jobs
-from .common import Device, MemoryLimit, Out, Scheduler, TimeLimit, Workers, conclude, show
+from .common import Out, show
 
 
 def status(out: Out) -> None:
@@ -27,21 +27,6 @@ def verify(out: Out) -> None:
     remedy = "Delete these from the folder cases/, and run the command that made them again."
     show([*(f"{case}: {finding}" for case, finding in findings.items()), remedy])
     raise typer.Exit(1)
-
-
-def replay(
-    context: typer.Context,
-    out: Out,
-    new_out: Annotated[Path, Argument(metavar="NEW_OUT", help="A new or empty folder, or a replay to resume.")],
-    input: Annotated[Path | None, Option(metavar="PATH", help="Where the input is now, if it has moved.")] = None,
-    device: Device = "auto",
-    workers: Workers = None,
-    memory_limit: MemoryLimit = None,
-    time_limit: TimeLimit = None,
-    scheduler: Scheduler = None,
-) -> None:
-    """Carry out a run's frozen decisions again, asking no policy, and compare the results."""
-    conclude(jobs.replay(**context.params))
 
 
 def export(

@@ -3,8 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,14 +13,12 @@ from dask.utils import parse_bytes, parse_timedelta
 
 from ...engine.hardware import PROCESS_BYTES, Hardware, count_gpus
 from ...storage.errors import UsageError
+from ..arguments import RunOptions
 
 DEFAULT_SECONDS = 3600.0
 _MEMORY_SHARE = 0.9
 _THREADS_PER_GPU = 16
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-ELSEWHERE = ContextVar("elsewhere", default=False)
-"""Set while work is only being planned for other nodes, so that this one's GPUs do not matter."""
 
 
 def _slurm(*names: str) -> int:
@@ -35,6 +32,7 @@ def usable_cores() -> int:
 def usable_memory() -> int:
     """For all workers together: a share of what is free, within what Slurm or the container allows."""
     granted = _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * _slurm("CPUS_ON_NODE", "CPUS_PER_TASK")
+    granted = granted or _slurm("MEM_PER_GPU") * _slurm("GPUS_ON_NODE")
     limits = [psutil.virtual_memory().available, granted * 2**20]
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
@@ -68,11 +66,6 @@ class Resources:
         scheduler: str | None,
         time_limit: float | str | None = None,
     ) -> "Resources":
-        device = device.casefold()
-        if device not in ("auto", "cpu", "cuda"):
-            raise UsageError(f"{device!r} is not a device. Choose auto, cpu or cuda.")
-        if workers is not None and workers < 1:
-            raise UsageError(f"--workers must be at least 1, not {workers}.")
         try:
             limit = None if memory_limit is None else parse_bytes(memory_limit)
         except ValueError:
@@ -81,15 +74,23 @@ class Resources:
             raise UsageError(
                 f"A worker needs at least {PROCESS_BYTES // 10**6}MB. Raise --memory-limit, with its unit."
             )
-        if scheduler is None and device != "cpu" and not ELSEWHERE.get():
-            usable = count_gpus() > 0 and find_spec("dask_cuda") is not None
-            if device == "cuda" and not usable:
-                raise UsageError(
-                    "--device cuda needs an NVIDIA GPU with its driver, and ctprep's cu12 or cu13 extra; "
-                    "one of them is missing here. Install it, or use --device cpu."
-                )
-            device = "cuda" if usable else "cpu"
         return Resources(device, workers, limit, scheduler, None if time_limit is None else _seconds(time_limit))
+
+    @staticmethod
+    def of(given: RunOptions) -> "Resources":
+        return Resources.parse(given.device, given.workers, given.memory_limit, given.scheduler, given.time_limit)
+
+    def here(self) -> "Resources":
+        """With the device settled by what this machine has. The workers of a user's scheduler settle their own."""
+        if self.scheduler or self.device == "cpu":
+            return self
+        usable = count_gpus() > 0 and find_spec("dask_cuda") is not None
+        if self.device == "cuda" and not usable:
+            raise UsageError(
+                "--device cuda needs an NVIDIA GPU with its driver, and ctprep's cu12 or cu13 extra; "
+                "one of them is missing here. Install it, or use --device cpu."
+            )
+        return replace(self, device="cuda" if usable else "cpu")
 
     @property
     def hardware(self) -> Hardware:

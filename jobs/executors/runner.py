@@ -1,6 +1,5 @@
 """Run one function over many cases on Dask. Only paths and records travel, never voxels."""
 
-import importlib
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -20,38 +19,48 @@ from .resources import DEFAULT_SECONDS, Resources, Team, usable_cores, usable_me
 from .worker import COMPILING, OVERDUE, TaskSettings, WorkerDied, in_process, on_worker
 
 _QUEUED_PER_THREAD = 2
-_LOOK_SECONDS = 2
+_LOOK_SECONDS = 0.5
 _CONNECT_SECONDS = 10
 
 
 class Runner(ExitStack):
-    """A cluster that starts on first use."""
+    """Runs tasks on a Dask cluster, which it starts or connects to on first use."""
 
     def __init__(self, resources: Resources, display: Display, scratch: Path | None = None) -> None:
         super().__init__()
         self.is_lone = False
-        """Set for a run of one case. Nothing else can be hurt by it, so it needs no cluster."""
-        self._resources, self._display = resources, display
+        """Set for a run of one case. A crash can hurt no other case then, so it runs in this process."""
         self.memory = None if resources.scheduler else usable_memory()
-        """For all workers together, if they are on this machine."""
-        seconds, memory = resources.time_limit or DEFAULT_SECONDS, resources.memory_limit or self.memory
-        self._terms = TaskSettings(1, scratch, seconds, memory, resources.device != "cpu")
-        self._client: Any = None
-        self._team: Team | None = None
+        """In bytes, for all workers together, if they are on this machine."""
+        self.display, self._scratch = display, scratch
         self._events: SimpleQueue[tuple[str, bool]] = SimpleQueue()
         """The key of each task that has ended, and whether it ran out of time."""
         self._running = self.enter_context(ExitStack())
+        self._configure(resources)
+
+    def use(self, resources: Resources) -> None:
+        """Run later tasks with these resources. The running cluster is kept only if they are unchanged."""
+        if resources != self._resources:
+            self._running.close()
+            self._configure(resources)
+
+    def _configure(self, resources: Resources) -> None:
+        seconds, memory = resources.time_limit or DEFAULT_SECONDS, resources.memory_limit or self.memory
+        self._resources = resources
+        self._terms = TaskSettings(1, self._scratch, seconds, memory, resources.device != "cpu")
+        self._client: Any = None
+        self._team: Team | None = None
 
     def map(
         self, work: Callable[[Item], Result], items: Sequence[Item], peaks: Sequence[int] = (), splits: bool = False
     ) -> Iterator[tuple[Item, Result | Exception]]:
         """Start the items in order, and yield each with its result or with what stopped it.
 
-        `peaks` predicts each one's memory. With `splits`, some will share out their work.
+        `peaks` predicts each one's memory. With `splits`, some will be split into slabs for other workers.
         """
         resources = self._resources
         if self.is_lone and not (self._client or resources.scheduler or resources.memory_limit or resources.time_limit):
-            yield from ((item, in_process(self._terms, work, item, self._display.compiling)) for item in items)
+            yield from ((item, in_process(self._terms, work, item, self.display.compiling)) for item in items)
         elif items:
             self._ensure(resources.team(max(len(items), splits * (resources.workers or usable_cores()))))
             yield from self._without_blame(work, list(zip(items, peaks or [0] * len(items), strict=True)))
@@ -73,6 +82,7 @@ class Runner(ExitStack):
         running: dict[str, tuple[Any, tuple[Item, int]]] = {}
         slots = self._slots() if waiting else 0
         while waiting or running:
+            self.display.stop_if_cancelled()
             while waiting and len(running) < (1 if alone else _QUEUED_PER_THREAD * slots):
                 if running and not self._fit([waiting[0][1], *(peak for _, (_, peak) in running.values())], slots):
                     break
@@ -97,7 +107,7 @@ class Runner(ExitStack):
         if self._client.status != "running":
             raise ConnectionError(f"the Dask scheduler at {self._resources.scheduler} has gone")
         if not (threads := sum(self._client.nthreads().values())):
-            self._display.once("Waiting for workers to join the Dask cluster.")
+            self.display.once("Waiting for workers to join the Dask cluster.")
         return max(threads, 1)
 
     def _fit(self, peaks: list[int], slots: int) -> bool:
@@ -108,12 +118,14 @@ class Runner(ExitStack):
         return voxels + self._team.processes * PROCESS_BYTES <= self.memory
 
     def _result(self, future: Any, is_overdue: bool) -> Any:
+        from distributed import KilledWorker
+
         try:
             if is_overdue:
                 future.cancel()
                 return TimeoutError(f"it was stopped after the time limit of {self._terms.seconds:g} s")
             return future.result()
-        except importlib.import_module("distributed").KilledWorker:
+        except KilledWorker:
             return WorkerDied()
         except Exception as error:
             self._slots()
@@ -129,12 +141,13 @@ class Runner(ExitStack):
         if not (target := self._resources.scheduler):
             target = self._running.enter_context(local_cluster(self._resources, team))
             self._team, self._terms = team, replace(self._terms, kernel_threads=team.kernel_threads)
+        from distributed import Client  # after the fork server has started, so that both load Dask at once
+
         try:
-            connect = importlib.import_module("distributed").Client
-            client = connect(target, set_as_default=False, timeout=_CONNECT_SECONDS)
+            client = Client(target, set_as_default=False, timeout=_CONNECT_SECONDS)
         except (OSError, ValueError) as error:
             raise UsageError(f"No Dask scheduler answers at {target} ({error}). Check --scheduler.") from None
         self._running.callback(client.close)
-        client.subscribe_topic(COMPILING, lambda _: self._display.compiling())
+        client.subscribe_topic(COMPILING, lambda _: self.display.compiling())
         client.subscribe_topic(OVERDUE, lambda event: self._events.put((event[1], True)))
         self._client = client

@@ -1,15 +1,16 @@
-"""`prepare`: survey the training cases, freeze one recipe, and run every case."""
+"""The `prepare` job: survey the training cases, freeze one recipe, and run every case."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from ...engine.flow import Flow, Outcome, Recovery, Trail, settle
+from ...engine.options import checked, narrowed, settings
 from ...engine.policy.custom import Absent, CustomPolicy, find_policy
 from ...engine.policy.guard import Choice
 from ...engine.policy.rules import POLICIES, Policy, Rules
@@ -36,85 +37,172 @@ from ...storage.cases import Case, Dataset, Scan
 from ...storage.discovery.layouts import with_lone_masks_named
 from ...storage.errors import CaseError, UsageError
 from ...storage.files import digest_json, stamp
-from ..driver import ORIGINAL, Batch, Request, open_batch
-from ..executors.resources import Resources
+from ..arguments import PrepareArguments
+from ..batch import Batch, Tasks
+from ..job import Job
 from ..results.cohort import Cohort
+from ..results.summary import counted
+from ..spec import JobSpec
 
 _STASHED_BYTES = 5
 """For each voxel of a float32 scan with its labels."""
 _SMALLEST_STASH = 2**24
 
 
-def prepare(
-    input: str | Path,
-    out: str | Path,
-    *,
-    task: str | None = None,
-    policy: str | Policy = "auto",
-    llm_url: str | None = None,
-    llm_model: str | None = None,
-    spacing: float | str | None = None,
-    intensity: str | None = None,
-    interpolation: str = "linear",
-    crop: bool = True,
-    calibration: bool = True,
-    phase: str | int | None = None,
-    all_series: bool = False,
-    distances: str | Sequence[str | int] | None = None,
-    instances: str | Sequence[str | int] | None = None,
-    recipe: str | Path | None = None,
-    device: str = "auto",
-    workers: int | None = None,
-    memory_limit: int | str | None = None,
-    time_limit: float | str | None = None,
-    scheduler: str | None = None,
-    progress: bool = True,
-) -> Cohort:
-    """Prepare the scans at `input` into the folder `out`, or resume doing so.
+class PrepareJob(Job[PrepareArguments]):
+    Arguments = PrepareArguments
+    title = "Preparing"
 
-    The arguments are the options of `ctprep prepare`. A bad case is quarantined in the result; only a request
-    that cannot be carried out at all raises, with `UsageError`.
-
-    >>> cohort = prepare("Task03_Liver", "prepared", task="abdomen")
-    """
-    chooser = Absent(str(policy)) if ORIGINAL.get() is not None else find_policy(policy, llm_url, llm_model)
-    options = Options.parse(
-        task=task,
-        policy=chooser.name,
-        spacing=spacing,
-        intensity=intensity,
-        interpolation=interpolation,
-        crop=crop,
-        calibration=calibration,
-        phase=phase,
-        all_series=all_series,
-        distances=distances,
-        instances=instances,
-    )
-    resources = Resources.parse(device, workers, memory_limit, scheduler, time_limit)
-    frozen = ORIGINAL.get() if recipe is None else _frozen(recipe)
-    if frozen is not None:
-        is_same = frozen.path.resolve() == Path(out).resolve()
-        series = {} if is_same else {"phase": None, "all_series": False}
-        options = options.under(Options.model_validate(frozen.options | series))
-    if options.policy != chooser.name:
-        if options.policy not in POLICIES:
-            raise UsageError(f"The recipe was made with the policy {options.policy}. Give that --policy again.")
-        chooser = POLICIES[options.policy]
-    request = Request("prepare", {"input": input}, options.model_dump(mode="json"), surveys=frozen is None)
-    with open_batch(request, out, resources, progress) as batch:
-        dataset = with_lone_masks_named(batch.discover(Path(input)))
-        dataset = every_series(dataset, options.preference) if options.all_series else dataset
-        kind = Prepare(
-            dataset.structure_values(), resources.hardware, options.preference, named=frozenset(dataset.classes)
+    def __init__(self, spec: JobSpec) -> None:
+        super().__init__(spec)
+        given = self.arguments
+        policy = (
+            Absent(str(given.policy))
+            if self.spec.replay_of
+            else find_policy(given.policy, given.llm_url, given.llm_model)
         )
-        flow = Flow(kind, contained(chooser, batch.workspace))
-        if frozen is None:
-            class_values([*options.distances, *options.instances], class_names(dataset.classes, kind.structures))
-            _run(batch, dataset, options, kind, flow)
+        self.options = replace(narrowed(given, Options), policy=policy.name)
+        self.frozen = self.original if given.recipe is None else _with_recipe(given.recipe)
+        """The cohort whose recipe is kept, if any."""
+        if self.frozen is not None:
+            series = {} if self.frozen.path.resolve() == self.out.resolve() else {"phase": None, "all_series": False}
+            self.options = self.options.under(checked(Options, self.frozen.options | series))
+        if (name := str(self.options.policy)) != policy.name:
+            if name not in POLICIES:
+                raise UsageError(f"The recipe was made with the policy {name}. Give that --policy again.")
+            policy = POLICIES[name]
+        self.policy = contained(policy, ResultsFolder(self.out))
+        self.surveys = self.frozen is None
+        self.preview, self.stash = Preview({}, Profile()), None
+        self.survey_cache: DiskCache | None = None
+        """Set if the voxels are surveyed."""
+        self.profile = Profile()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return settings(self.options)
+
+    def discover(self, batch: Batch) -> Dataset:
+        dataset = cases_to_prepare(super().discover(batch), self.options)
+        if self.frozen is None:  # refuse a class that does not exist before any work is done
+            names = class_names(dataset.classes, dataset.structure_values())
+            class_values([*self.options.distances, *self.options.instances], names)
+        return dataset
+
+    def _kind(self, batch: Batch) -> Prepare:
+        structures, named = batch.dataset.structure_values(), frozenset(batch.dataset.classes)
+        return Prepare(structures, batch.resources.hardware, self.options.preference, stash=self.stash, named=named)
+
+    def survey(self, batch: Batch) -> Tasks | None:
+        """Read the voxels of the training cases not read before, unless our own rules can do with the headers."""
+        options = self.options
+        self.preview = Preview.of(batch.dataset, self._kind(batch))
+        if isinstance(self.policy, Rules) and not needs_voxels(
+            options, decide(options, self.policy, self.preview.profile)[0]
+        ):
+            self.profile = self.preview.profile
+            return None
+        training = [
+            case for case in batch.dataset.cases if case.split == "train" or case.name not in self.preview.scans
+        ]
+        self.stash, self.survey_cache = _stash(batch, training, self.preview), DiskCache(batch.folder.cache / "survey")
+        flow, todo = Flow(kind := self._kind(batch), self.policy), []
+        for case in training:
+            if not case.problem and (known := self.survey_cache.get(_survey_key(flow, options, case))):
+                self.profile.add(known)
+            else:
+                todo.append(case)
+        peaks = {case.name: self.preview.peak(case, kind, None) for case in todo}
+        return Tasks("Surveying", partial(_survey_case, flow, options), todo, peaks)
+
+    def surveyed(self, batch: Batch, outcome: Outcome) -> None:
+        if self.survey_cache and batch.outcomes[outcome.case].split == "train":
+            self.survey_cache.put(outcome.seal, outcome.columns)
+            self.profile.add(outcome.columns)
+
+    def freeze(self, batch: Batch) -> Flow | None:
+        if self.survey_cache and not batch.pending:
+            if batch.has_earlier_results and not batch.earlier_records:
+                raise _explained("No case is usable with these options, so the earlier results were kept.", batch)
+            return None
+        if self.frozen is None:
+            self.recipe, records = self._new_recipe(batch)
+            self.kind = replace(self._kind(batch), recipe=self.recipe)
         else:
-            _run_frozen(batch, dataset, kind, flow, frozen)
-        return batch.finish()
+            self.recipe, records = self._kept_recipe(batch, self.frozen)
+            self.preview = Preview.of(batch.dataset, kind := self._kind(batch))
+            self.kind = replace(kind, recipe=self.recipe, structures=self.recipe.structures)
+        batch.records = link(records)
+        return Flow(self.kind, self.policy, after_fallback="fallback" in records["decision"]["run"]["transitions"])
+
+    def _new_recipe(self, batch: Batch) -> tuple[Recipe, dict[str, Any]]:
+        options, profile = self.options, self.profile
+        choice, trail = decide(options, self.policy, profile)
+        if trail.fell_back:
+            again = (
+                "Run the command again to ask it afresh; to discard its earlier answers too, delete .cache/decisions."
+            )
+            batch.notes.append(
+                f"The expert rules decided, since the policy failed: {trail.failures[-1].cause}. {again}"
+            )
+        try:
+            recipe = resolve_recipe(options, choice, profile, batch.dataset)
+        except UsageError as error:
+            raise _explained(str(error), batch) from None
+        typical = np.median(profile.spacings or [[1.0] * 3], axis=0) if recipe.spacing == "native" else recipe.spacing
+        decision = {"policy": options.policy, "choice": choice, **trail.audit}
+        decision |= {"run": trail.record(trail.state), "patch_size": patch_size(typical)}
+        decision["recipe"] = recipe.model_dump(mode="json")
+        earlier = batch.earlier_records.get("decision", {}).get("payload", decision)
+        if earlier["recipe"]["knots"] != decision["recipe"]["knots"]:
+            batch.notes.append(
+                "The training cases or the policy changed the recipe, so every case was redone. "
+                "--recipe OUT prevents that."
+            )
+        return recipe, {"profile": inspect_cohort(options, profile).profile, "decision": decision}
+
+    def _kept_recipe(self, batch: Batch, frozen: Cohort) -> tuple[Recipe, dict[str, Any]]:
+        recipe = Recipe.model_validate(frozen.recipe).extended(batch.dataset)
+        decision = frozen.records["decision"] | {"recipe": recipe.model_dump(mode="json")}
+        if self.original is None:
+            with suppress(OSError):  # a recipe may travel without its cases
+                decision["inherited_classes"] = list(map(list, frozen.classes.items()))
+        return recipe, frozen.records | {"decision": decision}
+
+    def peak(self, case: Case) -> tuple[int, bool]:
+        return self.preview.peak(case, self.kind, self.recipe.spacing)
+
+    @staticmethod
+    def summary(cohort: Cohort) -> Iterator[str]:
+        if recipe := cohort.recipe:
+            decision = cohort.records["decision"]
+            yield from describe_choices(decision["policy"], decision["choice"], recipe["spacing"], cohort.patch_size)
+            if fit := recipe["calibration"]:
+                where = f"the {fit['foreground']} of {counted(fit['cases'], 'training case')}"
+                clip = f"clipped to {recipe['knots'][0][0]:g} to {recipe['knots'][-1][0]:g} HU"
+                yield f"  calibration  {clip}; mean {fit['mean']:.4g} and SD {fit['std']:.4g}, from {where}"
+            crop = "cropped to the body" if recipe["crop"] else "not cropped"
+            yield f"  resampling   {recipe['interpolation']}, {crop}"
+
+
+def describe_choices(
+    policy: str, choice: Mapping[str, str], spacing: Any, patch: Sequence[int] | None
+) -> Iterator[str]:
+    yield f"  policy       {policy}"
+    yield f"  spacing      {spacing if spacing == 'native' else f'{spacing:g} mm'} ({choice['geometry']})"
+    if patch:
+        yield f"  patch        {'×'.join(map(str, patch))} voxels"
+    yield f"  intensity    {choice['intensity']}"
+
+
+def cases_to_prepare(found: Dataset, options: Options) -> Dataset:
+    dataset = with_lone_masks_named(found)
+    return every_series(dataset, options.preference) if options.all_series else dataset
+
+
+def needs_voxels(options: Options, choice: Choice) -> bool:
+    """Whether the recipe depends on a survey: for calibration, or to leave unusable scans out of the median spacing."""
+    return is_calibrated(options, choice) or choice["geometry"] == "planner_isotropic"
 
 
 @dataclass(frozen=True)
@@ -136,63 +224,25 @@ class Preview:
                         profile.add({"spacing": spacing_zyx(scan.header()[0]).tolist()})
         return Preview(scans, profile)
 
-    def peaks(self, kind: Prepare, spacing: float | Literal["native"] | None) -> tuple[dict[str, int], bool]:
-        """Each case's memory, to prepare it at `spacing` or with None to survey it; and whether any is spilled."""
-        peaks, splits = {}, False
-        for name, scan in self.scans.items():
-            with suppress(CaseError, OSError):
-                peaks[name], is_spilled = kind.peak(scan, spacing)
-                splits |= is_spilled
-        return peaks, splits
+    def peak(self, case: Case, kind: Prepare, spacing: float | Literal["native"] | None) -> tuple[int, bool]:
+        """A case's bytes of memory, to prepare it at `spacing` or with None to survey it; and whether it is spilled."""
+        with suppress(CaseError, OSError):
+            return kind.peak(self.scans[case.name], spacing) if case.name in self.scans else (0, False)
+        return 0, False
 
 
-def contained(policy: Policy, workspace: ResultsFolder | None) -> Policy:
-    return policy if isinstance(policy, Rules) else CustomPolicy(policy, workspace)
+def contained(policy: Policy, folder: ResultsFolder | None) -> Policy:
+    """Any policy but our own rules is wrapped, so that its failures are caught and its answers kept."""
+    return policy if isinstance(policy, Rules) else CustomPolicy(policy, folder)
 
 
 def decide(options: Options, policy: Policy, profile: Profile) -> tuple[Choice, Trail]:
+    """Ask the policy for the cohort's geometry and intensity."""
     trail = Trail()
     try:
         return settle(inspect_cohort(options, profile), policy, Recovery(), trail, lambda choice: choice), trail
     except CaseError as error:
         raise UsageError(f"The policy refused the whole cohort: {error.cause}. Use another --policy.") from None
-
-
-def _run(batch: Batch, dataset: Dataset, options: Options, kind: Prepare, flow: Flow) -> None:
-    """Our rules can do without the voxels' statistics. Any other policy is shown them."""
-    batch.enrol(dataset.cases)
-    preview = Preview.of(dataset, kind)
-    profile = preview.profile
-    early = decide(options, flow.policy, profile)[0] if isinstance(flow.policy, Rules) else None
-    if not early or is_calibrated(options, early) or early["geometry"] == "planner_isotropic":
-        training = [case for case in dataset.cases if case.split == "train" or case.name not in preview.scans]
-        kind = replace(kind, stash=_stash(batch, training, preview))
-        profile = _survey(batch, replace(flow, kind=kind), options, training, *preview.peaks(kind, None))
-        if not any(outcome.state == "pending" for outcome in batch.outcomes.values()):
-            if batch.has_earlier_results and not batch.earlier_records:
-                raise _explained("No case is usable with these options, so the earlier results were kept.", batch)
-            return
-    choice, trail = decide(options, flow.policy, profile)
-    if trail.fell_back:
-        again = "Run the command again to ask it afresh; to discard its earlier answers too, delete .cache/decisions."
-        batch.notes.append(f"The expert rules decided, since the policy failed: {trail.failures[-1].cause}. {again}")
-    try:
-        recipe = resolve_recipe(options, choice, profile, dataset)
-    except UsageError as error:
-        raise _explained(str(error), batch) from None
-    typical = np.median(profile.spacings or [[1.0] * 3], axis=0) if recipe.spacing == "native" else recipe.spacing
-    decision = {"policy": options.policy, "choice": choice, **trail.audit}
-    decision |= {"run": trail.record(trail.state), "patch_size": patch_size(typical)}
-    decision["recipe"] = recipe.model_dump(mode="json")
-    batch.records = link({"profile": inspect_cohort(options, profile).profile, "decision": decision})
-    earlier = batch.earlier_records.get("decision", {}).get("payload", decision)
-    if earlier["recipe"]["knots"] != decision["recipe"]["knots"]:
-        batch.notes.append(
-            "The training cases or the policy changed the recipe, so every case was redone. --recipe OUT prevents that."
-        )
-    kind = replace(kind, recipe=recipe)
-    flow = replace(flow, kind=kind, after_fallback=trail.fell_back)
-    batch.run("Preparing", flow, dataset.cases, *preview.peaks(kind, recipe.spacing))
 
 
 def _explained(message: str, batch: Batch) -> UsageError:
@@ -201,35 +251,21 @@ def _explained(message: str, batch: Batch) -> UsageError:
 
 
 def _stash(batch: Batch, training: Sequence[Case], preview: Preview) -> Stash:
-    """As many cases as the page cache has room for."""
+    """Choose the cases whose decoded voxels are kept from the survey: as many as the page cache has room for."""
     room, names = batch.spare_bytes, []
     for case in training:
         with suppress(KeyError, CaseError, OSError):
             size = _STASHED_BYTES * preview.scans[case.name].header()[0].voxels if room else 0
             if _SMALLEST_STASH <= size <= room:
                 room, names = room - size, [*names, case.name]
-    return Stash(batch.workspace.scratch / "stash", frozenset(names))
+    return Stash(batch.folder.scratch / "stash", frozenset(names))
 
 
-def _frozen(folder: str | Path) -> Cohort:
+def _with_recipe(folder: str | Path) -> Cohort:
     cohort = Cohort(folder)
     if cohort.job != "prepare" or not cohort.recipe:
         raise UsageError(f"{cohort.path} has no recipe. Name the OUT folder of a prepare run that has finished.")
     return cohort
-
-
-def _run_frozen(batch: Batch, dataset: Dataset, kind: Prepare, flow: Flow, frozen: Cohort) -> None:
-    recipe = Recipe.model_validate(frozen.recipe).extended(dataset)
-    decision = frozen.records["decision"] | {"recipe": recipe.model_dump(mode="json")}
-    if batch.original is None:
-        with suppress(OSError):  # a recipe may travel without its cases
-            decision["inherited_classes"] = list(map(list, frozen.classes.items()))
-    batch.records = link(frozen.records | {"decision": decision})
-    batch.enrol(dataset.cases)
-    kind = replace(kind, recipe=recipe, structures=recipe.structures)
-    peaks = Preview.of(dataset, kind).peaks(kind, recipe.spacing)
-    flow = replace(flow, kind=kind, after_fallback="fallback" in decision["run"]["transitions"])
-    batch.run("Preparing", flow, dataset.cases, *peaks)
 
 
 def _survey_key(flow: Flow, options: Options, case: Case) -> str:
@@ -238,26 +274,7 @@ def _survey_key(flow: Flow, options: Options, case: Case) -> str:
     return digest_json([versions()["ctprep"], flow.policy.name, asdict(options.preference), files, masks])
 
 
-def _survey_case(flow: Flow, options: Options, case: Case) -> Outcome:
+def _survey_case(flow: Flow, options: Options, _: ResultsFolder, case: Case) -> Outcome:
     """The key is taken first, so that a file which changes meanwhile is read again next time."""
     key = _survey_key(flow, options, case)
     return replace(flow.survey(survey, case), seal=key)
-
-
-def _survey(
-    batch: Batch, flow: Flow, options: Options, cases: Sequence[Case], peaks: dict[str, int], splits: bool
-) -> Profile:
-    """Read the voxels of each case that has not been read before. One that fails stays out of the profile."""
-    cache, profile, todo = DiskCache(batch.workspace.cache / "survey"), Profile(), []
-    for case in cases:
-        if not case.problem and (known := cache.get(_survey_key(flow, options, case))):
-            profile.add(known)
-        else:
-            todo.append(case)
-    for case, outcome in batch.each("Surveying", partial(_survey_case, flow, options), todo, peaks, splits):
-        if not outcome.is_complete:
-            batch.report(replace(outcome, seal=""))
-        elif case.split == "train":
-            cache.put(outcome.seal, outcome.columns)
-            profile.add(outcome.columns)
-    return profile

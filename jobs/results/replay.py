@@ -1,26 +1,20 @@
-"""`replay`: carry out a finished run's frozen decisions again, in another folder."""
+"""Recover from an output folder the job that made it, in order to replay or repeat it."""
 
 import csv
+from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from ... import jobs
 from ...storage.errors import UsageError
-from ..driver import ORIGINAL
+from ..spec import JobSpec
 from .cohort import SOURCES_FILE, Cohort
 
 
-def replay(out: str | Path, new_out: str | Path, *, input: str | Path | None = None, **resources: Any) -> Cohort:
-    """Make the complete cases of `out` again in `new_out`, asking no policy.
-
-    A case whose input or plan has changed is quarantined before it is executed, and one whose result means
-    something else, after. `input` says where the input has moved. The other keywords are those of every batch job:
-    `device`, `workers`, `memory_limit`, `time_limit`, `scheduler` and `progress`.
-
-    >>> again = replay("prepared", "replayed")
-    """
-    original = Cohort(out)
+def replay_spec(given: Mapping[str, Any]) -> JobSpec:
+    """The job that `replay` with these arguments stands for."""
+    rest = dict(given)
+    original, new_out, input = Cohort(rest.pop("out")), rest.pop("new_out"), rest.pop("input", None)
     if Path(new_out).resolve() == original.path.resolve():
         raise UsageError("A replay needs a folder of its own. Choose another NEW_OUT.")
     if not len(original):
@@ -32,15 +26,11 @@ def replay(out: str | Path, new_out: str | Path, *, input: str | Path | None = N
         inputs = {next(iter(inputs), "input"): input}
     elif not inputs:
         raise UsageError(f"{original.path / SOURCES_FILE} is missing, so the input is unknown. Name it with --input.")
-    token = ORIGINAL.set(original)
-    try:
-        return getattr(jobs, original.job)(**inputs, out=new_out, **original.options, **resources)
-    finally:
-        ORIGINAL.reset(token)
+    return JobSpec(original.job, {**original.options, **inputs, "out": new_out, **rest}, str(original.path))
 
 
 def recorded_inputs(root: Path) -> dict[str, Any]:
-    """The rows before the first case's."""
+    """The paths that a job was given, by the names of their arguments. They are the first rows of sources.csv."""
     try:
         with (root / SOURCES_FILE).open(newline="", encoding="utf-8-sig") as file:
             return {row["scan"]: row["file"] for row in takewhile(lambda row: not row["case"], csv.DictReader(file))}

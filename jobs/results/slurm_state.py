@@ -1,5 +1,6 @@
-"""What the steps of one submission share, through the output folder."""
+"""A Slurm submission in progress: what its steps keep in the output folder, and what Slurm says of them."""
 
+import os
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -14,10 +15,22 @@ from ...storage.files import read_json, write_json
 ARRAYS = ("profile", "partitions")
 STEPS = ("index", "profile", "freeze", "partitions", "finalise")
 _ANSWER_SECONDS = 60
+_OVERRIDES = ("SLURM_", "SQUEUE_", "SCANCEL_", "SCONTROL_", "SBATCH_ARRAY_INX", "SBATCH_WAIT")
+_WAYS_TO_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
+
+
+def ask_slurm(program: str, *words: str, cluster: str = "") -> subprocess.CompletedProcess[str]:
+    """Run one of Slurm's commands, without the inherited variables that would change it or the jobs it starts."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(_OVERRIDES) or k in _WAYS_TO_SLURM}
+    command = [program, *[f"--clusters={cluster}"] * bool(cluster), *words]
+    seconds = _ANSWER_SECONDS if program == "squeue" else None
+    return subprocess.run(command, capture_output=True, text=True, env=kept, timeout=seconds)
 
 
 @dataclass(frozen=True)
 class Chain:
+    """The Slurm jobs that work on one output folder, one after another."""
+
     root: Path
 
     @property
@@ -27,7 +40,7 @@ class Chain:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """The time of submission, the number of partitions and each step's job ID; empty if nothing is submitted."""
+        """The job, the time of submission, the cluster and each step's job ID. Empty if nothing is submitted."""
         try:
             return read_json(self.folder / "chain.json")
         except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -39,7 +52,7 @@ class Chain:
 
     def fail(self, error: str) -> None:
         """Keep only the reason, for `status`."""
-        facts = self.facts
+        facts = {name: fact for name, fact in self.facts.items() if name != "spec"}
         self.forget()
         self.remember(**facts, error=error)
 
@@ -60,19 +73,21 @@ class Chain:
         steps = {job: step for step, job in self.facts.get("jobs", {}).items()}
         if not steps or not shutil.which("squeue"):
             return {}
-        command = ["squeue", "--noheader", "--array", "--format=%F %T", f"--jobs={','.join(steps)}"]
+        words = ["--noheader", "--array", "--all", "--format=%F %T", f"--jobs={','.join(steps)}"]
         try:
-            answer = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS)
+            answer = ask_slurm("squeue", *words, cluster=self.facts.get("cluster", ""))
         except subprocess.TimeoutExpired:
             raise UsageError("Slurm does not answer, and may still be working on this folder. Try again.") from None
         if answer.returncode and "Invalid job id" not in answer.stderr:
             raise UsageError(f"Slurm may still be working on this folder, and squeue says: {answer.stderr.strip()}")
         states: dict[str, list[str]] = {}
-        for job, state in map(str.split, answer.stdout.splitlines()):
-            states.setdefault(steps[job], []).append(state.casefold())
+        for job, _, state in (line.strip().partition(" ") for line in answer.stdout.splitlines()):
+            if job in steps:  # another cluster's answer starts with its name
+                states.setdefault(steps[job], []).append(state.casefold())
         return {step: states[step] for step in STEPS if step in states}
 
     def refuse_if_alive(self) -> None:
         if self.queue():
-            jobs = " ".join(self.facts["jobs"].values())
+            cluster = self.facts.get("cluster")
+            jobs = " ".join([*[f"--clusters={cluster}"] * bool(cluster), *self.facts["jobs"].values()])
             raise UsageError(f"Slurm is still working on {self.root}. Wait for it, or stop it with: scancel {jobs}")

@@ -1,28 +1,35 @@
-"""`verify`: audit stored cases against their records. Nothing is written."""
+"""`verify`: check stored cases against their records. Nothing is written."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from ...engine.records import seal_of, unlink
 from ...engine.results_folder import ResultsFolder
 from ...storage.errors import UsageError
-from ...storage.formats.transforms import holds_transform, transform_file
 from ..executors.resources import usable_cores
 from ..progress import Display
 from .cohort import Cohort, StoredCase
+from .summary import kind_of
+
+if TYPE_CHECKING:
+    from ..job import Job
 
 
 def verify(out: str | Path, *, progress: bool = True) -> dict[str, str]:
     """Read every stored byte of `out`. Returns what is wrong with each case that is not as it was verified.
+
+    Args:
+        out: The output folder of any job.
+        progress: Whether to show progress on standard error.
 
     >>> assert not verify("prepared")
     """
     cohort = Cohort(out)
     findings = {}
     with Display(progress).progress("Verifying", len(cohort)) as advance, ThreadPoolExecutor(usable_cores()) as pool:
-        for case, finding in zip(cohort, pool.map(_check, cohort), strict=True):
+        for case, finding in zip(cohort, pool.map(partial(_check, kind_of(cohort)), cohort), strict=True):
             findings |= {case.name: finding} if finding else {}
             advance()
     known = {outcome.case for outcome in cohort.outcomes if outcome.is_complete or outcome.state == "pending"}
@@ -42,16 +49,13 @@ def check_records(case: StoredCase) -> str | None:
     return None if seal_of(records) == case.seal else "its records are not the ones that this run wrote"
 
 
-def _check(case: StoredCase) -> str | None:
+def _check(job: "type[Job[Any]] | None", case: StoredCase) -> str | None:
     if finding := check_records(case):
         return finding
     try:
         if not case.is_intact({}):
             return "its files have changed since it was verified"
         case.store.grid()
-        pose = case.records["decision"]["plan"].get("pose")
-        if pose and not holds_transform(transform_file(case.path.parents[1], case.name), np.array(pose)):
-            return "its file in transforms/ is missing, or is not the transform that was verified"
+        return job.check(case) if job else None
     except (OSError, UsageError, ValueError) as error:
         return f"it cannot be read ({getattr(error, 'strerror', None) or error})"
-    return None

@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -15,6 +16,8 @@ MAX_TABLE_BYTES = 256 * 2**20
 CASE_HEADINGS = ("case", "caseid", "casename", "id", "name", "imageid", "subject", "subjectid")
 SPLIT_HEADINGS = ("split", "set", "subset", "partition")
 _TITLE_ROWS = 50
+
+AddRows = Callable[[Iterable[Mapping[str, object]]], None]
 
 
 @dataclass(frozen=True)
@@ -64,23 +67,30 @@ def _row(line: int, cells: list[str], header: list[str], places: dict[str, int])
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    with table_writer(path, columns) as add_rows:
+        add_rows(rows)
+
+
+@contextmanager
+def table_writer(path: Path, columns: Sequence[str]) -> Iterator[AddRows]:
+    """Give a function that adds rows. The file appears when the block ends."""
     with (
         replacing(path) as temporary,
         temporary.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
-        _write_rows(file, columns, rows)
+        yield _start_table(file, columns)
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> bytes:
     """The bytes that `write_table` would write."""
-    _write_rows(text := io.StringIO(), columns, rows)
+    _start_table(text := io.StringIO(), columns)(rows)
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _write_rows(file: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+def _start_table(file: TextIO, columns: Sequence[str]) -> AddRows:
     writer = csv.writer(file)
     writer.writerow(columns)
-    writer.writerows([_as_text(row.get(column, "")) for column in columns] for row in rows)
+    return lambda rows: writer.writerows([_as_text(row.get(column, "")) for column in columns] for row in rows)
 
 
 def _as_text(value: object) -> object:

@@ -195,14 +195,12 @@ const ties = cases.flatMap((row) => row.notes.filter((note) => note.includes("ta
 if (ties.length) section("ties", "Ties that were broken", table(ties, [caseColumn, ["choice", (row) => row.note]], 10));
 
 const column = (key) => [heading(key), (row) => row.columns[key]];
+const plotted = (key, tolerance) => [...column(key), tolerance === null ? null : () => tolerance];
 const tenth = (middle) => middle / 10;
 const plots = [
   scatter("Source spacing", ["pixel, mm", (row) => row.spacing?.[2], tenth], ["slice step, mm", (row) => row.spacing?.[0], (m) => m / 3]),
   scatter("Tissue intensity", ["median HU", (row) => row.hu?.[1], () => 35], ["95th percentile HU", (row) => row.hu?.[2], () => 150]),
-  scatter("Correlation", column("ncc_before"), [...column("ncc_after"), () => 0.05]),
-  scatter("Movement", column("shift_mm"), [...column("rotation_degrees"), () => 4]),
-  scatter("Liver and lesions", [...column("liver_ml"), tenth], column("lesions")),
-  scatter("Margin and remnant", column("margin_mm"), column("remnant_ml")),
+  ...run.plots.map((plot) => scatter(plot.title, plotted(plot.x, plot.x_tolerance), plotted(plot.y, plot.y_tolerance))),
   stages(),
 ].filter(Boolean);
 if (plots.length) section("plots", "Cohort", make("div", { class: "plots" }, plots));

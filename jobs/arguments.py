@@ -1,0 +1,240 @@
+"""The arguments of each command that runs cases: its paths, its engine's options, and how it is run.
+
+Each is declared here or in an `engine/*/options.py`, and nowhere else. A class's docstring is its command's help.
+`ctprep --help` imports this module, so it must import nothing that is slow to load.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, MISSING, dataclass
+from inspect import Parameter, Signature, getdoc
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, ParamSpec, TypeVar
+
+from ..engine.liver.options import Options as LiverOptions
+from ..engine.options import Option, absolute, parameters
+from ..engine.prepare.options import Options as PrepareOptions
+from ..engine.register.options import Options as RegisterOptions
+from ..engine.resection.options import Options as PlanOptions
+from ..storage.errors import UsageError
+from .progress import Listener
+
+if TYPE_CHECKING:
+    from .spec import JobSpec
+
+MAX_NODES = 10_000
+P = ParamSpec("P")
+Result = TypeVar("Result")
+
+
+def input_path(help: str, metavar: str = "INPUT") -> Option:
+    """Declare a path that a job reads. It is kept in sources.csv, where replay finds it."""
+    return Option(help, metavar, parse=absolute, role="input")
+
+
+def _other_path(help: str, metavar: str) -> Option:
+    return Option(help, metavar, parse=absolute, role="run")
+
+
+_NEW_OUT = _other_path("A new or empty folder, or one to resume.", "OUT")
+Scans = Annotated[str | Path, input_path("A folder of scans, one scan, or a CSV manifest.")]
+Device = Annotated[Literal["auto", "cpu", "cuda"], Option("auto uses GPUs where it can; cuda insists.", role="run")]
+Workers = Annotated[
+    int | None, Option("The number of worker processes. By default one a core or GPU.", "N", (1, math.inf), role="run")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """Where a job runs, and who watches it. None of these changes a result."""
+
+    device: Device = "auto"
+    workers: Workers = None
+    memory_limit: Annotated[
+        int | str | None, Option("For each worker, in bytes or with a unit, such as 4GB.", "SIZE", role="run")
+    ] = None
+    time_limit: Annotated[
+        float | str | None,
+        Option("For each case, in seconds or with a unit, such as 20m. By default 1h.", "TIME", role="run"),
+    ] = None
+    scheduler: Annotated[str | None, Option("Use this Dask cluster, not a local one.", "ADDRESS", role="run")] = None
+    progress: Annotated[
+        bool | Listener,
+        Option("Whether to show progress on standard error; or a function to call with each event.", role="python"),
+    ] = True
+    cancel: Annotated[
+        threading.Event | None, Option("Set it from any thread to stop the job, which raises Cancelled.", role="python")
+    ] = None
+
+
+@dataclass(frozen=True)
+class JobArguments(RunOptions):
+    """What a job takes that reads one input and writes one folder. A plug-in adds its options in a subclass."""
+
+    input: Scans
+    out: Annotated[str | Path, _NEW_OUT]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Preparing(PrepareOptions):
+    recipe: Annotated[
+        str | Path | None,
+        _other_path("Keep the spacing and calibration of an earlier OUT, which may be this one.", "FOLDER"),
+    ] = None
+
+
+@dataclass(frozen=True)
+class PrepareArguments(JobArguments, _Preparing):
+    """Reorient, crop, resample, normalise, store and verify every scan. Run it again to resume."""
+
+
+@dataclass(frozen=True)
+class InspectArguments(RunOptions, PrepareOptions):
+    """Show what is there, what prepare would choose and what it would need. Writes nothing."""
+
+    input: Scans
+    _: KW_ONLY
+    paths: Annotated[bool, Option("Show where each DICOM series is. Paths may name patients.", role="run")] = False
+
+
+@dataclass(frozen=True)
+class BenchArguments(RunOptions, _Preparing):
+    """Measure how fast this machine prepares scans, and what holds it back. Keeps nothing."""
+
+    input: Annotated[str | Path | None, input_path("Your scans. By default, generated ones.", "[INPUT]")] = None
+    _: KW_ONLY
+    cases: Annotated[int | None, Option("How many to take. By default six a worker.", "N", (1, math.inf))] = None
+    scratch: Annotated[
+        str | Path | None, _other_path("Where to write: a folder on the disk that results would go to.", "FOLDER")
+    ] = None
+
+
+@dataclass(frozen=True)
+class DemoArguments:
+    """Generate a small phantom cohort and prepare it."""
+
+    out: Annotated[str | Path, _other_path("A new or empty folder.", "[OUT]")] = "ctprep-demo"
+    _: KW_ONLY
+    device: Device = "auto"
+    workers: Workers = None
+
+
+def _segmenter(given: str | Path) -> str:
+    from ..engine.segmenting.choosing import settled
+
+    return settled(given)
+
+
+@dataclass(frozen=True)
+class LiverArguments(JobArguments, LiverOptions):
+    """Mend vessels, measure the liver and its lesions, and make slices, meshes and a scene to review."""
+
+    input: Annotated[
+        str | Path, input_path("A folder of masks for each case, label maps, DICOM with SEG, or a prepared cohort.")
+    ]
+    _: KW_ONLY
+    segmenter: Annotated[
+        str | Path | None,
+        Option(
+            "For scans without masks: vista3d or totalsegmentator, whose weights are downloaded, or a MONAI bundle. "
+            "VISTA3D's weights are for non-commercial use only.",
+            "NAME|FOLDER",
+            parse=_segmenter,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True)
+class PlanArguments(JobArguments, PlanOptions):
+    """Propose resection surfaces, check the edited ones, and sequence the confirmed ones."""
+
+    input: Annotated[str | Path, input_path("The output folder of 'ctprep liver'.", "LIVER_OUT")]
+
+
+@dataclass(frozen=True)
+class RegisterArguments(RunOptions, RegisterOptions):
+    """Align scans rigidly: contrast phases, follow-ups, or a cohort to a template. Run it again to resume."""
+
+    fixed: Annotated[
+        str | Path | None, input_path("A scan, a DICOM study, a prepared case, or a folder of those.", "FIXED")
+    ] = None
+    moving: Annotated[str | Path | None, input_path("What is aligned to it, in any of those forms.", "MOVING")] = None
+    out: Annotated[str | Path | None, _NEW_OUT] = None
+    _: KW_ONLY
+    pairs: Annotated[
+        str | Path | None,
+        input_path(
+            "In place of FIXED and MOVING, a table with a pair a row: case, fixed, moving and, if you like, labels, "
+            "fixed_phase, moving_phase.",
+            "CSV",
+        ),
+    ] = None
+    labels: Annotated[
+        str | Path | None, input_path("The moving scan's label map, or a folder of its masks.", "PATH")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if not self.out or [bool(self.fixed), bool(self.moving)] != [not self.pairs] * 2:
+            raise UsageError("Give FIXED MOVING OUT, or --pairs CSV OUT.")
+        if self.pairs and self.labels:
+            raise UsageError("--labels does not go with --pairs. Add a labels column to the CSV file.")
+
+
+@dataclass(frozen=True)
+class ReplayArguments(RunOptions):
+    """Carry out a run's frozen decisions again, asking no policy, and compare the results."""
+
+    out: Annotated[str | Path, _other_path("The output folder of an earlier command.", "OUT")]
+    new_out: Annotated[str | Path, _other_path("A new or empty folder, or a replay to resume.", "NEW_OUT")]
+    _: KW_ONLY
+    input: Annotated[str | Path | None, input_path("Where the input is now, if it has moved.", "PATH")] = None
+
+
+@dataclass(frozen=True)
+class SubmitArguments:
+    """Run a batch command on Slurm. Submit it again to resume."""
+
+    spec: Annotated["JobSpec", Option("What `specify` returned.", role="python")]
+    _: KW_ONLY
+    nodes: Annotated[int, Option("Share the cases among this many tasks, each on one node.", "N", (1, MAX_NODES))] = 1
+    partition: Annotated[str | None, Option("As in sbatch.", "NAME")] = None
+    account: Annotated[str | None, Option("As in sbatch.", "NAME")] = None
+    time: Annotated[str | None, Option("For each task, in any form that Slurm takes.", "HH:MM:SS")] = None
+    gpus: Annotated[int, Option("The number for each task.", "N", (0, math.inf))] = 0
+    cpus: Annotated[
+        int | None, Option("The number for each task. By default 8 a GPU, or a whole node.", "N", (1, math.inf))
+    ] = None
+    mem: Annotated[str | None, Option("For each task, with a unit, such as 64G. By default 2G a CPU.", "SIZE")] = None
+    sbatch: Annotated[Sequence[str], Option("Any other options of sbatch, each on its own.", "--NAME=VALUE")] = ()
+    dry_run: Annotated[bool, Option("Only make the scripts. Write and submit nothing.")] = False
+
+
+def by_name(arguments: type, paths: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Name the positional arguments: they fill, in order, the places that no keyword has taken."""
+    places = [p.name for p in parameters(arguments).values() if p.is_positional and keywords.get(p.name) is None]
+    if arguments is RegisterArguments and keywords.get("pairs") and len(paths) == 1:
+        places = places[-1:]
+    if len(paths) > len(places):
+        usage = " ".join(p.label for p in parameters(arguments).values() if p.is_positional)
+        raise UsageError(f"There are too many paths. Give {usage}.")
+    return {**keywords, **dict(zip(places, paths, strict=False))}
+
+
+def takes(arguments: Callable[P, object]) -> Callable[[Callable[..., Result]], Callable[P, Result]]:
+    """Give a function the signature of an arguments class, and list the arguments in its docstring."""
+
+    def decorate(function: Any) -> Any:
+        assert isinstance(arguments, type)
+        listed, lines = [], ["Args:"]
+        for parameter in parameters(arguments).values():
+            kind = Parameter.POSITIONAL_OR_KEYWORD if parameter.is_positional else Parameter.KEYWORD_ONLY
+            default = Parameter.empty if parameter.default is MISSING else parameter.default
+            listed.append(Parameter(parameter.name, kind, default=default, annotation=parameter.type))
+            lines.append(f"    {parameter.name}: {parameter.option.help}")
+        function.__signature__ = Signature(listed, return_annotation=function.__annotations__["return"])
+        text, prompt, example = (getdoc(function) or "").partition(">>>")
+        function.__doc__ = "\n".join([text, *lines, "", prompt + example])
+        return function
+
+    return decorate

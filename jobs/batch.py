@@ -1,0 +1,198 @@
+"""The state of one run: its cases, their outcomes so far, and the tables that show them in the output folder."""
+
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..engine.flow import Flow, Outcome, failed, quarantined
+from ..engine.results_folder import ResultsFolder
+from ..storage.cache import DiskCache
+from ..storage.cases import Case, Dataset
+from ..storage.dicom.index import Index
+from ..storage.dicom.privacy import file_tag
+from ..storage.discovery.find import discover
+from ..storage.errors import CaseError, UsageError
+from ..storage.files import digest_json
+from ..storage.formats.tables import write_table
+from .executors.indexing import header_readers
+from .executors.runner import Runner
+from .progress import CaseFinished, Display, Phase
+from .results.cohort import SOURCES_FILE, write_run
+
+if TYPE_CHECKING:
+    from .job import Job
+
+_SAVE_SECONDS = 2
+_SAVE_SHARE = 0.02
+
+Work = Callable[[ResultsFolder, Case], Outcome]
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """One function to call on many cases. It can be pickled, and shared among machines."""
+
+    title: str
+    work: Work
+    cases: Sequence[Case]
+    peaks: Mapping[str, tuple[int, bool]] = field(default_factory=dict)
+    """By case: the bytes of memory that it will need, and whether it will be split into slabs."""
+
+    def _peak(self, case: Case) -> tuple[int, bool]:
+        return self.peaks.get(case.name, (0, False))
+
+    @cached_property
+    def _largest_first(self) -> list[Case]:
+        return sorted(self.cases, key=lambda case: -self._peak(case)[0])
+
+    def share(self, number: int, count: int) -> "Tasks":
+        """One of `count` parts of about equal size."""
+        cases = self._largest_first[number::count]
+        return replace(self, cases=cases, peaks={case.name: self._peak(case) for case in cases})
+
+    def run(self, phase: Phase, runner: Runner, folder: ResultsFolder) -> Iterator[Outcome]:
+        """Start the largest cases first, and yield the outcomes as they come."""
+        cases, display = self._largest_first, runner.display
+        peaks, splits = [self._peak(case)[0] for case in cases], any(self._peak(case)[1] for case in cases)
+        display.begin(phase)
+        with display.progress(self.title, len(cases)) as advance:
+            for case, result in runner.map(partial(_timed, self.work, folder), cases, peaks, splits):
+                outcome, seconds = (failed(case, result), 0.0) if isinstance(result, Exception) else result
+                yield outcome
+                display.emit(CaseFinished(phase, outcome, seconds))
+                advance()
+                display.stop_if_cancelled()
+
+
+def _timed(work: Work, folder: ResultsFolder, case: Case) -> tuple[Outcome, float]:
+    start = time.perf_counter()
+    return work(folder, case), time.perf_counter() - start
+
+
+class Batch:
+    """One run of one job. Nothing here depends on the kind of job. On Slurm it is pickled between steps."""
+
+    runner: Runner
+    """Belongs to the process that holds the folder now, and is not pickled."""
+
+    def __init__(self, job: "Job[Any]", is_remote: bool = False) -> None:
+        self.job, self.folder, self.original = job, ResultsFolder(job.out), job.original
+        self.is_remote = is_remote
+        """Whether the cases will run on other machines, in later steps."""
+        self.resources = job.resources
+        """What the cases get. It is final once they have been discovered."""
+        self.dataset = Dataset([], {}, ())
+        self.flow: Flow | None = None
+        self.outcomes: dict[str, Outcome] = {}
+        self.notes: list[str] = []
+        self.records: Mapping[str, Any] = {}
+        """The linked records of the whole cohort, for run.json."""
+        self.earlier_records: Mapping[str, Any] = {}
+        """Those of the run that the folder already holds, if it had the same options."""
+        self.started = time.time()
+        self.has_earlier_results = self.is_writing = False
+        self._next_save = 0.0
+        self._patients: dict[str, str] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "runner"} | {"_next_save": 0.0}
+
+    @property
+    def display(self) -> Display:
+        return self.runner.display
+
+    @property
+    def index(self) -> Index:
+        """Reads DICOM headers, on the workers if there are many, and remembers them for the next run."""
+        return Index(DiskCache(self.folder.cache / "headers"), header_readers(self.runner))
+
+    @property
+    def spare_bytes(self) -> int:
+        """How much scratch can be left for a later phase, and still be in this machine's page cache then."""
+        memory = 0 if self.is_remote else self.runner.memory or 0
+        return min(memory // 4, shutil.disk_usage(self.folder.root).free // 10)
+
+    @property
+    def pending(self) -> list[Case]:
+        """The cases that have no outcome yet."""
+        return [c for c in self.dataset.cases if (known := self.outcomes.get(c.name)) and known.state == "pending"]
+
+    def find_cases(self, source: Path) -> Dataset:
+        return discover(source, self.index)
+
+    def read_earlier(self, run: Mapping[str, Any]) -> None:
+        """Take note of the run.json that the folder already holds."""
+        self.has_earlier_results = any(case["state"].startswith("complete") for case in run["cases"])
+        self.earlier_records = run["records"] if run["options"] == self.job.settings else {}
+        if self.original is not None and self.has_earlier_results and run.get("replay_of") != self._replay_of:
+            raise UsageError(f"{self.folder.root} holds other results, which a replay would replace. Choose another.")
+
+    @cached_property
+    def _replay_of(self) -> str | None:
+        return None if self.original is None else digest_json([case.seal for case in self.original])
+
+    def enrol(self, dataset: Dataset) -> None:
+        """Make these the cohort's cases, all pending. A replay has the original's complete cases instead."""
+        self.dataset, self._patients = dataset, _patients(dataset.cases)
+        self.notes += dataset.notes
+        self.outcomes = {case.name: Outcome(case.name, "pending", split=case.split) for case in dataset.cases}
+        if self.original is not None:
+            gone = CaseError("replay", "its input is gone", "Put the input back, or name its place with --input.")
+            self.outcomes = {
+                case.name: self.outcomes.get(case.name) or quarantined(Case(case.name, (), case.split), gone)  # type: ignore
+                for case in self.original
+            }
+        if not self.has_earlier_results:
+            self.take_over()
+
+    def take_over(self) -> dict[str, Any]:
+        """From here on the tables are this run's. A run that stops sooner leaves the earlier one's as they were."""
+        if not self.is_writing:
+            given = ({"file": path, "scan": name} for name, path in self.job.inputs.items())
+            rows = chain(given, _sources(self.dataset.cases))
+            write_table(self.folder.root / SOURCES_FILE, ["case", "file", "scan", "tag"], rows)
+        self.is_writing = True
+        return self.save()
+
+    def record(self, outcome: Outcome) -> None:
+        """Take in a case's outcome, and bring the tables up to date now and then."""
+        self.outcomes[outcome.case] = outcome
+        if self.is_writing and time.monotonic() >= self._next_save:
+            self.save()
+
+    def save(self) -> dict[str, Any]:
+        """Write run.json and cases.csv. Returns what run.json says of the run as a whole."""
+        for name, patient in self._patients.items():
+            if name in self.outcomes and not self.outcomes[name].patient:
+                self.outcomes[name] = replace(self.outcomes[name], patient=patient)
+        start, root, outcomes = time.monotonic(), self.folder.root, self.outcomes.values()
+        run = {"job": self.job.spec.job, "options": self.job.settings, "notes": self.notes, "records": self.records}
+        run |= {"replay_of": self._replay_of, "seconds": round(time.time() - self.started, 2)}
+        write_run(root, run, outcomes)
+        extra = dict.fromkeys(column for outcome in outcomes for column in outcome.columns)
+        extra |= {"patient": None} if self._patients else {}
+        rows = ({**vars(o), **o.columns, "notes": "; ".join(o.notes)} for o in outcomes)
+        write_table(root / "cases.csv", ["case", "state", "reason", "remedy", "split", *extra, "notes"], rows)
+        self._next_save = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - start) / _SAVE_SHARE)
+        return run
+
+
+def _patients(cases: Sequence[Case]) -> dict[str, str]:
+    """For each case of a patient who has several, the name of the first."""
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.patient].append(case.name)
+    return {name: min(names) for patient, names in groups.items() if patient and len(names) > 1 for name in names}
+
+
+def _sources(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
+    for case in cases:
+        for scan in case.scans:
+            for file in (file for part in (scan, *scan.masks) for file in part.files):
+                yield {"case": case.name, "file": file, "scan": scan.subject, "tag": file_tag(file)}

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...kernels.backend.device import to_host
 from ...kernels.backend.vocabulary import Array
-from ...storage.zarr.spill import Spill
+from ...storage.zarr.spill import Spill, slabs
 
 
 def gather(array: Array, index: Array) -> Array:
@@ -17,3 +17,9 @@ def lattice(array: Array, steps: tuple[slice, ...]) -> Array:
     if isinstance(array, Spill):
         return array[np.ix_(*(np.arange(n)[step] for n, step in zip(array.shape, steps, strict=True)))]
     return np.ascontiguousarray(to_host(array[steps]))
+
+
+def extremes(array: Array) -> tuple[float, float]:
+    """The lowest and the highest voxel."""
+    ends = np.array([(float(array[slab].min()), float(array[slab].max())) for slab in slabs(array)])
+    return ends.min(), ends.max()

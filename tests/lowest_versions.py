@@ -49,7 +49,9 @@ def test_every_module_imports():
 
 
 def test_every_command_has_help():
-    for name in get_command(app).commands:
+    names = get_command(app).list_commands(None)
+    assert "prepare" in names
+    for name in names:
         assert "Usage:" in CliRunner().invoke(app, [name, "--help"], catch_exceptions=False).output
 
 

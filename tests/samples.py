@@ -7,8 +7,9 @@ import dicoms
 import livers
 import numpy as np
 import SimpleITK as sitk
+from ctprep import jobs
 from ctprep.jobs.demo_scans import write_cohort
-from helpers import save
+from helpers import prepare, save
 
 
 def write_study(folder, passes):
@@ -48,3 +49,18 @@ def write_pairs(root):
         anatomy.write(root / f"{name}.nii.gz", volume)
     write_study(root / "study", {"portal venous": image, "arterial": later})
     (root / "pairs.csv").write_text("fixed,moving\nbaseline.nii.gz,later.nii.gz\n")
+
+
+def write_inputs(root):
+    for write in (write_scans, write_masks, write_pairs):
+        write(root)
+
+
+def write_results(root):
+    """What earlier commands would have left: examples may start from these."""
+    prepare(root / "scans", root / "prepared", task="abdomen", distances="liver", instances="tumor")
+    jobs.export(root / "prepared", root / "exported", progress=False)
+    (root / "exported/labels").rename(root / "predicted")
+    shutil.rmtree(root / "exported")
+    livers.liver(root / "masks", root / "measured")
+    jobs.plan(root / "measured", root / "planned", progress=False, device="cpu")

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from ...engine.prepare import anchors
+from ...engine.roster import SPLITS
 from ...kernels import measure_labels
+from ...storage.cases import Split
 from ...storage.errors import UsageError
 from ...storage.grid import LPS_TO_RAS, Array, Box, corner, shape_of, whole
 from ...storage.volume import AIR_HU
 from ...storage.zarr.shards import Layout, Shards
 from ...storage.zarr.store import MAIN_LAYER, derived_layer
 from ..results.cohort import Cohort, StoredCase
-from ..results.splits import SPLITS
 
 try:
     torch: Any = import_module("torch")
@@ -115,16 +116,23 @@ class CaseDataset(_Cases):
     """Whole cases, as dictionaries: "case", "affine", "image" and, if the case has one, "label".
 
     Images and labels are MONAI MetaTensors of shape (1, z, y, x), whose affine takes those indices to RAS.
-    `cases` is an output folder, of which `split` is taken, or a list from `Cohort.split`. With `derived`, samples
-    also have "distance" and "instances", with a channel for each class that `prepare` was given.
 
-    >>> validation = CaseDataset("prepared", "val")
+    Args:
+        cases: An output folder or a `Cohort`, or a list of cases from `Cohort.split`.
+        split: Which cases of a folder or cohort to take. A list is taken whole.
+        transform: A function to apply to each sample, such as a MONAI `Compose`.
+        derived: Whether samples also have "distance", in mm, and "instances". Each has a channel for each class that
+            `prepare` made it for.
+
+    >>> sample = CaseDataset("prepared", "test")[0]
+    >>> sorted(sample)
+    ['affine', 'case', 'image', 'label']
     """
 
     def __init__(
         self,
         cases: Cases,
-        split: str = "train",
+        split: Split = "train",
         *,
         transform: Callable[[Sample], Any] | None = None,
         derived: bool = False,
@@ -142,16 +150,25 @@ class CaseDataset(_Cases):
 class PatchDataset(_Cases):
     """Random patches, as `CaseDataset` gives cases. Only the chunks that a patch touches are read.
 
-    A share `foreground` of the patches lies around a voxel of a class, with every class of the case as likely.
     If some cases have labels, those that have none are left out. Draws follow `torch.manual_seed`.
 
-    >>> loader = monai.data.DataLoader(PatchDataset("prepared", size=96), batch_size=2, num_workers=4)
+    Args:
+        cases: An output folder or a `Cohort`, or a list of cases from `Cohort.split`.
+        split: Which cases of a folder or cohort to take. A list is taken whole.
+        size: A patch's size in voxels: one number, or one each for z, y and x. By default the cohort's `patch_size`.
+        foreground: The share of patches, from 0 to 1, that lie around a labelled voxel. Each class is as likely.
+        per_case: The number of patches from each case in an epoch.
+        transform: A function to apply to each sample, such as a MONAI `Compose`.
+        derived: Whether samples also have "distance" and "instances", as in `CaseDataset`.
+
+    >>> tuple(PatchDataset("prepared", size=96)[0]["image"].shape)
+    (1, 96, 96, 96)
     """
 
     def __init__(
         self,
         cases: Cases,
-        split: str = "train",
+        split: Split = "train",
         *,
         size: int | Sequence[int] | None = None,
         foreground: float = 1 / 3,

@@ -94,7 +94,7 @@ def liver(*paths: str | Path, **options: Any) -> Cohort:
 
     A bad case is quarantined in the result. Only a request that cannot be carried out at all raises `UsageError`.
 
-    >>> cohort = liver("scans", "measured", labels={"liver": 1, "tumor": 2})
+    >>> cohort = liver("labelsTr", "lesions", labels={"liver": 1, "tumor": 2})
     >>> lesions = cohort[0].records["execution"]["lesions"]
     """
     return _run("liver", paths, **options)
@@ -106,7 +106,7 @@ def plan(*paths: str | Path, **options: Any) -> Cohort:
 
     A bad case is quarantined in the result. Only a request that cannot be carried out at all raises `UsageError`.
 
-    >>> cohort = plan("measured", "planned", margin=10)
+    >>> cohort = plan("measured", "wider", margin=10)
     >>> surfaces = cohort[0].records["execution"]["surfaces"]
     """
     return _run("plan", paths, **options)
@@ -119,7 +119,7 @@ def register(*paths: str | Path, **options: Any) -> Cohort:
     Give `fixed`, `moving` and `out`, or `out` and `pairs`. A pair that cannot be aligned is quarantined in the result.
     Only a request that cannot be carried out at all raises `UsageError`.
 
-    >>> cohort = register("baseline.nii.gz", "follow_up.nii.gz", "aligned")
+    >>> cohort = register("baseline.nii.gz", "later.nii.gz", "aligned")
     >>> cohort = register("aligned-pairs", pairs="pairs.csv")
     """
     return _run("register", paths, **options)

@@ -24,11 +24,15 @@ class Plot:
     """A scatter plot in the report, of two columns of cases.csv."""
 
     title: str
+    """Shown above the plot."""
     x: str
+    """The column for the horizontal axis."""
     y: str
+    """The column for the vertical axis."""
     x_tolerance: float | None = None
     """Marks outliers along x. Their usual spread is taken to be at least this, in the column's unit."""
     y_tolerance: float | None = None
+    """The same for y."""
 
 
 class Job(ABC, Generic[Given]):
@@ -44,6 +48,7 @@ class Job(ABC, Generic[Given]):
     tables: ClassVar[Mapping[str, Sequence[str]]] = {}
     """The name of each CSV file that `rows` fills, with its columns after "case"."""
     plots: ClassVar[Sequence[Plot]] = ()
+    """The report's scatter plots."""
     listed: ClassVar[Sequence[str]] = ()
     """The keys of the execution record that hold lists of rows. The report shows each as a table."""
     surveys = False
@@ -52,8 +57,11 @@ class Job(ABC, Generic[Given]):
     def __init__(self, spec: JobSpec) -> None:
         """Check the request, without reading the input or writing anything. `submit` relies on this."""
         self.spec = spec
+        """What was asked for."""
         self.arguments: Given = checked(self.Arguments, spec.arguments)
+        """The checked arguments, as an instance of `Arguments`."""
         self.out = Path(vars(self.arguments)["out"])
+        """The output folder."""
         self.original = None if spec.replay_of is None else Cohort(spec.replay_of)
         """In a replay, the results that are made again."""
         self.resources = Resources.of(self.arguments)
@@ -71,45 +79,91 @@ class Job(ABC, Generic[Given]):
         return {name: path for name in names if (path := getattr(self.arguments, name))}
 
     def discover(self, batch: Batch) -> Dataset:
-        """Find the cases."""
+        """Find the cases.
+
+        Args:
+            batch: The run so far: its cases, their outcomes and the output folder.
+        """
         return batch.find_cases(Path(self.inputs["input"]))
 
     def adjust(self, resources: Resources) -> Resources:
-        """Change the default number of workers or the time limit. It must not rely on what `discover` found."""
+        """Change the default number of workers or the time limit. It must not rely on what `discover` found.
+
+        Args:
+            resources: The device, workers and limits that the run would have.
+        """
         return resources
 
     def survey(self, batch: Batch) -> Tasks | None:
-        """Work to do on some cases before any is run, such as measuring the cohort."""
+        """Work to do on some cases before any is run, such as measuring the cohort.
+
+        Args:
+            batch: The run so far: its cases, their outcomes and the output folder.
+        """
         return None
 
     def surveyed(self, batch: Batch, outcome: Outcome) -> None:
-        """Take in the survey of one case. A case whose survey fails is set aside, and does not come here."""
+        """Take in the survey of one case. A case whose survey fails is set aside, and does not come here.
+
+        Args:
+            batch: The run so far: its cases, their outcomes and the output folder.
+            outcome: What the case's survey returned.
+        """
 
     @abstractmethod
     def freeze(self, batch: Batch) -> Flow | None:
-        """Decide what holds for the whole cohort, and return the flow that runs each case. None runs no case."""
+        """Decide what holds for the whole cohort, and return the flow that runs each case. None runs no case.
+
+        Args:
+            batch: The run so far: its cases, their outcomes and the output folder.
+        """
 
     def peak(self, case: Case) -> tuple[int, bool]:
-        """The bytes of memory that a case will need, and whether it will be split into slabs for other workers."""
+        """The bytes of memory that a case will need, and whether it will be split into slabs for other workers.
+
+        Args:
+            case: A case that is about to be run.
+        """
         return 0, False
 
     def before_cases(self, batch: Batch) -> None:
-        """Called once the cases that are up to date are known, before the others are run."""
+        """Called once the cases that are up to date are known, before the others are run.
+
+        Args:
+            batch: The run so far: its cases, their outcomes and the output folder.
+        """
 
     def after_cases(self, batch: Batch) -> None:
-        """Called when no more cases will be run, even if the job was stopped early."""
+        """Called when no more cases will be run, even if the job was stopped early.
+
+        Args:
+            batch: The run so far: its cases, their outcomes and the output folder.
+        """
 
     @staticmethod
     def rows(case: StoredCase, outcome: Outcome) -> Mapping[str, Iterable[Row]]:
-        """A complete case's rows, for each of `tables`."""
+        """A complete case's rows, for each of `tables`.
+
+        Args:
+            case: Its stored result.
+            outcome: Its row of cases.csv.
+        """
         return {}
 
     @staticmethod
     def summary(cohort: Cohort) -> Iterable[str]:
-        """Lines for the terminal and for the top of the report."""
+        """Lines for the terminal and for the top of the report.
+
+        Args:
+            cohort: The results.
+        """
         return ()
 
     @staticmethod
     def check(case: StoredCase) -> str | None:
-        """For `verify`: what is wrong with the files that the job keeps for a case outside its store."""
+        """For `verify`: what is wrong with the files that the job keeps for a case outside its store.
+
+        Args:
+            case: A complete case.
+        """
         return None

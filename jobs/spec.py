@@ -45,7 +45,11 @@ class JobSpec:
 
     @staticmethod
     def from_json(text: str) -> "JobSpec":
-        """Read what `to_json` wrote. The arguments are checked when the job is run or submitted."""
+        """Read what `to_json` wrote. The arguments are checked when the job is run or submitted.
+
+        Args:
+            text: The JSON text.
+        """
         from pydantic import TypeAdapter, ValidationError
 
         try:

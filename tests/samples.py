@@ -26,7 +26,7 @@ def write_study(folder, passes):
 def write_scans(root):
     """For `prepare`."""
     write_cohort(root / "scans")
-    for copy in ("external", "moved/scans", "Task03_Liver"):
+    for copy in ("external", "moved/scans"):
         shutil.copytree(root / "scans", root / copy)
 
 
@@ -48,6 +48,7 @@ def write_pairs(root):
     for name, volume in (files | {"cohort/a": later, "cohort/b": anatomy.patient(1)[0]}).items():
         anatomy.write(root / f"{name}.nii.gz", volume)
     write_study(root / "study", {"portal venous": image, "arterial": later})
+    shutil.copytree(root / "study", root / "export")
     (root / "pairs.csv").write_text("fixed,moving\nbaseline.nii.gz,later.nii.gz\n")
 
 

@@ -49,9 +49,13 @@ class StoredCase:
     """One complete case. Arrays are lazy Zarr arrays with axes z, y, x: index them to read."""
 
     name: str
+    """The case's name, as in cases.csv."""
     split: str
+    """Whether it is for "train", "val" or "test", as the input says."""
     store: Store
+    """Its OME-Zarr folder, for low-level access."""
     seal: str
+    """The digest of its last record, which changes whenever the case does."""
     patient: str
     """The same for every case of one patient: the name of the first."""
     group: str
@@ -59,6 +63,7 @@ class StoredCase:
 
     @property
     def path(self) -> Path:
+        """Its OME-Zarr folder."""
         return self.store.path
 
     @property
@@ -88,23 +93,36 @@ class StoredCase:
 
     @property
     def spacing(self) -> tuple[float, ...]:
+        """The distance between voxels along z, y and x, in millimetres."""
         return tuple(self.store.grid().spacing.tolist())
 
     @property
     def records(self) -> dict[str, Any]:
-        """The payloads of the linked records, checked against their digests."""
+        """What was recorded about the input, the decision, the work and the checks. Digests are checked on reading."""
         return unlink(self.store.records)
 
     def is_intact(self, known: Digests) -> bool:
-        """Whether its files hold the bytes that were verified. Those in `known` are not read again."""
+        """Whether its files hold the bytes that were verified.
+
+        Args:
+            known: Digests of files that have been read already. It may be empty.
+        """
         return Fingerprint.of(self.store.files, "", known).digest == self.records["execution"]["output"]["digest"]
 
     def layer(self, name: str | None) -> Any:
-        """A label layer by name; with None, the image."""
+        """A stored array, as a lazy Zarr array.
+
+        Args:
+            name: A label layer, such as "segmentation". None gives the image.
+        """
         return importlib.import_module("zarr").open_array(self.store.array_path(name), mode="r")
 
     def mask(self, name: str | int) -> Array:
-        """One whole class as booleans, by name or value, including voxels that it shares with another."""
+        """One whole class as booleans, including voxels that it shares with another.
+
+        Args:
+            name: The class's name, or its value in the label map.
+        """
         own = self.classes.get(name) if isinstance(name, int) else name
         if own in self.store.layers and not self.store.classes(own):  # a layer to itself
             return np.not_equal(self.store.read(own).array, 0)
@@ -112,11 +130,19 @@ class StoredCase:
         return np.equal(self.store.read(self.store.layer_of(value)).array, value)
 
     def distance(self, name: str | int) -> Any:
-        """A class's signed distance map in millimetres, negative inside, if `prepare` was asked for it."""
+        """A class's signed distance map in millimetres, negative inside, if `prepare` was asked for it.
+
+        Args:
+            name: The class's name, or its value in the label map.
+        """
         return self._derived("distance", name)
 
     def instances(self, name: str | int) -> Any:
-        """A class's connected pieces, numbered from 1, if `prepare` was asked for them."""
+        """A class's connected pieces, numbered from 1, if `prepare` was asked for them.
+
+        Args:
+            name: The class's name, or its value in the label map.
+        """
         return self._derived("instances", name)
 
     def _derived(self, kind: str, name: str | int) -> Any:
@@ -138,13 +164,19 @@ class Cohort:
         self, path: str | Path, run: dict[str, Any] | None = None, outcomes: list[Outcome] | None = None
     ) -> None:
         self.path = Path(path).absolute()
+        """The output folder."""
         run = run or read_run(self.path)
         self.job: str = run["job"]
+        """The kind of job that made it, such as "prepare"."""
         self.options: dict[str, Any] = run["options"]
+        """The options that affect the results."""
         self.seconds: float = run["seconds"]
+        """How long the latest run took."""
         self.notes: list[str] = run["notes"]
+        """Remarks on the cohort as a whole."""
         try:
             self.records = unlink(run["records"])
+            """The cohort's own records: the profile of its training cases, and the decision."""
         except ValueError as error:
             raise UsageError(f"In {self.path / RUN_FILE}, {error}. Restore it, or run the command again.") from None
         if outcomes is None:
@@ -181,19 +213,28 @@ class Cohort:
         return f"Cohort({str(self.path)!r}, {dict(self.counts)})"
 
     def split(self, val: float = 0.0, seed: int = 0) -> dict[str, list[StoredCase]]:
-        """The "train", "val" and "test" cases, with a share `val` of the training patients moved to validation.
+        """The "train", "val" and "test" cases, with some training patients moved to validation.
 
         A patient's cases stay together: with test if any is a test case, or else with val if any is there.
+
+        Args:
+            val: The share of the training patients to move, from 0 to under 1. A small cohort may get more or fewer.
+            seed: Another seed moves other patients.
         """
         return splits.split(self, val, seed, self.dealt)
 
     def folds(self, count: int = 5, seed: int = 0) -> list[dict[str, list[StoredCase]]]:
-        """Cross-validation by patient, over all but the test cases: "train" and "val" for each fold."""
+        """Cross-validation by patient, over all but the test cases: "train" and "val" for each fold.
+
+        Args:
+            count: The number of folds, from 2 to the number of patients.
+            seed: Another seed gives other folds.
+        """
         return splits.folds(self, count, seed, self.dealt)
 
     @property
     def dealt(self) -> splits.Dealt:
-        """The patients whose folds the first release decided."""
+        """For a cohort begun in format 1: the patients who keep the folds that they had then."""
         return splits.first_deal(ResultsFolder(self.path), self.outcomes) if self._dealt is None else self._dealt
 
     @property
@@ -203,6 +244,7 @@ class Cohort:
 
     @property
     def quarantined(self) -> list[Outcome]:
+        """The outcomes of the cases that were set aside, each with a reason and a remedy."""
         return [outcome for outcome in self.outcomes if outcome.latest == "quarantined"]
 
     @property
@@ -218,10 +260,12 @@ class Cohort:
 
     @property
     def patch_size(self) -> list[int] | None:
+        """The suggested size of a training patch, in voxels along z, y and x. None unless it was prepared."""
         return self.records.get("decision", {}).get("patch_size")
 
     @property
     def exit_code(self) -> int:
+        """What the command exits with: 0 if all is complete, 1 after a system failure, 3 if cases were quarantined."""
         counts = self.counts
         return 1 if counts["failed_system"] or counts["pending"] else 3 if counts["quarantined"] else 0
 
@@ -229,7 +273,10 @@ class Cohort:
 def open_cohort(out: str | Path) -> Cohort:
     """Open the results in a folder, finished or not.
 
-    >>> case = open_cohort("prepared")["liver_31"]
+    Args:
+        out: The output folder of any job.
+
+    >>> case = open_cohort("prepared")[0]
     >>> patch = case.image[:96, :96, :96]
     """
     return Cohort(out)

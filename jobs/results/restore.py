@@ -27,6 +27,7 @@ class Restored:
     problems: dict[str, str]
     """Why a prediction was skipped, by its file name."""
     notes: list[str]
+    """Remarks for the user."""
 
 
 def restore(
@@ -35,10 +36,17 @@ def restore(
     """Put each `predictions/<case>.nii.gz` on its source scan's grid, as `dest/<case>.nii.gz`.
 
     The source scans are not read. A prediction of whole numbers is a label map; any other is interpolated linearly.
-    `numbering` says whether labels hold the "cohort"'s values or "nnunet"'s consecutive numbers. With "auto",
-    `UsageError` is raised where that matters and cannot be told.
+
+    Args:
+        out: The output folder of `prepare`.
+        predictions: A folder of files called `<case>.nii.gz`, on the prepared grids.
+        dest: A new or empty folder, or an earlier restore.
+        numbering: Whether labels hold the cohort's class values, or the consecutive numbers of an nnU-Net export.
+            "auto" raises `UsageError` where that matters and cannot be told.
+        progress: Whether to show progress on standard error.
 
     >>> restore("prepared", "predicted", "restored").problems
+    {}
     """
     cohort, given, root = Cohort(out), Path(os.path.abspath(predictions)), Path(os.path.abspath(dest))
     if cohort.job != "prepare":

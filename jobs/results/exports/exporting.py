@@ -15,9 +15,14 @@ from .folder import Files, Writer, write_cases
 def export(out: str | Path, dest: str | Path, format: str = "nifti", *, progress: bool = True) -> dict[str, str]:
     """Write the complete cases of `out` into `dest`. Returns the reason for each case that could not be.
 
-    `format` is "nifti", "nnunet-raw" or "nnunet".
+    Args:
+        out: The output folder of any job.
+        dest: A new or empty folder, or an earlier export in the same format.
+        format: "nifti"; "nnunet-raw" for nnU-Net's raw folder; or "nnunet" for its preprocessed one.
+        progress: Whether to show progress on standard error.
 
     >>> export("prepared", "prepared-nifti")
+    {}
     """
     formats = {"nifti": _nifti, "nnunet-raw": nnunet.write_raw, "nnunet": nnunet.write_preprocessed}
     if (name := format.strip().casefold().replace("_", "-")) not in formats:

@@ -62,6 +62,8 @@ class Traits:
     phase_from: str | None = None
     filter: str | None = None
     regions: tuple[str, ...] = ()
+    kev: float | None = None
+    """The energy of a monoenergetic image, or 0 for another image that was computed from spectral data."""
     held_bytes: int = 0
     """For each voxel: what its reader must hold at once, besides the result."""
 

@@ -73,12 +73,12 @@ def test_ties(source, tmp_path, policy):
     study(source / "different", series(), series(offset=5))
     outcome, _ = only(source / "different", tmp_path / "a", policy=policy)
     if policy == "auto":
-        assert outcome.notes == ["series 1 was taken in a tie with series 2"]
+        assert outcome.review == ["series 1 was taken in a tie with series 2"]
     else:
         assert (outcome.state, "tie" in outcome.reason) == ("quarantined", True)
     study(source / "identical", series(), series())
     outcome, _ = only(source / "identical", tmp_path / "b", policy=policy, all_series=True)
-    assert only(source / "identical", tmp_path / "c", policy=policy)[0].notes == outcome.notes == []
+    assert only(source / "identical", tmp_path / "c", policy=policy)[0].review == outcome.review == []
 
 
 def test_an_absent_phase_is_quarantined_and_a_new_one_recomputes(source, out):
@@ -123,7 +123,7 @@ def test_a_broken_series_gives_way_and_says_so(source, out):
     path = source / "s1" / "004.dcm"
     path.write_bytes(path.read_bytes()[:-100])
     outcome, _ = only(source, out)
-    assert (outcome.columns["series"], "004.dcm" in outcome.notes[0]) == ("series 2", True)
+    assert (outcome.columns["series"], "004.dcm" in outcome.review[0]) == ("series 2", True)
     states = [outcome.state for outcome in prepare(source, out, **NATIVE, all_series=True).outcomes]
     assert sorted(states) == ["complete_agent", "complete_agent", "quarantined"]
 

@@ -78,7 +78,7 @@ def test_one_lost_slice_is_interpolated_and_recorded(source, out, lost):
     slices = series()
     write(source, slices[:lost] + slices[lost + 1 :])
     outcome, case = only(source, out)
-    assert outcome.notes == [f"series 2: a missing slice was interpolated after slice {lost} of 11"]
+    assert outcome.review == [f"series 2: a missing slice was interpolated after slice {lost} of 11"]
     assert case.image.shape[0] == 12
     assert_is_the_field(case, slices, atol=1)
 
@@ -190,7 +190,7 @@ def test_a_slice_cut_anywhere_is_named(source, out, length):
 
 def test_an_empty_slice_is_named_too(source, out):
     write(source, series())[4].write_bytes(b"")
-    assert "004.dcm" in only(source, out)[0].notes[0]
+    assert "004.dcm" in only(source, out)[0].review[0]
 
 
 def test_a_missing_decoder_names_the_file_and_the_fix(source, out, monkeypatch):
@@ -312,7 +312,7 @@ def test_the_slice_where_the_couch_turns_goes_with_its_own_pass(source, out):
 def test_a_pass_that_covers_part_of_its_series_says_so(source, out):
     later = stop(11, 9, 50, AcquisitionNumber=2, AcquisitionTime="101610")
     write(source, joined(stop(0, 12, AcquisitionNumber=1, AcquisitionTime="101500"), later))
-    assert "covers 28 of the series' 48 mm" in only(source, out)[0].notes[0]
+    assert "covers 28 of the series' 48 mm" in only(source, out)[0].review[0]
 
 
 def test_a_key_image_and_a_resend_in_another_syntax_are_dropped(source, out):

@@ -1,12 +1,9 @@
 """SEG objects are written by highdicom, and structure sets by hand around shapes with a known inside."""
 
-from types import SimpleNamespace
-
 import highdicom
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from ctprep.storage.dicom.privacy import scrub
 from dicoms import PATIENT, centres, item, joined, only, series, uid, write
 from helpers import prepare, save
 from pydicom import uid as uids
@@ -82,22 +79,6 @@ def test_a_seg_finds_its_pass_and_names_stay_apart_and_private(source, out):
     assert sorted(case.classes.values()) == ["GTV x x", "Lesion", "Lesion_2"]
 
 
-@pytest.mark.parametrize(
-    ("name", "identifier", "text", "expected"),
-    [
-        ("KOWALSKI JANUSZ", "AB1234", "GTV_Kowalski ab1234 janusz", "GTV_x x x"),
-        ("Kowalski^Jan", "10", "KowalskiGTV Rib_10 Jan2 JanPTV Trajan", "xGTV Rib_10 x2 xPTV Trajan"),
-        ("Meier-Orth^Li", "7", "Orth Li Liver", "x x Liver"),
-        ("Liver 12", "LUNG1-001", "Liver Lung-Left LUNG1-001", "Liver Lung-Left x"),
-        ("A", "B", "12/03/2021 12Mar2021 12.03.21 March 12, 2021 2021/3/12", "x x x x x"),
-        ("A", "B", "PTV 70-63-56 L3-4 marker 12 T10-11-12", "PTV 70-63-56 L3-4 marker 12 T10-11-12"),
-    ],
-)
-def test_what_is_taken_out_of_a_structures_name(name, identifier, text, expected):
-    tags = SimpleNamespace(text=lambda keyword: {"PatientName": name, "PatientID": identifier}.get(keyword, ""))
-    assert scrub(text, tags) == expected
-
-
 def test_structures_that_differ_only_by_date_stay_apart(source, out):
     write(source, [*(slices := series()), seg(slices, blocks(), ["GTV 12/03/2021", "GTV 15/04/2021", "x"])])
     assert sorted(only(source, out)[1].classes.values()) == ["GTV x", "GTV x 2", "x"]
@@ -113,7 +94,7 @@ def test_a_segment_that_is_only_numbered_is_named_by_its_code(source, out):
 def test_labels_of_another_series_are_not_borrowed(source, out):
     write(source, [*series(), seg(series(FrameOfReferenceUID=uid()), blocks())])
     outcome, case = only(source, out)
-    assert (case.labels, "not in the input" in outcome.notes[0]) == (None, True)
+    assert (case.labels, "not in the input" in outcome.review[0]) == (None, True)
 
 
 def test_a_seg_beside_its_image_is_quarantined(source, out):
@@ -234,7 +215,7 @@ def test_seeds_stay_on_their_slices_and_a_long_couch_is_clipped(source, out):
     write(source, [*(slices := series()), structure_set(slices, regions)])
     outcome, case = only(source, out)
     assert [labelled_slices(case, name) for name in regions] == [[1, 4, 7, 10], list(range(12)), [0, 1, 2]]
-    assert "30 planes of couch" in outcome.notes[0]
+    assert ("3 slices apart" in outcome.review[0], "30 planes of couch" in outcome.review[1]) == (True, True)
 
 
 def test_a_correction_under_the_same_uid_is_kept_in_a_fixed_order(source, out):

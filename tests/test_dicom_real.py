@@ -127,8 +127,8 @@ def test_a_lost_intercept_does_not_hide_behind_padding(study, source, out):
     assert "intercept is wrong" in only(source, out)[0].reason
 
 
-def test_the_tilted_series_with_a_lost_slice(study, out):
-    notes = "".join(only(study("siemens_missing_slice/ct"), out)[0].notes)
+def test_the_tilted_series_with_a_lost_slice(study):
+    notes = "".join(discover(study("siemens_missing_slice/ct")).cases[0].scans[0].header()[1])
     assert ("15.5°" in notes, "missing slice" in notes) == (True, True)
 
 

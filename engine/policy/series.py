@@ -1,4 +1,4 @@
-"""Which of a case's scans may be used, and in what order of merit, for every kind of job."""
+"""Decide which of a case's scans are eligible, and rank them. Every kind of job uses this."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...storage.cases import Case, Dataset, Scan
-from ...storage.errors import CaseError, UsageError
+from ...storage.errors import CaseError, Doubt, UsageError
 from ...storage.grid import Grid
 from ..flow import Inspection
 from .guard import Catalog, Choice
@@ -23,6 +23,8 @@ PHASES = {
 }
 _TASK_REGIONS = {"abdomen": "abdomen", "lung": "chest", "mediastinum": "chest"}
 _SLAB_SLICES = 10
+_CONVENTIONAL_KEV = 70
+"""A monoenergetic image at this energy looks most like a scan at 120 kV."""
 _HARMLESS = ("excluded_candidate", "modality_mismatch")
 """Scans set aside for these reasons were never CT volumes, so leaving them out loses nothing."""
 
@@ -34,6 +36,7 @@ _CRITERIA = (
     "is not of the preferred phase",
     "has a filter that suits the task less",
     "is not axial",
+    "is computed from spectral data, or at a less usual energy",
     "is derived or lossy",
     "has fewer slices",
     "has thicker slices",
@@ -83,7 +86,10 @@ def _facts(scan: Scan, grid: Grid) -> dict[str, Any]:
         "spacing_mm": spacing,
         "thickness_mm": round(traits.thickness or spacing[0], 3),
         "axial": bool(abs(normal[2]) > 0.7),
-        **{name: getattr(traits, name) for name in ("original", "phase", "phase_from", "order", "filter", "regions")},
+        **{
+            name: getattr(traits, name)
+            for name in ("original", "phase", "phase_from", "order", "filter", "regions", "kev")
+        },
     }
 
 
@@ -99,6 +105,7 @@ def _demerits(facts: dict[str, Any], preference: SeriesPreference) -> tuple[Any,
         0 if phase in (None, facts["phase"]) else 2 if facts["phase"] == "non_contrast" else 1,
         0 if not preference.task or facts["filter"] == sharp else 1 if facts["filter"] else 2,
         not facts["axial"],
+        0 if facts["kev"] is None else 1 + abs(facts["kev"] - _CONVENTIONAL_KEV),
         not facts["original"],
         -facts["slices"],
         facts["thickness_mm"],
@@ -138,7 +145,7 @@ def inspect_series(case: Case, preference: SeriesPreference = SeriesPreference()
         view[name]["rank"] = 1 + sum(other < demerits[name] for other in demerits.values())
         view[name]["same_as"] = twins.setdefault(scans[name].traits.content or name, name)
         profile[name]["verdict"] = _verdict(name, ranked, demerits, view, scans)
-    lost = [f"set aside {error}" for error in excluded.values() if error.category not in _HARMLESS]
+    lost = [Doubt(f"set aside {error}") for error in excluded.values() if error.category not in _HARMLESS]
     notes = {name: (*lost, *_tie(name, view, scans)) for name in ranked}
     columns = {n: {"series": scans[n].subject, "phase": view[n]["phase"] or ""} for n in ranked if scans[n].traits.key}
     excluded = dict(sorted(excluded.items(), key=lambda item: item[1].category in _HARMLESS))
@@ -165,7 +172,7 @@ def _verdict(
 def _tie(name: str, view: dict[str, Any], scans: dict[str, Scan]) -> Iterator[str]:
     own = view[name]
     if tied := [n for n, other in view.items() if other["rank"] == own["rank"] and other["same_as"] != own["same_as"]]:
-        yield f"{scans[name].subject} was taken in a tie with {' and '.join(scans[n].subject for n in tied)}"
+        yield Doubt(f"{scans[name].subject} was taken in a tie with {' and '.join(scans[n].subject for n in tied)}")
 
 
 def every_series(dataset: Dataset, preference: SeriesPreference = SeriesPreference()) -> Dataset:

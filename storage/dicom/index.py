@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import import_module
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -16,13 +16,16 @@ import numpy as np
 from ..cache import DiskCache
 from ..files import digest, stamp
 from ..grid import Array
-from .parts import FRAME, Part
+from .parts import FRAME, UNKNOWN_SERIES, Entry, Part, plain_entry
 
 _BATCH_FILES = 128
+_FORMAT = 2
+"""Of the cache. Raise it when the records change, or what is read into them."""
 _OTHER_ENDINGS = tuple(
     f".{ending}"
     for ending in "csv tsv txt json xml html md pdf png jpg jpeg npy npz py exe dll".split()  # noqa: SIM905
 )
+_UNREADABLE = Part(UNKNOWN_SERIES, UNKNOWN_SERIES)
 
 Batch = Sequence[str]
 Spread = Callable[[Callable[[Batch], Any], Sequence[Batch]], Iterable[tuple[Batch, Any]]]
@@ -37,6 +40,13 @@ class Listing:
     parts: list[Part]
     frames: Array
     """Of type `FRAME`, in the order of the files."""
+    cache: DiskCache
+
+    def remembered(self, key: str, compute: Callable[[], Any]) -> Any:
+        """A JSON value from the index's cache, computed and stored if it is not there."""
+        if (value := self.cache.get(key := digest(f"{_release()} {key}"))) is None:
+            self.cache.put(key, value := compute())
+        return value
 
     def path(self, file: Any) -> str:
         return self.files[int(file)]
@@ -51,21 +61,24 @@ def _in_turn(work: Callable[[Batch], Any], batches: Sequence[Batch]) -> Iterator
 
 @dataclass(frozen=True)
 class Index:
+    """Reads headers through a cache, so that a rerun reads only those of changed files."""
+
     cache: DiskCache = field(default_factory=lambda: DiskCache(None))
     spread: Spread = _in_turn
 
     def read(self, groups: Sequence[Sequence[str]]) -> list[Listing]:
         """A listing for each group of files. Files that are not DICOM have no frames in it."""
         groups = [[file for file in files if not file.casefold().endswith(_OTHER_ENDINGS)] for files in groups]
-        batched, release = [list(_batches(files)) for files in groups], version("ctprep")
-        keys = {batch: _key(batch, release) for batches in batched for batch in batches}
+        batched = [list(_batches(files)) for files in groups]
+        keys = {batch: _key(batch) for batches in batched for batch in batches}
         known = {batch: _unpack(found) for batch, key in keys.items() if (found := self.cache.get(key))}
         for batch, found in self.spread(_read_batch, [batch for batch in keys if batch not in known]):
             known[tuple(batch)] = _unpack(found)
             if found["lasting"]:
                 self.cache.put(keys[tuple(batch)], found)
         return [
-            _join(files, [(len(b), *known[b]) for b in batches]) for files, batches in zip(groups, batched, strict=True)
+            _join(files, [(len(b), *known[b]) for b in batches], self.cache)
+            for files, batches in zip(groups, batched, strict=True)
         ]
 
 
@@ -78,9 +91,14 @@ def _batches(files: Sequence[str]) -> Iterator[tuple[str, ...]]:
             start = stop
 
 
-def _key(batch: Batch, release: str) -> str:
+@cache
+def _release() -> str:
+    return f"{version('ctprep')} {_FORMAT}"
+
+
+def _key(batch: Batch) -> str:
     with suppress(OSError):
-        return digest("\0".join([release, stamp(batch), *batch]))
+        return digest("\0".join([_release(), stamp(batch), *batch]))
     return "unreadable"
 
 
@@ -91,18 +109,13 @@ def _read_batch(batch: Batch) -> dict[str, Any]:
         try:
             entries = _read_file(path)
         except OSError:
-            entries, lasting = [_headers().unreadable()], False
+            entries, lasting = [plain_entry(_UNREADABLE, damaged=True)], False
         rows += [(number, parts[part], *own) for part, own in entries]
     frames = base64.b64encode(zlib.compress(np.array(rows, FRAME).tobytes(), 1)).decode()
     return {"parts": list(parts), "frames": frames, "lasting": lasting}
 
 
-def _headers() -> Any:
-    """pydicom is loaded only where there is DICOM."""
-    return import_module(".headers.entries", __package__)
-
-
-def _read_file(path: str) -> list[Any]:
+def _read_file(path: str) -> list[Entry]:
     if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait for ever
         return []
     with open(path, "rb") as file:
@@ -111,11 +124,14 @@ def _read_file(path: str) -> list[Any]:
         if not is_marked and start[:2] not in (b"\x02\0", b"\x08\0", b"\0\x08"):
             return []
         file.seek(0)
+        from .headers.entries import read_entries  # pydicom is loaded only where there is DICOM
+        from .headers.tags import quietly
+
         try:
-            with import_module(".headers.tags", __package__).quietly():
-                return _headers().read_entries(file, os.path.dirname(path))
+            with quietly():
+                return read_entries(file, os.path.dirname(path))
         except Exception:  # pydicom raises all kinds on a damaged file
-            return [_headers().unreadable()] if is_marked else []
+            return [plain_entry(_UNREADABLE, damaged=True)] if is_marked else []
 
 
 def _unpack(found: dict[str, Any]) -> tuple[list[Part], Array]:
@@ -123,7 +139,7 @@ def _unpack(found: dict[str, Any]) -> tuple[list[Part], Array]:
     return [Part.from_json(part) for part in found["parts"]], frames
 
 
-def _join(files: Sequence[str], batches: list[tuple[int, list[Part], Array]]) -> Listing:
+def _join(files: Sequence[str], batches: list[tuple[int, list[Part], Array]], store: DiskCache) -> Listing:
     numbers: dict[Part, int] = defaultdict(lambda: len(numbers))
     frames, first, at = np.empty(sum(len(frames) for _, _, frames in batches), FRAME), 0, 0
     for count, parts, found in batches:
@@ -132,4 +148,4 @@ def _join(files: Sequence[str], batches: list[tuple[int, list[Part], Array]]) ->
         block["file"] += first
         block["part"] = np.array([numbers[part] for part in parts], int)[found["part"]]
         first, at = first + count, at + len(found)
-    return Listing(files, list(numbers), frames)
+    return Listing(files, list(numbers), frames, store)

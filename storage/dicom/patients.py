@@ -1,15 +1,15 @@
-"""Which studies are of one patient. The patient's ID is compared, and never kept, even hashed."""
+"""Find the studies that are of one patient. Of all results, only sources.csv holds the patient's ID."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 from ..cache import DiskCache
 from ..cases import Case
 from ..files import digest_json
 from .series import Series
+from .sorting.grouping import leaders
 
 _PLACEHOLDERS = {"", "0", "anon", "anonymous", "anonymized", "anonymised", "unknown", "none", "n/a", "na", "removed"}
 
@@ -24,25 +24,25 @@ def with_patients(cases: Sequence[Case], cache: DiskCache) -> list[Case]:
     if len(studies) < 2:
         return list(cases)
     key = digest_json([(n, cases[n].name, scan.traits.key, scan.traits.content) for n, scan in studies.items()])
-    if (leaders := cache.get(key)) is None:
+    if (earliest := cache.get(key)) is None:
         seen: dict[str | int, int] = {}
-        leaders = [seen.setdefault(patient_id(next(iter(scan.paths.values()))) or n, n) for n, scan in studies.items()]
-        cache.put(key, leaders)
+        earliest = [seen.setdefault(patient_id(next(iter(scan.paths.values()))) or n, n) for n, scan in studies.items()]
+        cache.put(key, earliest)
     patients = [case.patient or f"case {n}" for n, case in enumerate(cases)]
-    aliases: dict[str, str] = {}
+    same = leaders((patients[first], patients[n]) for n, first in zip(studies, earliest, strict=True) if n != first)
+    return [replace(case, patient=same.get(patient, patient)) for case, patient in zip(cases, patients, strict=True)]
 
-    def root(patient: str) -> str:
-        return root(aliases[patient]) if patient in aliases else patient
 
-    for n, leader in zip(studies, leaders, strict=True):
-        if (own := root(patients[n])) != (other := root(patients[leader])):
-            aliases[own] = other
-    return [replace(case, patient=root(patient)) for case, patient in zip(cases, patients, strict=True)]
+def stated_id(path: str | Path) -> str:
+    """The PatientID of a DICOM file as it is written, or nothing if the file cannot be read."""
+    from .headers.tags import quietly, read_start
+
+    with suppress(Exception), quietly():
+        return read_start(path, ("PatientID",)).text("PatientID")
+    return ""
 
 
 def patient_id(path: str | Path) -> str | None:
-    reader = import_module(".headers.tags", __package__)
-    with suppress(Exception), open(path, "rb") as file, reader.quietly():
-        text = reader.read_tags(file, ("PatientID",))[0].text("PatientID").casefold()
-        return None if text in _PLACEHOLDERS else text
-    return None
+    """The ID to compare patients by. None for a placeholder, which many patients may share."""
+    text = stated_id(path).casefold()
+    return None if text in _PLACEHOLDERS else text

@@ -1,8 +1,7 @@
-"""Pixel data to stored values, and stored values to HU."""
+"""Decode pixel data to stored values, and rescale stored values to HU."""
 
 import zlib
-from collections.abc import Callable, Sequence
-from importlib import import_module
+from collections.abc import Callable
 from io import BytesIO
 from typing import Any
 
@@ -11,12 +10,13 @@ import numpy as np
 
 from ..grid import Array
 from ..volume import AIR_HU, rescale
+from . import jpeg
 from .parts import Encoding
 
 _ROOT = "1.2.840.10008.1.2"
 IMPLICIT, EXPLICIT, DEFLATED, BIG_ENDIAN = (_ROOT + end for end in ("", ".1", ".1.99", ".2"))
 IN_PLACE = (IMPLICIT, EXPLICIT, BIG_ENDIAN)
-"""Syntaxes whose pixels lie in the file as they are."""
+"""The syntaxes whose pixels are stored uncompressed."""
 LOSSY = tuple(f"{_ROOT}.4.{n}" for n in (50, 51, 81))
 _CODECS = {
     **{f"{_ROOT}.4.{n}": "jpeg8" for n in (50, 51, 57, 70)},
@@ -32,8 +32,17 @@ _BELOW_AIR_HU = -1200
 _TISSUE_HU = (-900, 3071)
 
 
+class Damaged(Exception):
+    """A frame's data is plainly damaged. The argument is the cause."""
+
+
 class NoDecoder(Exception):
-    """The cause and the remedy."""
+    """A transfer syntax cannot be decoded here. The arguments are the cause and the remedy."""
+
+
+def codec_of(encoding: Encoding) -> str | None:
+    """The name of the codec in imagecodecs, or None if the frames are not encapsulated."""
+    return _CODECS.get(encoding.syntax)
 
 
 def check_decoder(encoding: Encoding) -> None:
@@ -52,8 +61,11 @@ def native_bytes(encoding: Encoding) -> int:
 
 def open_frames(data: bytes, offset: int, encoding: Encoding) -> Callable[[int], Array]:
     """Given a whole file, a function from a frame's number to its stored values. A short file raises EOFError."""
+    from pydicom import dcmread
+    from pydicom.encaps import generate_frames
+
     if encoding.syntax == DEFLATED:
-        data, offset = import_module("pydicom").dcmread(BytesIO(data), force=True).PixelData, 0
+        data, offset = dcmread(BytesIO(data), force=True).PixelData, 0
     if encoding.syntax not in _CODECS:
         if offset + native_bytes(encoding) > len(data):
             raise EOFError
@@ -62,14 +74,12 @@ def open_frames(data: bytes, offset: int, encoding: Encoding) -> Callable[[int],
         raise EOFError
     stream = BytesIO(data)
     stream.seek(offset)
-    frames: Sequence[bytes] = list(
-        import_module("pydicom.encaps").generate_frames(stream, number_of_frames=encoding.frames)
-    )
+    frames = list(generate_frames(stream, number_of_frames=encoding.frames))
     return lambda frame: _decode(frames[frame], encoding)
 
 
 def read_frame(path: str, offset: int, encoding: Encoding, frame: int) -> Array:
-    """One frame of whole bytes that lies in its file as it is. The rest of the file is not read."""
+    """Read one uncompressed frame of 8 bits or more, and not the rest of its file."""
     single = encoding._replace(frames=1)
     with open(path, "rb") as file:
         file.seek(offset + frame * native_bytes(single))
@@ -102,7 +112,9 @@ def _decode(data: bytes, encoding: Encoding) -> Array:
         raise EOFError
     values = decode(data)
     if values.shape != (encoding.rows, encoding.columns):
-        raise ValueError("the compressed image has another size than the header says")
+        raise Damaged("its compressed image has another size than its header says")
+    if codec == "jpeg8" and not jpeg.is_whole(data, values):
+        raise Damaged("its JPEG data has bytes missing or overwritten")
     if values.dtype.kind == "i":
         return values
     if codec == "jpeg2k" and encoding.signed and (siz := data.find(b"\xff\x4f\xff\x51")) >= 0:
@@ -111,7 +123,7 @@ def _decode(data: bytes, encoding: Encoding) -> Array:
 
 
 def _significant(values: Array, encoding: Encoding) -> Array:
-    """Spare high bits may hold anything, and a sign may not have been carried into them."""
+    """Keep the stored bits alone, and extend the sign. The spare high bits may hold anything."""
     spare = encoding.bits - encoding.stored_bits
     return (values << spare) >> spare if spare > 0 else values
 

@@ -1,11 +1,13 @@
-"""One stack of DICOM slices as a scan."""
+"""Read a sorted stack of DICOM slices as a volume."""
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from io import BytesIO
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -13,19 +15,21 @@ from ..cases import Mask, Traits
 from ..errors import CaseError
 from ..files import Digests, digest
 from ..grid import Array, Grid
-from ..volume import Collector, Volume
-from .parts import Encoding
-from .pixels import IN_PLACE, NoDecoder, open_frames, read_frame, to_hu
+from ..volume import Collector, Spots, Volume
+from .parts import Encoding, signature
+from .pixels import IN_PLACE, Damaged, NoDecoder, codec_of, open_frames, read_frame, to_hu
 from .privacy import name_file, scrub_for
 
 AGAIN = "Copy or export the file again."
 _FRAMES_AT_ONCE = 32
+_SAMPLED = (0.3, 0, 1)
+"""Where in the stack the second reader samples. Of compressed frames it takes only the first of these."""
 _UNSCALED = (("slope", 1.0), ("intercept", 0.0))
 
 
 @contextmanager
 def blaming(path: str, subject: str) -> Iterator[None]:
-    """Turn whatever a damaged file makes a parser or decoder raise into a reason that names it."""
+    """Turn any error from parsing or decoding a file into a `CaseError` that names the file."""
     try:
         yield
     except (CaseError, MemoryError):
@@ -34,6 +38,8 @@ def blaming(path: str, subject: str) -> Iterator[None]:
         cause, remedy = f"it is damaged and cannot be decoded ({type(error).__name__})", AGAIN
         if isinstance(error, EOFError):
             cause = "the file is truncated"
+        elif isinstance(error, Damaged):
+            cause = str(error)
         elif isinstance(error, NoDecoder):
             cause, remedy = error.args
         elif isinstance(error, OSError) and error.strerror:
@@ -41,14 +47,25 @@ def blaming(path: str, subject: str) -> Iterator[None]:
         raise CaseError(f"{subject}, {name_file(path)}", cause, remedy, "conversion_failure") from None
 
 
-def read_file(path: str, digests: Digests) -> bytes:
+def check_unchanged(file: BinaryIO, offset: int, indexed: int, path: str, subject: str) -> None:
+    """Positions and rescale come from the index, so they fit only the file that was indexed."""
+    if signature(file, offset) != indexed:
+        remedy = "Wait until nothing writes to the input, and run the command again."
+        raise CaseError(f"{subject}, {name_file(path)}", "the file changed during the run", remedy, "changed_input")
+
+
+def read_file(path: str, offset: int, indexed: int, subject: str, digests: Digests) -> bytes:
+    """The bytes of a file whose `signature` is still the `indexed` one."""
     data = Path(path).read_bytes()
+    check_unchanged(BytesIO(data), offset, indexed, path, subject)
     digests[Path(path)] = digest(data)
     return data
 
 
 @dataclass(frozen=True, eq=False)
 class Series:
+    """One volume of a DICOM series: its frames in order, and their grid."""
+
     subject: str
     paths: Mapping[int, str]
     """By the numbers in the frames' "file" field."""
@@ -60,6 +77,8 @@ class Series:
     grid: Grid
     notes: tuple[str, ...]
     traits: Traits
+    tolerance_mm: float
+    """How far a pixel may lie from its place on the grid, which evens out rounding in the headers."""
     masks: tuple[Mask, ...] = ()
 
     @property
@@ -83,17 +102,42 @@ class Series:
                 names = " and ".join(name_file(self.paths[file]) for file in pair["file"])
                 cause = f"{names} are different images at one position, and nothing in their headers tells them apart"
                 raise CaseError(self.subject, cause, "Remove the one that does not belong.")
-        return Volume(collector.array, self.grid)
+        return Volume(collector.array, self.grid, self._spots())
+
+    def _spots(self) -> Spots:
+        from .second_reader import sample
+
+        is_compressed = any(map(codec_of, self.encodings.values()))
+        frames = self.frames[[int(at * (len(self.frames) - 1)) for at in _SAMPLED[: 1 if is_compressed else None]]]
+        found = []
+        for file in np.unique(frames["file"]).tolist():
+            own = frames[frames["file"] == file]
+            with blaming(self.paths[file], self.subject):
+                found += sample(self.paths[file], own["frame"].tolist(), codec_of(self.encodings[int(own["part"][0])]))
+            self._check_unchanged(own[0])
+        world, values, zeros = zip(*found, strict=True)
+        return Spots("pydicom", np.concatenate(world), np.concatenate(values), zeros[0], self.tolerance_mm)
+
+    def _check_unchanged(self, frame: Array) -> None:
+        path = self.paths[int(frame["file"])]
+        with blaming(path, self.subject), open(path, "rb") as file:
+            check_unchanged(file, int(frame["offset"]), int(frame["signature"]), path, self.subject)
 
     def decode(self, frames: Array, digests: Digests, threads: int = 1) -> Iterator[Array]:
         """Each frame in HU, in order."""
         held: dict[int, Callable[[int], Array]] = {}
+        read_in_parts = []
 
         def open_file(frame: Array) -> Callable[[int], Array]:
             path, encoding = self.paths[int(frame["file"])], self.encodings[int(frame["part"])]
+            offset = int(frame["offset"])
             if encoding.frames > 1 and encoding.syntax in IN_PLACE:
-                return partial(read_frame, path, int(frame["offset"]), encoding)
-            return open_frames(read_file(path, digests), int(frame["offset"]), encoding)
+                self._check_unchanged(frame)
+                read_in_parts.append(frame)
+                return partial(read_frame, path, offset, encoding)
+            return open_frames(
+                read_file(path, offset, int(frame["signature"]), self.subject, digests), offset, encoding
+            )
 
         def one(frame: Array) -> Array:
             file = int(frame["file"])
@@ -110,3 +154,5 @@ class Series:
                         with blaming(self.paths[file], self.subject):
                             held[file] = open_file(frame)
                 yield from (pool.map if threads > 1 else map)(one, block)
+        for frame in read_in_parts:
+            self._check_unchanged(frame)

@@ -1,18 +1,19 @@
-"""One file to its entries in the index."""
+"""Read one file's header into its entries in the index."""
 
 import math
 import os
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import xxhash
 
 from ...errors import Category
 from .. import pixels
-from ..parts import UNKNOWN_SERIES, Encoding, Part
-from ..privacy import pseudonym, scrub, scrub_each
+from ..labels.objects import describe_labels
+from ..parts import Encoding, Entry, Part, instance_key, plain_entry, signature
+from ..privacy import pseudonym
 from . import words
 from .tags import Tags, read_tags
 
@@ -23,33 +24,26 @@ _KEYWORDS = tuple(
     SeriesDescription BodyPartExamined ConvolutionKernel KVP TemporalPositionIdentifier NominalPercentageOfCardiacPhase
     ImagePositionPatient ImageOrientationPatient PixelSpacing SliceThickness SamplesPerPixel NumberOfFrames Rows Columns
     BitsAllocated BitsStored PixelRepresentation PixelPaddingValue PixelPaddingRangeLimit LossyImageCompression
-    RescaleIntercept RescaleSlope RescaleType ModalityLUTSequence
+    RescaleIntercept RescaleSlope RescaleType ModalityLUTSequence PatientName StudyDate ConcatenationUID
+    InConcatenationNumber InConcatenationTotalNumber ConcatenationFrameOffsetNumber MultienergyCTCharacteristicsSequence
     SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence
-    """.split()  # noqa: SIM905
-)
-_MACROS = tuple(
-    f"{name}Sequence"
-    for name in """
-    PlanePosition PlaneOrientation PixelMeasures PixelValueTransformation FrameContent CTImageFrameType CTReconstruction
-    CardiacSynchronization SegmentIdentification UnassignedSharedConvertedAttributes
-    UnassignedPerFrameConvertedAttributes
     """.split()  # noqa: SIM905
 )
 _STORAGE = "1.2.840.10008.5.1.4.1.1."
 _CT_CLASSES = tuple(_STORAGE + end for end in ("2", "2.1", "2.2"))
 _DIRECTORY = "1.2.840.10008.1.3.10"
-_MAP = re.compile(r"\b(R?CB[FV]|MTT|TTP|TMAX|MAT_\w+|EFF_ATOMIC_NUM|ELECTRON_DENSITY|SUBTRACTION)\b")
+_MAP = re.compile(r"\b(R?CB[FV]|MTT|TTP|TMAX|MAT_(?!REMOVED)\w+|EFF_ATOMIC_NUM|ELECTRON_DENSITY|SUBTRACTION)\b")
 _OTHER_UNITS = re.compile(r"MG/?ML|100UG|Z_?EFF|EDW?$|HU_MOD|PCT|OD$|ML")
 _SAMPLE_BYTES = 4096
 _MASK_BYTES_A_PIXEL = 0.25
 _MAX_PIXELS = 2**28
 _NOWHERE = (math.nan,) * 3
+_MAX_FRAMES = 2**20
+"""A frame's order is its file's InstanceNumber, plus its own number divided by this."""
 
-Entry = tuple[Part, tuple[Any, ...]]
-"""A frame: what it shares with others, and its own fields of `FRAME` from "frame" on."""
-
-_phase, _is_virtual, _regions, _filter = map(
-    lru_cache(256), (words.phase, words.is_virtual, words.regions, words.sharp_filter)
+_phase, _is_virtual, _lacks_calcium, _energy, _regions, _filter = map(
+    lru_cache(256),
+    (words.phase, words.is_virtual, words.lacks_calcium, words.energy, words.regions, words.sharp_filter),
 )
 
 
@@ -72,27 +66,28 @@ def read_entries(file: BinaryIO, folder: str) -> list[Entry]:
     uid = instance_key(tags.text("SOPInstanceUID"))
     if modality in ("SEG", "RTSTRUCT"):
         file.seek(0)
-        return [_plain(_labels(part, modality, read_tags(file)[0]), uid)]
+        return [plain_entry(describe_labels(part, modality, *read_tags(file)), uid, signature(file, 0))]
+    part = part._replace(links=_links(tags, series, space, folder))
     if modality != "CT":
         named = re.sub(r"[^A-Z]", "", modality)[:8] or "not stated"
         cause = "it is a report" if modality == "SR" else f"its modality is {named}, not CT"
-        return [_plain(part._replace(objection=(cause, "modality_mismatch")), uid)]
+        return [plain_entry(part._replace(objection=(cause, "modality_mismatch")), uid)]
     if not extent:
-        is_image = sop_class in _CT_CLASSES or tags.numbers("Rows")
-        return [_plain(part._replace(objection=None if is_image else _excluded("holds no image")), uid, bool(is_image))]
+        is_image = sop_class in _CT_CLASSES or bool(tags.numbers("Rows"))
+        part = part._replace(objection=None if is_image else _excluded("holds no image"))
+        return [plain_entry(part, uid, damaged=is_image)]
     return list(_frames(file, tags, extent, part, uid, sop_class.startswith(_STORAGE + "7")))
 
 
-def unreadable() -> Entry:
-    return _plain(Part(UNKNOWN_SERIES, UNKNOWN_SERIES), 0, True)
-
-
-def instance_key(uid: str) -> int:
-    return xxhash.xxh3_64_intdigest(uid.encode(errors="replace")) >> 1 if uid else 0
-
-
-def _plain(part: Part, uid: int, damaged: bool = False) -> Entry:
-    return part, (0, 0, _NOWHERE, 1.0, *_NOWHERE, math.nan, uid, 0, False, damaged)
+def _links(tags: Tags, series: str, space: str, folder: str) -> tuple[str, ...]:
+    """The series' UID; then its number and description, within its study, its frame of reference and its folder."""
+    patient, look = (
+        tags.text("PatientID").upper(),
+        [tags.text(k) for k in ("Modality", "SeriesNumber", "SeriesDescription")],
+    )
+    visit = f"{folder} {tags.text('PatientName')} {tags.text('StudyDate')}"
+    homes = (tags.text("StudyInstanceUID") or visit, space or visit, visit)
+    return pseudonym(series, patient), *(pseudonym(home, patient, *look) for home in homes)
 
 
 def _excluded(what: str) -> tuple[str, Category]:
@@ -117,16 +112,10 @@ def encoding_of(tags: Tags) -> Encoding:
     )
 
 
-def each_frame(tags: Tags) -> list[Tags]:
-    """The values that hold for each frame, wherever the file keeps them."""
-    shared = tags.over(*(g for item in tags.items("SharedFunctionalGroupsSequence") for g in item.groups(_MACROS)))
-    return [shared.over(*item.groups(_MACROS)) for item in tags.items("PerFrameFunctionalGroupsSequence")] or [shared]
-
-
 def _frames(
     file: BinaryIO, tags: Tags, extent: tuple[int, int], part: Part, uid: int, is_capture: bool
 ) -> Iterator[Entry]:
-    encoding, frames, (offset, declared) = encoding_of(tags), each_frame(tags), extent
+    encoding, frames, (offset, declared) = encoding_of(tags), tags.frames(), extent
     size, in_place = os.fstat(file.fileno()).st_size, encoding.syntax in pixels.IN_PLACE
     offset = 0 if encoding.syntax == pixels.DEFLATED else offset
     length = pixels.native_bytes(encoding) if in_place else size - offset
@@ -140,12 +129,13 @@ def _frames(
     part = part._replace(
         encoding=encoding,
         lossy=tags.text("LossyImageCompression") == "01" or encoding.syntax in pixels.LOSSY,
-        phase="non_contrast" if _is_virtual(description, tags.text("ImageType")) else _phase(description),
         injection=injection if injection > 0 else None,
         filter=_filter(kernel, description),
         regions=_regions(description, tags.text("BodyPartExamined")),
+        concatenation=_concatenation(tags),
     )
-    parts = [_describe(part, frame, len(frames), is_capture) for frame in frames]
+    signed, skipped = signature(file, offset), tags.number("ConcatenationFrameOffsetNumber", 0)
+    parts = [_describe(part, frame, description, len(frames), is_capture) for frame in frames]
     bare = not (damaged or parts[0].objection) and _is_bare(file, offset, length, encoding, samples)
     for n, frame in enumerate(frames):
         position = frame.numbers("ImagePositionPatient")
@@ -155,13 +145,20 @@ def _frames(
             frame.number("RescaleSlope"),
             frame.number("RescaleIntercept"),
             frame.number("FrameAcquisitionNumber", frame.number("AcquisitionNumber")),
-            frame.number("InstanceNumber", 0 if n else math.nan) + n / len(frames),
+            frame.number("InstanceNumber", 0 if n else math.nan) + (skipped + n) / _MAX_FRAMES,
+            frame.number("InStackPositionNumber" if len(frames) > 1 else "InstanceNumber"),
             next((time for time in times if not math.isnan(time)), math.nan),
         )
-        yield parts[n], (n, offset, *own, uid, xxhash.xxh3_64_intdigest(samples[n]) >> 1, bare, damaged)
+        yield parts[n], (n, offset, *own, uid, xxhash.xxh3_64_intdigest(samples[n]) >> 1, signed, bare, damaged)
 
 
-def _describe(part: Part, frame: Tags, count: int, is_capture: bool) -> Part:
+def _concatenation(tags: Tags) -> tuple[str, int, int] | None:
+    if not (number := int(tags.number("InConcatenationNumber", 0))):
+        return None
+    return pseudonym(tags.text("ConcatenationUID")), number, int(tags.number("InConcatenationTotalNumber", 0))
+
+
+def _describe(part: Part, frame: Tags, description: str, count: int, is_capture: bool) -> Part:
     assert part.encoding is not None
     kind = (frame.text("FrameType") or frame.text("ImageType")).upper()
     geometry = {"ImageOrientationPatient": 6, "PixelSpacing": 2, "ImagePositionPatient": 3}
@@ -174,7 +171,9 @@ def _describe(part: Part, frame: Tags, count: int, is_capture: bool) -> Part:
         objection = _excluded("is a screen capture or dose report")
     elif is_localiser:
         objection = _excluded("is a localiser")
-    elif _MAP.search(kind) or _OTHER_UNITS.match(frame.text("RescaleType").upper()):
+    elif (
+        _MAP.search(kind) or _lacks_calcium(description, kind) or _OTHER_UNITS.match(frame.text("RescaleType").upper())
+    ):
         objection = _excluded(f"is a {'perfusion' if 'PERFUSION' in kind else 'derived'} map, not HU")
     elif re.search(r"\b(MIP|MINIP|MIN IP|VRT|PROJECTION IMAGE)\b", kind):
         objection = _excluded("is a projection or rendering")
@@ -183,13 +182,21 @@ def _describe(part: Part, frame: Tags, count: int, is_capture: bool) -> Part:
     elif part.encoding.bits not in (8, 16, 32) or frame.items("ModalityLUTSequence"):
         objection = "its pixels need a look-up table or have an unusual size", "conversion_failure"
     moment = ("TemporalPositionIdentifier", "TemporalPositionIndex", "NominalPercentageOfCardiacPhase", "KVP")
+    is_virtual = _is_virtual(description, f"{kind} {frame.text('ImageType')}")
+    spectral = (frame, *frame.items("MultienergyCTCharacteristicsSequence"))
+    stated = [kev for tags in spectral for kev in tags.numbers("MonoenergeticEnergyEquivalent") if kev > 0]
+    kev = stated[0] if stated else 0.0 if is_virtual else _energy(description, kind)
     return part._replace(
         objection=objection,
+        phase="non_contrast" if is_virtual else _phase(description),
+        kev=kev,
         orientation=tuple(values["ImageOrientationPatient"]),
         spacing=tuple(values["PixelSpacing"]),
         thickness=frame.number("SliceThickness", 0),
         original=not kind.startswith("DERIVED"),
-        variant=pseudonym(frame.text("ConvolutionKernel"), *(str(frame.number(keyword)) for keyword in moment)),
+        variant=pseudonym(
+            frame.text("ConvolutionKernel"), str(kev), *(str(frame.number(keyword)) for keyword in moment)
+        ),
     )
 
 
@@ -207,48 +214,3 @@ def _is_bare(file: BinaryIO, offset: int, length: int, encoding: Encoding, sampl
         return all(0 <= (top := values.max()) <= 255 and ((values == 0) | (values == top)).all() for values in frames)
     except Exception:  # reading the volume will meet the same fault, and report it
         return False
-
-
-def outlined(tags: Tags) -> Iterator[tuple[str, list[Tags]]]:
-    """The name and closed contours of each region in a structure set that has any."""
-    names = {roi.number("ROINumber"): roi.text("ROIName") for roi in tags.items("StructureSetROISequence")}
-    for roi in tags.items("ROIContourSequence"):
-        number = roi.number("ReferencedROINumber", 0)
-        if closed := [c for c in roi.items("ContourSequence") if c.text("ContourGeometricType").startswith("CLOSED")]:
-            yield names.get(number) or f"region_{number:g}", closed
-
-
-def segments(tags: Tags) -> dict[int, str]:
-    """The name of each segment by its number. Number 0 is a label map's background."""
-    named = {int(s.number("SegmentNumber", 0)): _segment_name(s) for s in tags.items("SegmentSequence")}
-    return {number: name or f"segment_{number}" for number, name in named.items() if number}
-
-
-def _segment_name(segment: Tags) -> str:
-    """A label that only counts gives way to the coded type, unless that is the stock one."""
-    label, codes = segment.text("SegmentLabel"), segment.items("SegmentedPropertyTypeCodeSequence")
-    meaning = codes[0].text("CodeMeaning") if codes else ""
-    is_counter = re.fullmatch(r"(segment|label)?[\W_]*\d*", label, re.IGNORECASE)
-    return meaning if is_counter and meaning.casefold() not in ("", "tissue") else label
-
-
-def _labels(part: Part, modality: str, tags: Tags) -> Part:
-    if modality == "SEG":
-        names, series = list(segments(tags).values()), tags.items("ReferencedSeriesSequence")
-        images = tags.inside("PerFrameFunctionalGroupsSequence", "DerivationImageSequence", "SourceImageSequence")
-        images = images or tags.inside("ReferencedSeriesSequence", "ReferencedInstanceSequence")
-    else:
-        regions, spaces = list(outlined(tags)), tags.items("ReferencedFrameOfReferenceSequence")
-        names = [name for name, _ in regions]
-        series = [
-            s for space in spaces for s in space.inside("RTReferencedStudySequence", "RTReferencedSeriesSequence")
-        ]
-        images = [image for _, contours in regions for c in contours for image in c.items("ContourImageSequence")]
-        part = part._replace(space=pseudonym(spaces[0].text("FrameOfReferenceUID")) if spaces else part.space)
-    if not names and not tags.items("ROIContourSequence"):
-        raise EOFError
-    references = tuple(pseudonym(uid) for item in series if (uid := item.text("SeriesInstanceUID")))
-    instances = tuple(sorted({instance_key(image.text("ReferencedSOPInstanceUID")) for image in images}))
-    return part._replace(
-        labels=(modality, tuple(scrub_each(names, lambda name: scrub(name, tags))), references, instances)
-    )

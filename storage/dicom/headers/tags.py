@@ -1,12 +1,13 @@
-"""pydicom parses a file; values are taken from its raw bytes, which is quicker and forgives sloppy writers."""
+"""Header values by keyword. pydicom parses the file, and values come from its raw bytes: quicker, and more lenient."""
 
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from io import BytesIO
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -22,6 +23,14 @@ _tag = cache(Tag)
 _HEAD_BYTES = 1 << 15
 _UNDEFINED, _DELIMITER = 0xFFFFFFFF, b"\xfe\xff\xdd\xe0\0\0\0\0"
 _REMEMBERED = 251
+_MACROS = tuple(
+    f"{name}Sequence"
+    for name in """
+    PlanePosition PlaneOrientation PixelMeasures PixelValueTransformation FrameContent CTImageFrameType CTReconstruction
+    CardiacSynchronization SegmentIdentification MultienergyCTCharacteristics UnassignedSharedConvertedAttributes
+    UnassignedPerFrameConvertedAttributes
+    """.split()  # noqa: SIM905
+)
 _last_sequences: dict[int, bytes] = {}
 
 Extent = tuple[int, int]
@@ -29,7 +38,7 @@ Extent = tuple[int, int]
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """pydicom's warnings quote the values that they object to, which may name a patient."""
+    """Hide pydicom's warnings. They quote the values that they object to, which may name a patient."""
     with warnings.catch_warnings(action="ignore"):
         yield
 
@@ -62,13 +71,24 @@ class Tags:
     def _element(self, keyword: str) -> Any:
         return self._elements.get(_tags((keyword,))[0], (None, None))[1]
 
+    def has(self, keyword: str) -> bool:
+        return self._element(keyword) is not None
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the file ends inside the value of an element."""
+        raw = (element for _, element in self._elements.values() if element.is_raw and element.length != _UNDEFINED)
+        return any(len(element.value or b"") < element.length for element in raw)
+
     def text(self, keyword: str) -> str:
-        value = getattr(self._element(keyword), "value", None) or ""
-        if not isinstance(value, bytes):
+        """In the character set of its data set, which an item of a sequence inherits."""
+        dataset, element = self._elements.get(_tags((keyword,))[0], (None, None))
+        value = getattr(element, "value", None) or ""
+        if dataset is None or not isinstance(value, bytes):
             return str(value)
         if value.isascii() and b"\x1b" not in value:
             return value.decode().strip("\0 ")
-        encodings = convert_encodings(self.datasets[0].get("SpecificCharacterSet"))
+        encodings = convert_encodings(dataset.original_character_set)
         return decode_bytes(value, encodings, {ord("^"), ord("=")}).strip("\0 ")
 
     def numbers(self, keyword: str) -> list[float]:
@@ -104,8 +124,21 @@ class Tags:
             level = [item for tags in level for item in tags.items(keyword)]
         return level
 
-    def groups(self, macros: Sequence[str]) -> list["Tags"]:
-        return [item for macro in macros for item in self.items(macro)[:1]]
+    def frames(self) -> list["Tags"]:
+        """The values that hold for each frame, whether they are its own, shared, or at the top level."""
+        shared = self.over(*(g for item in self.items("SharedFunctionalGroupsSequence") for g in item._groups()))
+        return [shared.over(*item._groups()) for item in self.items("PerFrameFunctionalGroupsSequence")] or [shared]
+
+    def _groups(self) -> list["Tags"]:
+        return [item for macro in _MACROS for item in self.items(macro)[:1]]
+
+
+def read_start(path: Path | str, keywords: tuple[str, ...]) -> Tags:
+    """Some values of a header. The file is read only as far as the last of them."""
+    wanted = _tags(keywords)
+    last = max(wanted)
+    with open(path, "rb") as file:
+        return Tags(read_partial(file, lambda tag, _vr, _length: tag > last, force=True, specific_tags=wanted))
 
 
 def read_tags(file: BinaryIO, keywords: tuple[str, ...] | None = None) -> tuple[Tags, Extent | None]:

@@ -1,4 +1,4 @@
-"""Free header text to a few fixed words. The text itself goes no further."""
+"""Reduce descriptions to a few fixed words, such as the phase. The text itself may name a patient, and is not kept."""
 
 import re
 
@@ -14,7 +14,10 @@ _PHASES = {
     "portal_venous": r"portal\w*|porto\w*|ven|veno\w*|venös\w*|veineu\w*|pvp?",
     "delayed": r"delay\w*|equilibrium|excretory|tardi\w*|(late|spät\w*)(?! ?(art|ven|port))|([3-9]|[12]\d) ?min\w*",
 }
-_VIRTUAL = re.compile(r"\b(vnc|vue|virtual (non|un|nat)\w*)\b")
+_VIRTUAL = re.compile(r"\b(vnc|vue|virtual (non|un|nat)\w*|mat removed)\b")
+_NO_CALCIUM = re.compile(r"\b(vnca|(non|no) ?calcium|(calcium|ca|bone) (remov|suppr|supp|sub)\w*)\b")
+_KEV = re.compile(r"(?<!\d)(\d{2,3}) ?kev(?![a-z])")
+_MONOENERGETIC = re.compile(r"\b(vmi|mono|monoe|mono ?(energ|chrom)\w*)\b(?! ?phas)")
 _REGIONS = {
     "chest": r"chest|thora\w*|lungs?|lunge|pulm\w*|mediast\w*|cap|ch|heart|cardiac",
     "abdomen": r"abd\w*|liver|leber|hepat\w*|pancrea\w*|kidneys?|renal|pelvi\w*|cap|ab",
@@ -42,6 +45,19 @@ def phase(description: str) -> str | None:
 def is_virtual(description: str, image_type: str) -> bool:
     """Whether the iodine was taken out by computation, whatever phase it was scanned in."""
     return bool(_VIRTUAL.search(_words(f"{description} {image_type}")))
+
+
+def lacks_calcium(description: str, image_type: str) -> bool:
+    """Whether the material that was taken out is bone, and not iodine."""
+    return "MAT_REMOVED" in image_type and bool(_NO_CALCIUM.search(_words(description)))
+
+
+def energy(description: str, image_type: str) -> float | None:
+    """The keV of a monoenergetic image, 0 if it names none, and None for a conventional image."""
+    words = _words(f"{description} {image_type}")
+    if found := _KEV.search(words):
+        return float(found[1])
+    return 0.0 if _MONOENERGETIC.search(words) else None
 
 
 def regions(description: str, body_part: str) -> tuple[str, ...]:

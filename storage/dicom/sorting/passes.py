@@ -6,7 +6,8 @@ import numpy as np
 
 from ...grid import Array
 from ..parts import Part
-from .stacks import LOST_RATIO, MIN_SLICES, ROUNDING_MM, SAME_POSITION_MM, normal
+from .losses import LOST_RATIO
+from .stacks import MIN_SLICES, ROUNDING_MM, SAME_POSITION_MM, normal
 
 _SAME_COSINE = 2e-3
 _SAME_SPACING = 1e-3
@@ -90,7 +91,7 @@ def split(frames: Array, parts: Sequence[Part]) -> list[Array]:
     variants = np.array([parts[number].variant for number in frames["part"].tolist()])
     reach = LOST_RATIO * max(part.thickness, float(np.median(steps[steps >= min(steps.max(), SAME_POSITION_MM)])))
     runs = [run for block in _blocks(variants, frames["acquisition"]) for run in _passes(block, depth, frames)]
-    runs = _turned(_joined(runs, depth, reach), depth)
+    runs = _turned(_joined(runs, depth, reach), depth, frames, variants)
     stacks = _by_variant(variants, depth) or _seamed(_joined(runs, depth), depth, frames["time"])
     positions = _levels(depth).max() + 1
     is_whole = any(len(stack) == positions and not _repeats(depth[stack]) for stack in stacks)
@@ -111,14 +112,30 @@ def _blocks(variants: Array, acquisitions: Array) -> list[Array]:
     return list(map(np.array, blocks.values()))
 
 
-def _turned(runs: list[Array], depth: Array) -> list[Array]:
-    """Where the couch turns back, the slice at the turn goes with the run whose step it keeps."""
+def _turned(runs: list[Array], depth: Array, frames: Array, variants: Array) -> list[Array]:
+    """Where the couch turns back, the slice at the turn goes with the run whose step it keeps.
+
+    If it keeps the step of both, the headers decide. If they do not, it goes with neither.
+    """
     for n in range(1, len(runs)):
         if len(runs[n - 1]) > MIN_SLICES and len(runs[n]) >= MIN_SLICES:
-            usual, last, turn, back = np.diff(depth[np.concatenate([runs[n - 1][-3:], runs[n][:2]])])
-            if usual * back < 0 and abs(turn - back) <= SAME_POSITION_MM < abs(last - usual):
-                runs[n - 1], runs[n] = runs[n - 1][:-1], np.concatenate([runs[n - 1][-1:], runs[n]])
+            around = np.concatenate([runs[n - 1][-3:], runs[n][:2]])
+            usual, last, turn, back = np.diff(depth[around])
+            if usual * back < 0 and abs(turn - back) <= SAME_POSITION_MM:
+                is_even = abs(last - usual) <= SAME_POSITION_MM
+                side = _side(frames[around[1:4]], variants[around[1:4]]) if is_even else 1
+                runs[n] = np.concatenate([runs[n - 1][-1:], runs[n]]) if side > 0 else runs[n]
+                runs[n - 1] = runs[n - 1] if side < 0 else runs[n - 1][:-1]
     return runs
+
+
+def _side(three: Array, variants: Array) -> int:
+    """-1 if the middle frame was taken together with the one before it, 1 if with the one after it, 0 if unknown."""
+    breaks = [np.abs(np.diff(three[key])) for key in ("acquisition", "time", "instance")]
+    for before, after in [variants[1:] != variants[:-1], *breaks]:
+        if after > 1.5 * before or before > 1.5 * after:
+            return -1 if after > before else 1
+    return 0
 
 
 def _by_variant(variants: Array, depth: Array) -> list[Array]:

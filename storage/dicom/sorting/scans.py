@@ -1,4 +1,4 @@
-"""The frames of one series to scans: its volumes, and what is set aside with the reason."""
+"""Turn the frames of one series into scans: its volumes, and what is set aside with the reason."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from ...cases import SetAside, Traits
-from ...errors import CaseError, Category
+from ...errors import CaseError, Category, Doubt
 from ...files import digest
 from ...grid import Array
 from ...volume import check_grid
 from ..index import Listing
+from ..parts import Part
 from ..pixels import IN_PLACE, check_decoder
 from ..privacy import name_file
 from ..series import Series, blaming
-from . import passes, stacks
+from . import losses, passes, stacks
 from .phases import with_phases
 
 _REMEDIES: dict[Category, str] = {
@@ -23,6 +24,8 @@ _REMEDIES: dict[Category, str] = {
     "conversion_failure": "Export the series again as plain 16-bit CT.",
 }
 _MOST = 0.8
+_USUAL_KEV = (60, 80)
+"""Monoenergetic images in this range have about the HU of a conventional scan."""
 _WHOLE_SERIES = "Add a whole CT series of this study."
 
 
@@ -69,22 +72,48 @@ def _scans(listing: Listing, frames: Array, subject: str) -> Iterator[Series | S
         raise CaseError(subject, _why_flat([s for s, _ in found]), _WHOLE_SERIES, "excluded_candidate")
     left = Counter(objection[0].removeprefix("it ") for objection in objections if objection)
     left["does not belong to a stack of slices"] = sum(len(s) for s, _ in found if not _is_volume(s))
-    left["repeats the position of another"] = sum(len(plane) for plane, _ in unique) - sum(len(s) for s, _ in found)
     notes = [f"left out {count} of its images, as each {why}" for why, count in left.items() if count]
+    if count := sum(len(plane) for plane, _ in unique) - sum(len(s) for s, _ in found):
+        notes.append(
+            f"left out {count} of its images, as each repeats a position or may belong to either of two passes"
+        )
+    numbered, own_parts = np.concatenate([plane for plane, _ in unique]), _parts(listing, frames)
     for order, (stack, copies) in enumerate(volumes, 1):
         name = subject if len(volumes) == 1 else f"{subject}, pass {order} of {len(volumes)}"
         try:
+            _check_intact(listing, stack, name)
+            elsewhere = numbered["place"][~np.isin(_identity(numbered), _identity(stack))]
             told = notes + _shortfall(stack, [other for other, _ in volumes], stacks.normal(listing.part(stack[0])))
-            yield _series(listing, stack, copies, name, told, order if len(volumes) > 1 else None)
+            losses.check_concatenations(_parts(listing, stack), own_parts)
+            yield _series(listing, stack, copies, elsewhere, name, told, order if len(volumes) > 1 else None)
+        except (stacks.NotAVolume, losses.SlicesMissing) as error:
+            yield _set_aside(listing, stack, CaseError(name, str(error), "Export the whole series again."))
         except CaseError as problem:
             yield _set_aside(listing, stack, problem)
 
 
+def _parts(listing: Listing, frames: Array) -> list[Part]:
+    return [listing.parts[number] for number in np.unique(frames["part"]).tolist()]
+
+
 def _shortfall(stack: Array, volumes: list[Array], upward: Array) -> list[str]:
     own, whole = (np.ptp(frames["position"] @ upward) for frames in (stack, np.concatenate(volumes)))
-    return [f"it covers {own:.0f} of the series' {whole:.0f} mm; --all-series keeps every pass"] * bool(
-        own < _MOST * whole
-    )
+    doubt = Doubt(f"it covers {own:.0f} of the series' {whole:.0f} mm; --all-series keeps every pass")
+    return [doubt] if own < _MOST * whole else []
+
+
+def _remarks(parts: list[Part], kev: float | None) -> Iterator[str]:
+    """What the headers of a stack say that its user should know."""
+    if any(part.lossy for part in parts):
+        yield Doubt("its pixels went through lossy compression")
+    if kev and not _USUAL_KEV[0] <= kev <= _USUAL_KEV[1]:
+        yield Doubt(f"it is a monoenergetic image at {kev:g} keV, so its HU are not those of a conventional scan")
+    elif kev is not None:
+        yield "it was computed from spectral data"
+    if (count := len({part.series for part in parts})) > 1:
+        yield f"its slices have {count} series UIDs, and were joined by their series number and positions"
+    elif (count := len({part.study for part in parts})) > 1:
+        yield f"its slices have {count} study UIDs, and were joined by their series UID"
 
 
 def _is_volume(stack: Array) -> bool:
@@ -106,8 +135,9 @@ def _check_intact(listing: Listing, frames: Array, subject: str) -> None:
             raise EOFError
 
 
-def _series(listing: Listing, stack: Array, copies: Array, subject: str, notes: list[str], order: int | None) -> Series:
-    _check_intact(listing, stack, subject)
+def _series(
+    listing: Listing, stack: Array, copies: Array, elsewhere: Array, subject: str, notes: list[str], order: int | None
+) -> Series:
     copies = copies[np.isin(_identity(copies[:, 0]), _identity(stack))]
     used = np.concatenate([stack, copies[:, 1]])
     encodings = {}
@@ -130,14 +160,11 @@ def _series(listing: Listing, stack: Array, copies: Array, subject: str, notes: 
         names = " and ".join(name_file(listing.path(file)) for file in stack["file"][n : n + 2])
         cause = f"different images lie at one position, and nothing in their headers sorts them into volumes: {names}"
         raise CaseError(subject, cause, "Remove the one that does not belong, or export each phase as its own series.")
-    try:
-        grid, remarks = stacks.grid_of(stack, listing.parts)
-    except stacks.NotAVolume as error:
-        raise CaseError(subject, *error.args) from None
+    grid, remarks = stacks.grid_of(stack, listing.parts, elsewhere)
     part = listing.parts[stack["part"][len(stack) // 2]]
     lossy = any(listing.parts[number].lossy for number in encodings)
     remarks += [f"dropped {len(copies)} exact copies of slices"] * bool(len(copies))
-    remarks += ["its pixels went through lossy compression"] * lossy
+    remarks += _remarks(_parts(listing, stack), part.kev)
     traits = Traits(
         key=part.series[:6] + (f"-{order}" if order else ""),
         content=digest(repr([grid, *(stack[field].tolist() for field in ("sample", "slope", "intercept"))])),
@@ -146,11 +173,22 @@ def _series(listing: Listing, stack: Array, copies: Array, subject: str, notes: 
         thickness=part.thickness or None,
         filter=part.filter,
         regions=part.regions,
+        kev=part.kev,
         held_bytes=2 * any(e.frames > 1 and e.syntax not in IN_PLACE for e in encodings.values()),
     )
     paths = {file: listing.path(file) for file in used["file"].tolist()}
-    notes = [f"{subject}: {note}" for note in (*notes, *remarks)]
-    return Series(subject, paths, encodings, stack, copies, check_grid(grid, subject), tuple(notes), traits)
+    notes = [type(note)(f"{subject}: {note}") for note in (*notes, *remarks)]
+    return Series(
+        subject,
+        paths,
+        encodings,
+        stack,
+        copies,
+        check_grid(grid, subject),
+        tuple(notes),
+        traits,
+        stacks.tolerance_mm(stack, listing.parts),
+    )
 
 
 def _identity(frames: Array) -> Array:

@@ -1,42 +1,43 @@
 """Commit finished cases in the background, so that workers go on to their next case while the disk catches up."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
-from threading import Lock
+import time
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from ..storage.cases import Case
 from .flow import Outcome, failed
 from .results_folder import ResultsFolder
 
+Timed = tuple[Outcome, float]
+"""An outcome, and the seconds that a worker spent on it."""
+
 _CASES_AT_ONCE = 4
 
 
-def commit_each(
-    folder: ResultsFolder, results: Iterable[tuple[Case, Outcome]], report: Callable[[Outcome], None]
-) -> None:
-    """Call `report` with each outcome, once its store is safely on the disk. Calls never overlap.
+def committed(folder: ResultsFolder, results: Iterable[tuple[Case, Timed | Exception]]) -> Generator[Timed, None, None]:
+    """Yield each worker's result once its store is safely on the disk. A case whose commit fails has failed.
 
-    A case whose commit fails is reported as failed. If `results` raises, the cases so far are still committed.
+    If the iteration ends early, the cases that were received are still committed.
     """
-    lock, errors = Lock(), list[Exception]()
 
-    def commit(case: Case, outcome: Outcome) -> None:
+    def commit(case: Case, result: Timed | Exception) -> Timed:
+        if isinstance(result, Exception):
+            return failed(case, result), 0.0
         try:
-            try:
-                if folder.defers and outcome.is_complete and not outcome.resumed:
-                    folder.commit_deferred(case.name)
-            except OSError as error:
-                outcome = failed(case, error)
-            with lock:
-                report(outcome)
-        except Exception as error:
-            errors.append(error)
+            if folder.defers and result[0].is_complete and not result[0].resumed:
+                folder.commit_deferred(case.name)
+        except OSError as error:
+            return failed(case, error), result[1]
+        return result
 
+    commits, asked = deque[Future[Timed]](), time.monotonic()
     with ThreadPoolExecutor(_CASES_AT_ONCE) as pool:
-        for case, outcome in results:
-            pool.submit(copy_context().run, commit, case, outcome)
-            if errors:
-                break
-    if errors:
-        raise errors[0]
+        for case, result in results:
+            commits.append(pool.submit(commit, case, result))
+            # Waiting no longer than the workers just kept us waiting reports cases promptly, and starves no worker.
+            wait([commits[-1]], time.monotonic() - asked)
+            while commits and commits[0].done():
+                yield commits.popleft().result()
+            asked = time.monotonic()
+        yield from (future.result() for future in commits)

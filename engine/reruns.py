@@ -20,7 +20,7 @@ from .flow import Flow, Outcome
 from .records import BrokenRecords, CaseRecords
 from .results_folder import ResultsFolder
 from .roster import ROSTER_FILE, SOURCES_FILE, Inputs, Roster, recorded_inputs, write_sources
-from .splits import first_deal
+from .splits import Dealt, first_deal
 
 RUN_FILE = "run.json"
 _KEPT = "this is an earlier run's result, since the latest attempt gave none"
@@ -45,7 +45,9 @@ class Rerun:
     ) -> None:
         self.folder, self.inputs, self.overwrite = folder, inputs, overwrite
         self._stored = set(folder.stored_cases())
-        self.earlier = {key: value for key, value in run.items() if key != "cases"} if self._stored else {}
+        self.earlier = (
+            {key: value for key, value in run.items() if key != "cases"} if self._stored and run.get("cases") else {}
+        )
         """What run.json said of the cohort as a whole. Empty if there is no result to protect."""
         self._outcomes = [Outcome(**entry) for entry in run["cases"]] if self.earlier else []
         self._good = {o.case: o for o in self._outcomes if o.is_complete and o.case in self._stored}
@@ -57,7 +59,7 @@ class Rerun:
         self._dealt = self.earlier["dealt"] if "dealt" in self.earlier else first_deal(folder, self._outcomes)
         self.entries: dict[str, Any] = {"dealt": {} if overwrite and self.has_other_input else self._dealt}
         """What run.json takes over from the earlier cohort."""
-        self._is_undone = self._is_concluded = False
+        self._is_undone = self._is_concluded = self._is_replay = False
         self._flow: Flow | None = None
         self._kept: dict[str, Outcome | None] = {}
         self._copies: dict[str, Path] = {}
@@ -68,9 +70,15 @@ class Rerun:
             before, now = (" and ".join(inputs.values()) for inputs in (self._before, self.inputs))
             raise UsageError(f"{self.folder.root} was made from {before}, not {now}. Name that, {_OVERWRITE}.{remedy}")
 
+    def borrow(self, original: ResultsFolder, outcomes: Sequence[Outcome], dealt: Dealt) -> None:
+        """Have a replay know its cases by the original's names, splits and folds."""
+        self.roster, self.entries["dealt"], self._is_replay = Roster.read(original, outcomes), dealt, True
+
     def admit(self, dataset: Dataset) -> Dataset:
         """Give the cases that discovery found the names and splits that the cohort knows them by."""
-        return self.roster.admit(dataset, self.inputs, afresh=self.overwrite)
+        if self.overwrite and self.has_other_input and not self._is_replay:
+            self.roster = Roster({})
+        return self.roster.admit(dataset, self.inputs, afresh=self.overwrite and not self._is_replay)
 
     def guard(self, flow: Flow, cases: Sequence[Case]) -> Flow:
         """The flow to run. Input at another path is refused here, unless it holds each earlier case unchanged."""

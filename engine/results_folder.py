@@ -47,7 +47,8 @@ class ResultsFolder:
         return Store(self.root / "cases" / f"{case}{_SUFFIX}")
 
     def stored_cases(self) -> list[str]:
-        return [path.name.removesuffix(_SUFFIX) for path in (self.root / "cases").glob(f"*{_SUFFIX}")]
+        paths = chain((self.root / "cases").glob(f"*{_SUFFIX}"), self._replaced.glob(f"*{_SUFFIX}"))
+        return list(dict.fromkeys(path.name.removesuffix(_SUFFIX) for path in paths))
 
     def reader(self) -> Callable[[str], Store]:
         """Like `store`, but it also finds an old result that a killed commit left in `.replaced`."""
@@ -124,7 +125,12 @@ class ResultsFolder:
         """Remove what an interrupted run left half written. The folder's only writer also finishes its commits."""
         if not self.lane:
             self._rescue_format_1()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        # The rename stops any straggler from committing a store that is half deleted.
+        shutil.rmtree(swept := self.scratch.with_name(f"{self.scratch.name}.swept"), ignore_errors=True)
+        with suppress(OSError):
+            self.scratch.rename(swept)
+        for folder in (swept, self.scratch):
+            shutil.rmtree(folder, ignore_errors=True)
         if not self.lane:
             with suppress(OSError):
                 for aside in list(self._replaced.iterdir()):

@@ -1,15 +1,15 @@
 """Recognise copies of one scan, whatever their file format, compression, data type and axis order."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import permutations, product
 
 import numpy as np
 
 from ...kernels.backend.device import to_host
 from ...kernels.backend.vocabulary import Array
+from ...storage.cases import Case, Scan
 from ...storage.files import digest
-from ...storage.grid import Grid
 from ...storage.volume import AIR_HU
 
 _POINTS = 16
@@ -27,9 +27,10 @@ def voxel_digest(image: Array) -> str:
     return digest(f"{shape} {min(digest(view.tobytes()) for view in views)}")
 
 
-def lookalikes(scans: Mapping[str, tuple[str, Grid]]) -> set[str]:
-    """Given each case's split and grid, the cases that have the size and spacing of one in another split."""
+def lookalikes(cases: Sequence[Case], scans: Mapping[str, Scan]) -> set[str]:
+    """The cases whose scan has the size and spacing of one in another split. Only these can be a leak."""
     groups = defaultdict(list)
-    for name, (_, grid) in scans.items():
-        groups[tuple(sorted(grid.shape)), tuple(sorted(grid.spacing.round(2).tolist()))].append(name)
-    return {name for names in groups.values() if len({scans[name][0] for name in names}) > 1 for name in names}
+    for case in (case for case in cases if case.name in scans):
+        grid = scans[case.name].header()[0]
+        groups[tuple(sorted(grid.shape)), tuple(sorted(grid.spacing.round(2).tolist()))].append(case)
+    return {case.name for alike in groups.values() if len({case.split for case in alike}) > 1 for case in alike}

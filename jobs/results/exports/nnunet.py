@@ -105,7 +105,7 @@ def _plain(cohort: Cohort, folder: Path, display: Display) -> Cohort:
         remedy = f"Put them back, or correct the first row of {cohort.path / 'sources.csv'}."
         raise UsageError(f"The raw format needs the source scans, and {inputs['input']} is gone. {remedy}")
     options = {name: cohort.options[name] for name in ("task", "phase", "all_series")}
-    prepare = import_module("...kinds.prepare", __package__).prepare
+    prepare = import_module("...api", __package__).prepare
     return prepare(
         **inputs, out=folder, spacing="native", intensity="hu", crop=False, **options, progress=display.enabled
     )

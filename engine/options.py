@@ -163,8 +163,3 @@ def phase_name(given: str | int) -> str:
 SPACING_LIMITS_MM = (0.01, 50)
 Interpolation = Literal["linear", "cubic"]
 InterpolationOption = Annotated[Interpolation, Option("For the image. Labels are always one-hot linear.")]
-
-
-class Dumps:
-    def model_dump(self, mode: str = "json") -> dict[str, Any]:
-        return settings(self)

@@ -11,6 +11,7 @@ from ..engine.resection.execute import SEQUENCE_FILE
 from ..engine.resection.plan import EDITED, Plan
 from ..storage.decisions import Decisions
 from ..storage.errors import CaseError, UsageError
+from ..storage.formats.scenes import SCENE_FILE
 from ..storage.output_folder import claim
 from .api import plan
 from .results.cohort import SOURCES_FILE, Cohort, StoredCase
@@ -83,7 +84,7 @@ def sequence(out: str | Path, case: str, **options: Any) -> Path:
         remedy = (
             "Confirm another"
             if planned.is_confirmed
-            else f"Look at {stored.store.attachment('scene.html')}, then run 'ctprep confirm'"
+            else f"Look at {stored.store.attachment(SCENE_FILE)}, then run 'ctprep confirm'"
         )
         raise UsageError(f"{case} is not sequenced: {planned.refusal}. {remedy}.")
     return stored.store.attachment(SEQUENCE_FILE)

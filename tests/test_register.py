@@ -13,7 +13,7 @@ from ctprep.engine.register import kind, plan, verify
 from ctprep.engine.register.climbing import Climb
 from ctprep.engine.register.poses import shift
 from ctprep.jobs import UsageError
-from ctprep.jobs.driver import Batch
+from ctprep.jobs.batch import Tasks
 from ctprep.storage.dicom.index import Index
 from ctprep.storage.discovery.pairs import read_pairs
 from helpers import SHARED, ctprep, needs_shared, prepare, stored, table
@@ -247,8 +247,8 @@ def test_a_pair_that_exceeds_the_memory_limit_is_refused_before_it_is_read(scans
 
 
 def test_the_plan_is_data_and_the_kind_travels(scans, out, monkeypatch):
-    run = Batch.run
-    monkeypatch.setattr(Batch, "run", lambda batch, *given: run(batch, *pickle.loads(pickle.dumps(given))))
+    run = Tasks.run
+    monkeypatch.setattr(Tasks, "run", lambda tasks, *given: run(pickle.loads(pickle.dumps(tasks)), *given))
     recorded = register(*scans, out)[0].records["decision"]["plan"]
     assert plan.Plan.model_validate(recorded).model_dump(mode="json") == recorded
 

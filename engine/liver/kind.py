@@ -12,6 +12,7 @@ from ...storage.zarr.spill import spilling
 from ...storage.zarr.store import Store
 from ..flow import Execution, Inspection
 from ..hardware import SITE, Hardware
+from ..options import settings
 from ..policy.guard import Choice
 from ..policy.series import SeriesPreference, chosen, inspect_series
 from ..segmenting.segmenter import Model
@@ -39,7 +40,7 @@ class Liver:
 
     @property
     def identity(self) -> dict[str, object]:
-        return {**self.options.model_dump(mode="json"), "classes": sorted(self.classes.items())}
+        return {**settings(self.options), "classes": sorted(self.classes.items())}
 
     def inspect(self, case: Case) -> Inspection:
         """The model is in the profile of only the cases that it segments, so changing it recomputes only those."""

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Annotated, Any
 
 from ...storage.errors import UsageError
-from ..options import Dumps, Option
+from ..options import Option
 from .structures import IGNORED, VALUES, full_key, name_key, structure_of
 
 _EXAMPLE = "Write it like liver=1,tumor=2,portal=3,hepatic=4"
@@ -24,7 +24,7 @@ def _label_table(labels: str | Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Dumps):
+class Options:
     labels: Annotated[
         str | Mapping[str, Any],
         Option(

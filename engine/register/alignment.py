@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
 
 import numpy as np
 
@@ -11,11 +10,10 @@ from ...kernels.backend.vocabulary import Array
 from ...kernels.registration.points import Points, values_at
 from ...kernels.registration.similarity import Similarity, correlation, mutual_information
 from .climbing import Climb, climb, step_weights
+from .options import Metric
 from .poses import apart, shift
 from .pyramids import FEWEST_POINTS, FULL, MIDDLE, Pair
 from .search import LARGE_TURNS, SMALL_TURNS, guess, nudge, search
-
-Metric = Literal["mi", "correlation"]
 
 _SURE_NATS, _SURE_OVERLAP = 0.7, 0.5
 """A first guess with this much mutual information and overlap needs no search.

@@ -9,6 +9,7 @@ from ...storage.files import Digests
 from ...storage.zarr.store import Store
 from ..flow import Execution, Inspection
 from ..hardware import Hardware
+from ..options import settings
 from ..policy.guard import Choice
 from .execute import execute
 from .inputs import Inputs
@@ -28,7 +29,7 @@ class Register:
 
     @property
     def identity(self) -> dict[str, object]:
-        return {**self.options.model_dump(mode="json"), "structures": self.structures}
+        return {**settings(self.options), "structures": self.structures}
 
     def inspect(self, case: Case) -> Inspection:
         assert isinstance(case, PairCase)

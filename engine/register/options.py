@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from ..options import SPACING_LIMITS_MM, Dumps, InterpolationOption, Option, phase_name
+from ..options import SPACING_LIMITS_MM, InterpolationOption, Option, phase_name
 
 Metric = Literal["mi", "correlation"]
 _PHASE = "DICOM series to take: a phase such as arterial, or the number of a pass."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Dumps):
+class Options:
     metric: Annotated[Metric, Option("Mutual information (mi) also holds across contrast phases.")] = "mi"
     patients: Annotated[
         Literal["auto", "same", "different"],

@@ -14,10 +14,10 @@ from ...storage.grid import Grid
 from ..hardware import PROCESS_BYTES
 from ..prepare import plan as resampling
 from ..prepare.recipe import Recipe
-from .alignment import Metric, align
+from .alignment import align
 from .evidence import LEAST_DETAIL, bone_share, detail, girth
 from .inputs import Inputs
-from .options import Options
+from .options import Metric, Options
 from .pyramids import FEWEST_POINTS, FULL, Pair
 
 _SCORE_POINTS, _SCORE_BINS, _SCORE_SEED = 20_000, 32, 7

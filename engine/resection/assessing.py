@@ -14,7 +14,7 @@ from ...kernels.masks.components import Components
 from ...storage.grid import corner
 from .anatomy import VESSEL_REACH_MM, Anatomy, nearest_mm
 from .bezier import Patch, Samples
-from .options import Rules
+from .rules import Rules
 
 _SAMPLE_MM = 1.5
 _SAMPLES = (48, 320)

@@ -4,7 +4,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ...storage.decisions import Decisions
 from .bezier import Patch
-from .options import Rules
+from .rules import Rules
 
 
 class Confirmation(BaseModel):

@@ -19,7 +19,7 @@ from .anatomy import VESSEL_REACH_MM, Anatomy
 from .assessing import Assessor
 from .bezier import Patch
 from .confirmation import Confirmation, read_confirmation, read_edit
-from .options import Rules
+from .rules import Rules
 
 _BOX_SHARE = 0.4
 """Before the liver is read, its bounding box is assumed to be at most this share of the scan."""

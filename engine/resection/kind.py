@@ -10,11 +10,12 @@ from ...storage.files import Digests
 from ...storage.zarr.store import Store
 from ..flow import Execution, Inspection
 from ..hardware import Hardware
+from ..options import settings
 from ..policy.guard import Choice
 from ..policy.series import chosen, inspect_series
 from .execute import execute
 from .inputs import Inputs, load, used_layers
-from .options import Options
+from .options import Options, ranker_digest
 from .plan import Plan, resolve
 from .verify import verify
 
@@ -30,7 +31,7 @@ class Planner:
 
     @property
     def identity(self) -> dict[str, object]:
-        return self.options.model_dump(mode="json")
+        return settings(self.options) | {"ranker_source": ranker_digest(str(self.options.ranker))}
 
     def inspect(self, case: Case) -> Inspection:
         return inspect_series(case)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ...storage.errors import UsageError
-from ..options import Dumps, Option
+from ..options import Option
 
 RANKER_CHOICES = "search|serpentine|MODULE:NAME"
 
@@ -42,7 +42,7 @@ def _ranker_name(given: object) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Dumps):
+class Options:
     margin: Annotated[
         float, Option("The distance in mm to keep between the tumour and the surface.", "MM", (1, 50))
     ] = 5.0
@@ -56,18 +56,3 @@ class Options(Dumps):
     def __post_init__(self) -> None:
         if not (self.min_remnant == 0 or 1 <= self.min_remnant < 100):
             raise UsageError(f"--min-remnant is in per cent: 0, or from 1 to under 100, not {self.min_remnant!r}.")
-
-    @property
-    def rules(self) -> Any:
-        return __getattr__("Rules").of(self)
-
-    def model_dump(self, mode: str = "json") -> dict[str, Any]:
-        return super().model_dump() | {"ranker_source": ranker_digest(str(self.ranker))}
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Rules":
-        raise AttributeError(name)
-    from .rules import Rules
-
-    return Rules

@@ -7,9 +7,10 @@ from ...storage.errors import CaseError
 from .bezier import Patch
 from .cells import Sheet
 from .inputs import Inputs
-from .options import Options, Rules, find_ranker
+from .options import Options, find_ranker
 from .ordering import RANKERS, shielded
 from .proposing import BEST, propose
+from .rules import Rules
 
 EDITED, CONFIRMED = "edited", "confirmed"
 UNCONFIRMED = "no surface has been confirmed"
@@ -36,7 +37,7 @@ class Plan(BaseModel):
 
 def resolve(options: Options, inputs: Inputs) -> Plan:
     """Propose surfaces, add the user's edit, and order the cuts of a surface whose confirmation still holds."""
-    rules, masks, word = options.rules, inputs.anatomy.digest, inputs.confirmation
+    rules, masks, word = Rules.of(options), inputs.anatomy.digest, inputs.confirmation
     assess, order = inputs.assessor(rules), []
     surfaces = propose(assess) | ({EDITED: inputs.edit} if inputs.edit else {})
     selected = EDITED if inputs.edit else BEST
@@ -46,7 +47,7 @@ def resolve(options: Options, inputs: Inputs) -> Plan:
         selected = word.name if surfaces.get(word.name) == word.patch else CONFIRMED
         surfaces[selected] = word.patch
         if sheet := Sheet.of(inputs.anatomy, assess(word.patch)):
-            order = _ordered(Simulator(sheet.tissue, sheet.vessel), options.ranker)
+            order = _ordered(Simulator(sheet.tissue, sheet.vessel), str(options.ranker))
         else:
             refusal = "the confirmed surface cuts through less than a cell of liver"
     return Plan(
@@ -56,7 +57,7 @@ def resolve(options: Options, inputs: Inputs) -> Plan:
         selected=selected,
         is_confirmed=is_confirmed,
         refusal=refusal or "",
-        ranker=options.ranker,
+        ranker=str(options.ranker),
         order=tuple(order),
     )
 

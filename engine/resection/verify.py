@@ -17,8 +17,8 @@ from ..volumes.reference import label_pieces, read_back_file, read_back_layer, r
 from .anatomy import Anatomy, nearest_mm
 from .execute import CLASSES, SEQUENCE_FILE, SurfaceRow
 from .inputs import Inputs
-from .options import Rules
 from .plan import Plan
+from .rules import Rules
 from .verify_sequence import check_sequence
 
 _FINEST_MM = 0.12

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import SimpleITK as sitk
-from ctprep.engine.liver.analysis import analyse
+from ctprep.engine.liver.measurements import analyse
 from ctprep.storage.grid import Grid
 from scipy import ndimage
 from scipy.spatial import ConvexHull

@@ -10,11 +10,11 @@ import numpy as np
 from ctprep import jobs
 from ctprep.engine.hardware import one_blas_thread
 from ctprep.engine.resection.anatomy import Anatomy
-from ctprep.engine.resection.assessing import Assessor
-from ctprep.engine.resection.cells import Sheet
-from ctprep.engine.resection.ordering import ALLOWANCE_ML, baseline, shielded
-from ctprep.engine.resection.proposing import BEST, propose
+from ctprep.engine.resection.assessment import Assessor
 from ctprep.engine.resection.rules import Rules
+from ctprep.engine.resection.search.propose import BEST, propose
+from ctprep.engine.resection.sequence.cells import Sheet
+from ctprep.engine.resection.sequence.rankers import ALLOWANCE_ML, baseline, shielded
 from ctprep.kernels.backend.device import get_device
 from ctprep.kernels.cutting import Simulator
 from ctprep.kernels.masks.bits import Bits

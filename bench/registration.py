@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 import SimpleITK as sitk
 from ctprep.engine.hardware import one_blas_thread
-from ctprep.engine.register.alignment import align
 from ctprep.engine.register.pyramids import Pair
+from ctprep.engine.register.rigid.alignment import align
 from ctprep.kernels.backend.device import get_device
 
 from . import data, protocol

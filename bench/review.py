@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import trimesh
-from ctprep.engine.liver.anatomy import surfaces_of
-from ctprep.engine.liver.review import attach_meshes, attach_slices
+from ctprep.engine.liver.review.files import attach_meshes, attach_slices
+from ctprep.engine.liver.review.meshes import surfaces_of
 from ctprep.kernels import connected_components
 from ctprep.kernels.masks.bits import Bits
 from ctprep.storage.grid import ZYX_TO_LPS, Grid

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.resection.confirmation import Confirmation, read_edit
+from ..engine.resection.edits import Decisions
 from ..engine.resection.execute import SEQUENCE_FILE
 from ..engine.resection.plan import EDITED, Plan
-from ..storage.decisions import Decisions
 from ..storage.errors import CaseError, UsageError
 from ..storage.formats.scenes import SCENE_FILE
 from ..storage.output_folder import claim

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from ctprep.engine.resection.ordering import ALLOWANCE_ML, baseline, serpentine, shielded
+from ctprep.engine.resection.sequence.rankers import ALLOWANCE_ML, baseline, serpentine, shielded
 from ctprep.kernels.cutting import Simulator, blood_by_step
 from sheets import Reference, ragged, scene
 

@@ -5,10 +5,11 @@ import shutil
 import numpy as np
 import pytest
 from ctprep import jobs
-from ctprep.engine.resection import assessing, execute
+from ctprep.engine.resection import assessment as assessing
+from ctprep.engine.resection import execute
 from ctprep.engine.resection.bezier import Patch
+from ctprep.engine.resection.edits import Decisions
 from ctprep.jobs import UsageError
-from ctprep.storage.decisions import Decisions
 from ctprep.storage.errors import CaseError
 from helpers import SHARED, ctprep, needs_shared, table
 from livers import liver, write

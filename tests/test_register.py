@@ -10,8 +10,8 @@ import SimpleITK as sitk
 from anatomy import error_mm, image_of, moved, patient, rigid, write
 from ctprep import jobs
 from ctprep.engine.register import kind, plan, verify
-from ctprep.engine.register.climbing import Climb
 from ctprep.engine.register.poses import shift
+from ctprep.engine.register.rigid.optimiser import Climb
 from ctprep.jobs import UsageError
 from ctprep.jobs.batch import Tasks
 from ctprep.storage.dicom.index import Index

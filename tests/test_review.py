@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import zarr
 from ctprep import jobs
-from ctprep.engine.liver import anatomy, key_slices, pictures, review
+from ctprep.engine.liver.review import files as review
+from ctprep.engine.liver.review import key_slices, pictures
+from ctprep.engine.liver.review import meshes as anatomy
 from ctprep.engine.volumes.meshes import mesh_of
 from ctprep.storage.formats.meshes import Mesh, Surface
 from ctprep.storage.formats.scenes import Legend, Line, to_scene

@@ -13,11 +13,11 @@ from ...storage.zarr.shards import write_shard
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from ..volumes.geometry import grid_columns
-from .analysis import Analysis, analyse
-from .anatomy import LINKS
 from .inputs import Inputs
+from .measurements import Analysis, analyse
 from .plan import Plan
-from .review import attach_meshes, attach_slices
+from .review.files import attach_meshes, attach_slices
+from .review.meshes import LINKS
 from .structures import LESION_LAYER, VALUES, mended
 
 

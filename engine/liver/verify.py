@@ -9,12 +9,12 @@ from ...storage.zarr.shards import Shards
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from ..volumes.reference import label_pieces, read_back_layer, require, verifying
-from .analysis import Row
 from .inputs import Inputs
+from .measurements import Row
 from .plan import Plan
+from .review.verify import verify_review
 from .structures import LESION_LAYER, VALUES, VESSELS, mended
 from .verify_links import verify_links, voxels_of
-from .verify_review import verify_review
 
 SAMPLES = 4096
 TOLERANCE_MM = 0.002

@@ -10,7 +10,7 @@ from ...kernels.vessels.pairing import MAX_ANGLE, MAX_ANGLE_TOLERANCE, MAX_GAP_M
 from ...kernels.vessels.tubes import MAX_ADDED_SHARE, MIN_INSIDE, volume_limit
 from ...storage.grid import Array, Grid
 from ..volumes.reference import label_pieces, require
-from .analysis import Row
+from .measurements import Row
 from .structures import mended
 
 _AROUND = np.array(list(product((-1, 0, 1), repeat=3)))

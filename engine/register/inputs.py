@@ -20,10 +20,10 @@ from ...storage.volume import Volume
 from ..prepare.intensity import Knots
 from ..volumes.masks import gather
 from ..volumes.quality import check_hu
-from .climbing import Climb
-from .outlines import OUTLINE_WINDOW_HU, align_outlines
 from .pairing import notes_in_role
 from .pyramids import Pair, value_range
+from .rigid.optimiser import Climb
+from .rigid.outlines import OUTLINE_WINDOW_HU, align_outlines
 
 _FEWEST_VOXELS = 8
 _NARROWEST_WINDOW_HU = 100

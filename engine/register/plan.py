@@ -14,11 +14,11 @@ from ...storage.grid import Grid
 from ..hardware import PROCESS_BYTES
 from ..prepare import plan as resampling
 from ..prepare.recipe import Recipe
-from .alignment import align
 from .evidence import LEAST_DETAIL, bone_share, detail, girth
 from .inputs import Inputs
 from .options import Metric, Options
 from .pyramids import FEWEST_POINTS, FULL, Pair
+from .rigid.alignment import align
 
 _SCORE_POINTS, _SCORE_BINS, _SCORE_SEED = 20_000, 32, 7
 _GIRTH_RATIO = 1.6

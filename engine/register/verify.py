@@ -10,12 +10,12 @@ from ..flow import Execution
 from ..prepare import verify as resampling
 from ..volumes.reference import require, verifying
 from . import evidence
-from .alignment import align, mirror_images
 from .inputs import Inputs
-from .outlines import align_outlines
 from .plan import Plan, score_points
 from .poses import apart, move
 from .pyramids import FULL
+from .rigid.alignment import align, mirror_images
+from .rigid.outlines import align_outlines
 
 LEAST_OVERLAP = {"detail": 0.08, "outline": 0.5}
 """For each kind of match, the share of the smaller body that must lie in the other."""

@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ...storage.decisions import Decisions
 from .bezier import Patch
+from .edits import Decisions
 from .rules import Rules
 
 

@@ -12,13 +12,13 @@ from ...storage.formats.tables import to_csv
 from ...storage.grid import corner
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
-from .assessing import Figures, Resection
-from .cells import STEP_COLUMNS, SequenceFigures, Sheet, Step
+from .assessment import Figures, Resection
 from .inputs import Inputs
-from .ordering import ALLOWANCE_ML, baseline
 from .plan import UNCONFIRMED, Plan
-from .proposing import ALTERNATIVES, BEST
 from .scene import cut_mesh, scene
+from .search.propose import ALTERNATIVES, BEST
+from .sequence.cells import STEP_COLUMNS, SequenceFigures, Sheet, Step
+from .sequence.rankers import ALLOWANCE_ML, baseline
 
 CLASSES = {1: "remnant", 2: "tumor", 3: "resected", 4: "stranded"}
 SEQUENCE_FILE = "sequence.csv"

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...kernels.masks.bits import Bits
-from ...storage.decisions import Decisions
 from ...storage.errors import CaseError
 from ...storage.files import Digests
 from ...storage.grid import Box, Grid, shape_of, widened
@@ -16,9 +15,10 @@ from ..hardware import PROCESS_BYTES, Hardware
 from ..liver.lesions import NEIGHBOURS
 from ..liver.structures import VESSELS, mended
 from .anatomy import VESSEL_REACH_MM, Anatomy
-from .assessing import Assessor
+from .assessment import Assessor
 from .bezier import Patch
 from .confirmation import Confirmation, read_confirmation, read_edit
+from .edits import Decisions
 from .rules import Rules
 
 _BOX_SHARE = 0.4

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...storage.cases import Case
-from ...storage.decisions import Decisions
 from ...storage.discovery.prepared import StoredScan
 from ...storage.files import Digests
 from ...storage.zarr.store import Store
@@ -13,6 +12,7 @@ from ..hardware import Hardware
 from ..options import settings
 from ..policy.guard import Choice
 from ..policy.series import chosen, inspect_series
+from .edits import Decisions
 from .execute import execute
 from .inputs import Inputs, load, used_layers
 from .options import Options, ranker_digest

@@ -14,7 +14,7 @@ RANKER_CHOICES = "search|serpentine|MODULE:NAME"
 
 def find_ranker(name: str) -> Callable[..., Any]:
     from ..policy.plugins import load
-    from .ordering import RANKERS
+    from .sequence.rankers import RANKERS
 
     if name.casefold() in RANKERS:
         return RANKERS[name.casefold()]

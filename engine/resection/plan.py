@@ -5,12 +5,12 @@ from pydantic import BaseModel, ConfigDict
 from ...kernels.cutting import Simulator
 from ...storage.errors import CaseError
 from .bezier import Patch
-from .cells import Sheet
 from .inputs import Inputs
 from .options import Options, find_ranker
-from .ordering import RANKERS, shielded
-from .proposing import BEST, propose
 from .rules import Rules
+from .search.propose import BEST, propose
+from .sequence.cells import Sheet
+from .sequence.rankers import RANKERS, shielded
 
 EDITED, CONFIRMED = "edited", "confirmed"
 UNCONFIRMED = "no surface has been confirmed"

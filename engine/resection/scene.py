@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ...kernels.backend.vocabulary import Array
-from ...storage.decisions import POINTS
 from ...storage.formats.meshes import Mesh, Surface
 from ...storage.formats.scenes import Legend, Line, to_scene
-from ..liver.anatomy import surfaces_of
+from ..liver.review.meshes import surfaces_of
 from .anatomy import Anatomy, nearest_mm
-from .assessing import Resection
+from .assessment import Resection
 from .bezier import NODES
-from .cells import Step
+from .edits import POINTS
 from .plan import Plan
+from .sequence.cells import Step
 
 _MARGINS_SHOWN = 5
 _GREY = (170, 170, 170)

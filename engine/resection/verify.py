@@ -19,7 +19,7 @@ from .execute import CLASSES, SEQUENCE_FILE, SurfaceRow
 from .inputs import Inputs
 from .plan import Plan
 from .rules import Rules
-from .verify_sequence import check_sequence
+from .sequence.verify import check_sequence
 
 _FINEST_MM = 0.12
 """Subdivision stops at pieces of this radius. Their centres overstate a margin of 5 mm by about 0.003 mm."""

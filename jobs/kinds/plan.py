@@ -8,11 +8,11 @@ from pathlib import Path
 from ...engine.flow import CORRECT_ONLY, Flow, Outcome
 from ...engine.options import narrowed
 from ...engine.policy.rules import POLICIES
+from ...engine.resection.edits import Decisions
 from ...engine.resection.inputs import peak_bytes
 from ...engine.resection.kind import Planner
 from ...engine.resection.options import Options
 from ...storage.cases import Case, Dataset
-from ...storage.decisions import Decisions
 from ...storage.discovery.prepared import find_prepared
 from ...storage.errors import CaseError, UsageError
 from ...storage.files import replacing

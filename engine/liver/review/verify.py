@@ -9,19 +9,19 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from ...storage.files import Digests
-from ...storage.formats.meshes import STL_TRIANGLE
-from ...storage.formats.scenes import SCENE_FILE
-from ...storage.grid import Array, Grid
-from ...storage.zarr.store import Store
-from ..volumes.reference import read_back_file, require
-from .anatomy import COLOURS, LINKS, LIVER_CELL_MM
-from .inputs import Inputs
+from ....storage.files import Digests
+from ....storage.formats.meshes import STL_TRIANGLE
+from ....storage.formats.scenes import SCENE_FILE
+from ....storage.grid import Array, Grid
+from ....storage.zarr.store import Store
+from ...volumes.reference import read_back_file, require
+from ..inputs import Inputs
+from ..plan import Plan
+from ..structures import mended
+from .files import GLTF_FILE, KeySlice, MeshFile
 from .key_slices import WINDOW_HU
+from .meshes import COLOURS, LINKS, LIVER_CELL_MM
 from .pictures import CONTOUR_PIXELS, GREYS, LEGEND_HEIGHT, picture_shape
-from .plan import Plan
-from .review import GLTF_FILE, KeySlice, MeshFile
-from .structures import mended
 
 _VOLUME_TOLERANCE = 0.03
 _VERTICES, _PIXELS = 48, 256

@@ -4,12 +4,12 @@ from itertools import permutations, product
 
 import numpy as np
 
-from ...kernels.backend.vocabulary import Array
-from ...kernels.registration.points import Points
-from ...kernels.registration.similarity import correlation
-from .climbing import gauss_newton, step_weights
-from .poses import motion, move
-from .pyramids import COARSE, Pair
+from ....kernels.backend.vocabulary import Array
+from ....kernels.registration.points import Points
+from ....kernels.registration.similarity import correlation
+from ..poses import motion, move
+from ..pyramids import COARSE, Pair
+from .optimiser import gauss_newton, step_weights
 
 
 def _turns(degrees: Array) -> Array:

@@ -5,13 +5,13 @@ from typing import TypedDict
 
 import numpy as np
 
-from ...kernels.backend.vocabulary import Array
-from ...storage.formats.meshes import to_glb, to_stl
-from ...storage.formats.scenes import SCENE_FILE, to_scene
-from ...storage.grid import Box, Grid
-from .analysis import Row
-from .anatomy import surfaces_of
+from ....kernels.backend.vocabulary import Array
+from ....storage.formats.meshes import to_glb, to_stl
+from ....storage.formats.scenes import SCENE_FILE, to_scene
+from ....storage.grid import Box, Grid
+from ..measurements import Row
 from .key_slices import WINDOW_HU, best, scores
+from .meshes import surfaces_of
 from .pictures import draw
 
 GLTF_FILE = "meshes.glb"

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .assessing import Assessor, Resection
-from .bezier import Patch
+from ..assessment import Assessor, Resection
+from ..bezier import Patch
 from .candidates import Candidate, Survey, screen, shell_of
-from .refining import Refined, lift, refine
+from .refine import Refined, lift, refine
 
 BEST, ALTERNATIVES = "best", ("second", "third")
 _SHORTLIST, _FINALISTS = 12, 4

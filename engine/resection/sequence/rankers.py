@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from itertools import chain, product
 
-from ...kernels.cutting import Simulator
+from ....kernels.cutting import Simulator
 
 ALLOWANCE_ML = 16.07
 """The blood budget is the loss of the serpentine order plus this much."""

@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 
-from ...kernels.backend.vocabulary import Array
-from ...kernels.registration.points import Points
-from ...kernels.registration.similarity import Similarity, correlation
-from .climbing import Climb, climb, step_weights
-from .poses import apart, move, rotation_vector, shift
-from .pyramids import COARSE, FEWEST_POINTS, Pair
+from ....kernels.backend.vocabulary import Array
+from ....kernels.registration.points import Points
+from ....kernels.registration.similarity import Similarity, correlation
+from ..poses import apart, move, rotation_vector, shift
+from ..pyramids import COARSE, FEWEST_POINTS, Pair
+from .optimiser import Climb, climb, step_weights
 from .search import nudge
 
 OUTLINE_WINDOW_HU = (-300, 300)

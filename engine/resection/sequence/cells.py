@@ -6,10 +6,10 @@ from typing import TypedDict
 import numpy as np
 from scipy import ndimage
 
-from ...kernels.backend.vocabulary import Array
-from ...kernels.cutting import CELL_MM, STEP_SECONDS, Move, Simulator, blood_by_step
-from .anatomy import Anatomy
-from .assessing import Resection, parts_piece
+from ....kernels.backend.vocabulary import Array
+from ....kernels.cutting import CELL_MM, STEP_SECONDS, Move, Simulator, blood_by_step
+from ..anatomy import Anatomy
+from ..assessment import Resection, parts_piece
 
 STEP_COLUMNS = ("step", "minutes", "action", "row", "column", "l_mm", "p_mm", "s_mm", "exposed_mm2", "blood_ml")
 Step = dict[str, str | float | None]

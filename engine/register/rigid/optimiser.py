@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...kernels.backend.vocabulary import Array
-from ...kernels.registration.similarity import Similarity
-from .poses import motion
+from ....kernels.backend.vocabulary import Array
+from ....kernels.registration.similarity import Similarity
+from ..poses import motion
 
 _DAMPING = 1e-4
 _SUFFICIENT = 0.1

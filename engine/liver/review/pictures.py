@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ...kernels.backend.vocabulary import Array
-from ...storage.grid import Grid
-from .anatomy import COLOURS
+from ....kernels.backend.vocabulary import Array
+from ....storage.grid import Grid
 from .key_slices import windowed
+from .meshes import COLOURS
 
 GREYS = 256 - len(COLOURS)
 """The number of greys in the palette. The entries after them are the structures' colours."""

@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from ...kernels.backend.vocabulary import Array
-from ...kernels.registration.points import Points, values_at
-from ...kernels.registration.similarity import Similarity, correlation, mutual_information
-from .climbing import Climb, climb, step_weights
-from .options import Metric
-from .poses import apart, shift
-from .pyramids import FEWEST_POINTS, FULL, MIDDLE, Pair
+from ....kernels.backend.vocabulary import Array
+from ....kernels.registration.points import Points, values_at
+from ....kernels.registration.similarity import Similarity, correlation, mutual_information
+from ..options import Metric
+from ..poses import apart, shift
+from ..pyramids import FEWEST_POINTS, FULL, MIDDLE, Pair
+from .optimiser import Climb, climb, step_weights
 from .search import LARGE_TURNS, SMALL_TURNS, guess, nudge, search
 
 _SURE_NATS, _SURE_OVERLAP = 0.7, 0.5

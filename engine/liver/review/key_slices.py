@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...kernels.backend.vocabulary import Array
-from ...kernels.masks.bits import Bits
-from .structures import VESSELS
+from ....kernels.backend.vocabulary import Array
+from ....kernels.masks.bits import Bits
+from ..structures import VESSELS
 
 WINDOW_HU = (-160, 240)
 _COUNT, _APART, _BINS = 3, 5, 64

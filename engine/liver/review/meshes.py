@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from ...kernels.backend.vocabulary import Array
-from ...storage.formats.meshes import Surface
-from ...storage.grid import Grid
-from ..volumes.meshes import mesh_of
+from ....kernels.backend.vocabulary import Array
+from ....storage.formats.meshes import Surface
+from ....storage.grid import Grid
+from ...volumes.meshes import mesh_of
 
 LINKS = "links"
 """The name under which the voxels added by bridging are shown, for all vessels together."""

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from .errors import CaseError, UsageError
-from .files import read_json, write_json
-from .formats.tables import Row, read_table, write_table
-from .grid import Array
+from ...storage.errors import CaseError, UsageError
+from ...storage.files import read_json, write_json
+from ...storage.formats.tables import Row, read_table, write_table
+from ...storage.grid import Array
 
 FOLDER = "edits"
 FARTHEST_MM = 10_000

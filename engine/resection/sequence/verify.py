@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...kernels import cutting
-from ...kernels.backend.vocabulary import Array
-from ..volumes.reference import require
-from .anatomy import VESSEL_REACH_MM, Anatomy
+from ....kernels import cutting
+from ....kernels.backend.vocabulary import Array
+from ...volumes.reference import require
+from ..anatomy import VESSEL_REACH_MM, Anatomy
 from .cells import SequenceFigures
-from .ordering import ALLOWANCE_ML
+from .rankers import ALLOWANCE_ML
 
 _ROUNDING_MM = 0.01
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import ConvexHull
 
-from ...kernels.backend.vocabulary import Array
-from ...storage.grid import Box, corner, shape_of, whole, widened
-from .anatomy import Anatomy, outline_of
-from .bezier import Frame, Patch
+from ....kernels.backend.vocabulary import Array
+from ....storage.grid import Box, corner, shape_of, whole, widened
+from ..anatomy import Anatomy, outline_of
+from ..bezier import Frame, Patch
 
 _AREA_ML, _VESSEL_ML = 1.0, 3.0
 """A square centimetre of cut costs as much as removing this many mL of liver, and this many more by a vessel."""

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.polynomial import legendre, polynomial
 from scipy.optimize import minimize
 
-from ...kernels.backend.vocabulary import Array
-from .bezier import NODES, POWERS, Frame, Patch
+from ....kernels.backend.vocabulary import Array
+from ..bezier import NODES, POWERS, Frame, Patch
 from .candidates import Survey, directions
 
 _ROUNDS, _ITERATIONS = 2, 15

@@ -1,0 +1,1 @@
+"""Find the rigid transform between two scans."""

@@ -1,0 +1,1 @@
+"""The order in which a confirmed surface is cut, for `ctprep sequence`."""

@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ..engine.resection.confirmation import Confirmation, read_edit
-from ..engine.resection.edits import Decisions
+from ..engine.resection.edits import Confirmation, SurfaceEdits
 from ..engine.resection.execute import SEQUENCE_FILE
 from ..engine.resection.plan import EDITED, Plan
 from ..storage.errors import CaseError, UsageError
@@ -29,9 +28,9 @@ def edit(out: str | Path, case: str, surface: str | None = None) -> Path:
 
     >>> edit("planned", "liver_31", "second")
     """
-    with _deciding(out, case) as (_, planned, decisions):
-        decisions.start_edit(planned.surfaces[_named(planned, surface)].table)
-        return decisions.edit
+    with _deciding(out, case) as (_, planned, edits):
+        edits.start_edit(planned.surfaces[_named(planned, surface)])
+        return edits.edit
 
 
 def confirm(out: str | Path, case: str, surface: str | None = None, *, force: bool = False) -> dict[str, Any]:
@@ -45,10 +44,10 @@ def confirm(out: str | Path, case: str, surface: str | None = None, *, force: bo
 
     >>> confirm("planned", "liver_31", "edited")
     """
-    with _deciding(out, case) as (stored, planned, decisions):
-        if (edited := read_edit(decisions)) != planned.surfaces.get(EDITED):
+    with _deciding(out, case) as (stored, planned, edits):
+        if (edited := edits.read_edit()) != planned.surfaces.get(EDITED):
             raise UsageError(
-                f"{decisions.edit} has changed since it was checked. Run 'ctprep plan' again, and look at the result."
+                f"{edits.edit} has changed since it was checked. Run 'ctprep plan' again, and look at the result."
             )
         name = _named(planned, surface)
         (row,) = (row for row in stored.records["execution"]["surfaces"] if row["surface"] == name)
@@ -58,7 +57,7 @@ def confirm(out: str | Path, case: str, surface: str | None = None, *, force: bo
             )
         time, patch = datetime.now(UTC).isoformat(timespec="seconds"), planned.surfaces[name]
         word = Confirmation(name=name, patch=patch, masks=planned.masks, rules=planned.rules, edit=edited, time=time)
-        decisions.confirm(word.model_dump(mode="json"))
+        edits.confirm(word)
         return row | {"confirmed": "yes"}
 
 
@@ -117,11 +116,11 @@ def _named(planned: Plan, surface: str | None) -> str:
 
 
 @contextmanager
-def _deciding(out: str | Path, case: str) -> Iterator[tuple[StoredCase, Plan, Decisions]]:
+def _deciding(out: str | Path, case: str) -> Iterator[tuple[StoredCase, Plan, SurfaceEdits]]:
     """No run may change the folder meanwhile."""
     with claim(root := _planned(out).path, "plan"):
         stored = _stored(Cohort(root), case)
         try:
-            yield stored, _plan_of(stored), Decisions(root, case)
+            yield stored, _plan_of(stored), SurfaceEdits(root, case)
         except CaseError as error:
             raise UsageError(str(error)) from None

@@ -5,10 +5,9 @@ import shutil
 import numpy as np
 import pytest
 from ctprep import jobs
-from ctprep.engine.resection import assessment as assessing
-from ctprep.engine.resection import execute
+from ctprep.engine.resection import assessment, execute
 from ctprep.engine.resection.bezier import Patch
-from ctprep.engine.resection.edits import Decisions
+from ctprep.engine.resection.edits import SurfaceEdits
 from ctprep.jobs import UsageError
 from ctprep.storage.errors import CaseError
 from helpers import SHARED, ctprep, needs_shared, table
@@ -210,7 +209,7 @@ def test_an_unreadable_edit_quarantines_its_case_and_is_kept(measured, out):
 
 
 def test_an_edit_reads_the_same_from_a_spreadsheet(measured, out):
-    path, decisions = jobs.edit(out, "a"), Decisions(out, "a")
+    path, edits = jobs.edit(out, "a"), SurfaceEdits(out, "a")
     text, expected = path.read_text(), jobs.open_cohort(out)["a"].records["decision"]["plan"]["surfaces"]["best"]
     header, *rows = text.splitlines()
     for variant in (
@@ -219,7 +218,7 @@ def test_an_edit_reads_the_same_from_a_spreadsheet(measured, out):
         "\r\n".join(["Plan", header.upper(), *rows[::-1], ",,"]),
     ):
         path.write_text(variant)
-        assert json.loads(json.dumps(vars(Patch.of(decisions.read_edit())))) == expected
+        assert json.loads(json.dumps(vars(edits.read_edit()))) == expected
     for lines, cause in (
         (rows[1:], "no row for A1"),
         ([*rows, rows[3]], "'A4', which is repeated"),
@@ -229,9 +228,9 @@ def test_an_edit_reads_the_same_from_a_spreadsheet(measured, out):
     ):
         path.write_text("\n".join([header, *lines]))
         with pytest.raises(CaseError, match=cause):
-            decisions.read_edit()
+            edits.read_edit()
     path.write_text(text)
-    bent = decisions.read_edit()
+    bent = edits.read_edit().table
     bent[1, 1, 0] += 1
     with pytest.raises(ValueError, match="rectangle"):
         Patch.of(bent)
@@ -248,7 +247,7 @@ def test_area_and_curvature_are_those_of_a_paraboloid():
 
 @pytest.mark.parametrize("fault", ["margin", "piece", "blood"])
 def test_the_verifier_catches_a_fault(measured, out, monkeypatch, fault):
-    real_under, real_sequence = assessing.under_patch, execute._sequence
+    real_under, real_sequence = assessment.under_patch, execute._sequence
 
     def cheaper(*args):
         figures, steps = real_sequence(*args)
@@ -258,7 +257,7 @@ def test_the_verifier_catches_a_fault(measured, out, monkeypatch, fault):
     if fault == "margin":
         monkeypatch.setattr(Patch, "distances", lambda *args, real=Patch.distances: real(*args) + 0.2)
     elif fault == "piece":
-        monkeypatch.setattr(assessing, "under_patch", lambda *args: real_under(*args[:3], args[3] * 0.97))
+        monkeypatch.setattr(assessment, "under_patch", lambda *args: real_under(*args[:3], args[3] * 0.97))
     else:
         monkeypatch.setattr(execute, "_sequence", cheaper)
     (outcome,) = jobs.plan(measured, out, **QUIET).outcomes

@@ -8,9 +8,7 @@ import numpy as np
 import pytest
 import zarr
 from ctprep import jobs
-from ctprep.engine.liver.review import files as review
-from ctprep.engine.liver.review import key_slices, pictures
-from ctprep.engine.liver.review import meshes as anatomy
+from ctprep.engine.liver.review import files, key_slices, meshes, pictures
 from ctprep.engine.volumes.meshes import mesh_of
 from ctprep.storage.formats.meshes import Mesh, Surface
 from ctprep.storage.formats.scenes import Legend, Line, to_scene
@@ -102,7 +100,7 @@ def test_the_report_leads_to_slices_and_a_scene_that_are_the_right_way_round(sou
     assert 14 <= record["key_slices"][0]["slice"] < 18
     png = Image.open(case.store.attachment("slice_1.png"))
     png = png.crop((0, 0, png.width, png.height - pictures.LEGEND_HEIGHT))
-    np.testing.assert_allclose(centre_of(png, anatomy.COLOURS["tumor"]), [8.5 / 36, 10 / 60], atol=0.005)
+    np.testing.assert_allclose(centre_of(png, meshes.COLOURS["tumor"]), [8.5 / 36, 10 / 60], atol=0.005)
     assert png.height / png.width == pytest.approx(36 * 1.1 / (60 * 0.9), abs=0.005)
     assert np.median(np.asarray(png.convert("L"))[150:250, 200:400]) == pytest.approx(255 * 220 / 400, abs=3)
 
@@ -164,9 +162,9 @@ def test_speckle_is_measured_but_not_meshed(monkeypatch, source, out):
 
 
 FAULTS = {
-    "leaves its mask's boundary": (anatomy, "mesh_of", lambda f: lambda *a: Mesh(f(*a).vertices + 6, f(*a).faces)),
-    "has another volume": (anatomy, "mesh_of", lambda f: lambda *a: Mesh(f(*a).vertices, f(*a).faces[:, ::-1])),
-    "has no mesh": (review, "surfaces_of", lambda f: lambda *a: f(*a)[:-1]),
+    "leaves its mask's boundary": (meshes, "mesh_of", lambda f: lambda *a: Mesh(f(*a).vertices + 6, f(*a).faces)),
+    "has another volume": (meshes, "mesh_of", lambda f: lambda *a: Mesh(f(*a).vertices, f(*a).faces[:, ::-1])),
+    "has no mesh": (files, "surfaces_of", lambda f: lambda *a: f(*a)[:-1]),
     "is off its mask": (pictures, "_outline", lambda f: lambda mask: f(mask)[::-1]),
     "does not show its slice": (pictures, "windowed", lambda f: lambda hu, levels: f(hu + 100, levels)),
 }

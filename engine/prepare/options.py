@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from ...storage.errors import UsageError
-from ..options import SPACING_LIMITS_MM, Dumps, InterpolationOption, Option, phase_name, settings
+from ..options import SPACING_LIMITS_MM, InterpolationOption, Option, phase_name, settings
 from ..policy.rules import Policy
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def _listed(given: Any) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Dumps):
+class Options:
     task: Annotated[
         Task | None, Option("What will be segmented. It guides the choice of series, spacing and intensity.", "NAME")
     ] = None

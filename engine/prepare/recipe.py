@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from ...storage.cases import Dataset, number_structures
 from ...storage.errors import UsageError
 from ..flow import Inspection
+from ..options import settings
 from ..policy.guard import Catalog, Choice
 from .intensity import PROFILES, Calibration, Foreground, Knots
 from .options import Options
@@ -93,7 +94,7 @@ def inspect_cohort(options: Options, profile: Profile) -> Inspection:
         "intensity": (options.intensity,) if options.intensity else intensities,
     }
     view = {"task": options.task, **profile.summary()}
-    return Inspection({"options": options.model_dump(), **profile.summary()}, view, Catalog(choices))
+    return Inspection({"options": settings(options), **profile.summary()}, view, Catalog(choices))
 
 
 def is_calibrated(options: Options, choice: Choice) -> bool:

@@ -1,23 +1,24 @@
-"""What a user decides about a case: the surface that they edit, and the ones that they confirm.
+"""A user's edit of a surface and their confirmations: `surface.csv` and `confirmed.json` in `OUT/edits/<case>/`.
 
-These files are theirs. A run only reads them.
+These files belong to the user. A run only reads them.
 """
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from ...storage.errors import CaseError, UsageError
 from ...storage.files import read_json, write_json
 from ...storage.formats.tables import Row, read_table, write_table
 from ...storage.grid import Array
+from ...storage.zarr.versions import EDITS
+from .bezier import Patch
+from .rules import Rules
 
-FOLDER = "edits"
 FARTHEST_MM = 10_000
 
 _NUMBERS = ("base_l_mm", "base_p_mm", "base_s_mm", "height_mm")
@@ -28,14 +29,42 @@ POINTS = tuple(map("".join, product("ABCD", "1234")))
 """The names of the control points, row by row."""
 
 
+class Confirmation(BaseModel):
+    """A user's approval of one surface for sequencing. It holds while the masks, rules and edit stay the same."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    patch: Patch
+    masks: str
+    """The digest of the anatomy."""
+    rules: Rules
+    edit: Patch | None
+    """The surface in the user's surface.csv at the time, if there was one."""
+    time: str
+
+    def staleness(self, masks: str, rules: Rules, edit: Patch | None) -> str | None:
+        """Why the confirmation no longer holds, or None if it does."""
+        if masks != self.masks:
+            return "the masks have changed since the surface was confirmed"
+        if rules != self.rules:
+            return "--margin or --min-remnant has changed since the surface was confirmed"
+        if edit not in (self.edit, self.patch):
+            return f"the edit has been {'changed' if edit else 'removed'} since the surface was confirmed"
+        return None
+
+
 @dataclass(frozen=True)
-class Decisions:
+class SurfaceEdits:
+    """The two files of one case. A method raises CaseError for a file that cannot be read."""
+
     root: Path
+    """The output folder of `plan`."""
     case: str
 
     @property
     def edit(self) -> Path:
-        return self.root / FOLDER / self.case / "surface.csv"
+        return self.root / EDITS / self.case / "surface.csv"
 
     @property
     def confirmations(self) -> Path:
@@ -45,30 +74,38 @@ class Decisions:
     def files(self) -> list[Path]:
         return [file for file in (self.edit, self.confirmations) if file.exists()]
 
-    def error(self, file: Path, cause: str, remedy: str) -> CaseError:
+    def _error(self, file: Path, cause: str, remedy: str) -> CaseError:
         return CaseError(str(file.relative_to(self.root)), cause, remedy)
 
-    def read_edit(self) -> Array | None:
-        """4×4×4: for each control point, its base in LPS and its height. None if there is no edit."""
+    def read_edit(self) -> Patch | None:
+        """The edited surface, or None if there is no edit."""
         if not self.edit.exists():
             return None
+        table = self._read_points()
+        try:
+            return Patch.of(table)
+        except ValueError as error:
+            raise self._error(self.edit, str(error), "Change only height_mm, or move all the bases together.") from None
+
+    def _read_points(self) -> Array:
+        """4×4×4: for each control point, its base in LPS and its height."""
         try:
             rows = read_table(self.edit, _COLUMNS, list(_COLUMNS))
         except UsageError as error:
             cause, _, remedy = str(error).replace(str(self.edit), "it").rpartition(". ")
-            raise self.error(self.edit, cause, remedy) from None
+            raise self._error(self.edit, cause, remedy) from None
         found: dict[str, list[float]] = {}
         for row in rows:
             name = row.cells["point"].upper()
             if name not in POINTS or name in found:
                 cause = f"line {row.line} is for '{name[:20]}', which is {'repeated' if name in found else 'no point'}"
-                raise self.error(self.edit, cause, "Give each of A1 to D4 one row.")
+                raise self._error(self.edit, cause, "Give each of A1 to D4 one row.")
             if any(heading.startswith("column ") for heading in row.others):
                 cause = f"line {row.line} has a cell under no heading"
-                raise self.error(self.edit, cause, "Remove it, and write decimals with a point.")
+                raise self._error(self.edit, cause, "Remove it, and write decimals with a point.")
             found[name] = [self._number(row, column) for column in _NUMBERS]
         if missing := [name for name in POINTS if name not in found]:
-            raise self.error(self.edit, f"it has no row for {', '.join(missing)}", "Give each of A1 to D4 one row.")
+            raise self._error(self.edit, f"it has no row for {', '.join(missing)}", "Give each of A1 to D4 one row.")
         return np.reshape([found[name] for name in POINTS], (4, 4, 4))
 
     def _number(self, row: Row, column: str) -> float:
@@ -79,32 +116,27 @@ class Decisions:
             if abs(number) <= FARTHEST_MM:
                 return number
         cause = f"line {row.line} has '{text[:20]}' for {column}"
-        raise self.error(self.edit, cause, f"Write a number of millimetres within ±{FARTHEST_MM}, such as -12.5.")
+        raise self._error(self.edit, cause, f"Write a number of millimetres within ±{FARTHEST_MM}, such as -12.5.")
 
-    def start_edit(self, points: Array) -> None:
+    def start_edit(self, surface: Patch) -> None:
+        """Write a surface for the user to change. An existing edit is never replaced."""
         if self.edit.exists():
             raise UsageError(f"{self.edit} already holds an edit. Go on with it, or rename it to start again.")
         self.edit.parent.mkdir(parents=True, exist_ok=True)
-        rows = zip(POINTS, *(points.reshape(16, 4).T.round(2) + 0.0).tolist(), strict=True)
+        rows = zip(POINTS, *(surface.table.reshape(16, 4).T.round(2) + 0.0).tolist(), strict=True)
         write_table(self.edit, list(_COLUMNS), (dict(zip(_COLUMNS, row, strict=True)) for row in rows))
 
-    def read_confirmations(self) -> list[Any]:
+    def read_confirmations(self) -> list[Confirmation]:
         """Oldest first. Only the last one counts."""
         try:
-            entries = read_json(self.confirmations)
+            return TypeAdapter(list[Confirmation]).validate_python(read_json(self.confirmations))
         except FileNotFoundError:
             return []
         except ValueError:
-            entries = None
-        if not isinstance(entries, list):
-            raise self.damaged
-        return entries
+            remedy = "Restore it, or rename it and confirm again."
+            raise self._error(self.confirmations, "it is not as ctprep wrote it", remedy) from None
 
-    @property
-    def damaged(self) -> CaseError:
-        return self.error(
-            self.confirmations, "it is not as ctprep wrote it", "Restore it, or rename it and confirm again."
-        )
-
-    def confirm(self, entry: Mapping[str, Any]) -> None:
-        write_json(self.confirmations, [*self.read_confirmations(), entry])
+    def confirm(self, confirmation: Confirmation) -> None:
+        """Add a confirmation after the earlier ones."""
+        entries = [*self.read_confirmations(), confirmation]
+        write_json(self.confirmations, [entry.model_dump(mode="json") for entry in entries])

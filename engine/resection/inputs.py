@@ -17,8 +17,7 @@ from ..liver.structures import VESSELS, mended
 from .anatomy import VESSEL_REACH_MM, Anatomy
 from .assessment import Assessor
 from .bezier import Patch
-from .confirmation import Confirmation, read_confirmation, read_edit
-from .edits import Decisions
+from .edits import Confirmation, SurfaceEdits
 from .rules import Rules
 
 _BOX_SHARE = 0.4
@@ -62,8 +61,8 @@ def used_layers(store: Store) -> dict[str, str]:
     }
 
 
-def load(store: Store, decisions: Decisions, digests: Digests, hardware: Hardware) -> Inputs:
-    subject, edit, confirmation = store.path.name, read_edit(decisions), read_confirmation(decisions)
+def load(store: Store, edits: SurfaceEdits, digests: Digests, hardware: Hardware) -> Inputs:
+    subject, edit, confirmation = store.path.name, edits.read_edit(), next(reversed(edits.read_confirmations()), None)
     try:
         grid, layers = store.grid(), used_layers(store)
         hardware.admit(peak_bytes(grid), subject)

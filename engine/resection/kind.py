@@ -12,7 +12,7 @@ from ..hardware import Hardware
 from ..options import settings
 from ..policy.guard import Choice
 from ..policy.series import chosen, inspect_series
-from .edits import Decisions
+from .edits import SurfaceEdits
 from .execute import execute
 from .inputs import Inputs, load, used_layers
 from .options import Options, ranker_digest
@@ -31,7 +31,7 @@ class Planner:
 
     @property
     def identity(self) -> dict[str, object]:
-        return settings(self.options) | {"ranker_source": ranker_digest(str(self.options.ranker))}
+        return {**settings(self.options), "ranker_source": ranker_digest(str(self.options.ranker))}
 
     def inspect(self, case: Case) -> Inspection:
         return inspect_series(case)
@@ -40,10 +40,10 @@ class Planner:
         store = _store(case, choice)
         arrays = [store.array_path(layer).parent for layer in used_layers(store).values()]
         masks = [file for array in arrays for file in sorted(array.rglob("*"))]
-        return [*masks, *Decisions(self.root, case.name).files]
+        return [*masks, *SurfaceEdits(self.root, case.name).files]
 
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
-        return load(_store(case, choice), Decisions(self.root, case.name), digests, self.hardware)
+        return load(_store(case, choice), SurfaceEdits(self.root, case.name), digests, self.hardware)
 
     def resolve(self, inputs: Inputs) -> Plan:
         return resolve(self.options, inputs)

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...engine.flow import CORRECT_ONLY, Flow, Outcome
 from ...engine.options import narrowed
 from ...engine.policy.rules import POLICIES
-from ...engine.resection.edits import Decisions
+from ...engine.resection.edits import SurfaceEdits
 from ...engine.resection.inputs import peak_bytes
 from ...engine.resection.kind import Planner
 from ...engine.resection.options import Options
@@ -87,7 +87,7 @@ class PlanJob(Job[PlanArguments]):
 def _copy_edits(original: Cohort, out: Path) -> None:
     """A replay gets copies of the original's edits and confirmations, unless it has its own."""
     for case in original:
-        for file in Decisions(original.path, case.name).files:
+        for file in SurfaceEdits(original.path, case.name).files:
             if not (copy := out / file.relative_to(original.path)).exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(copy) as temporary:

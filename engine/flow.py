@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar, get_type_hints
 
 from pydantic import BaseModel
 
+from ..kernels.backend.device import is_gpu_error
 from ..storage.cases import Case
 from ..storage.errors import CaseError, Category, Doubt
 from ..storage.files import Digests, Fingerprint, digest_json, stamp
@@ -379,6 +380,8 @@ class Flow:
         except CaseError as error:
             return quarantined(case, error, trail)
         except Exception as error:
+            if is_gpu_error(error):  # the worker tries the case again
+                raise
             return _crashed(case, error, trail)
 
     def _produce(

@@ -1,17 +1,16 @@
 """The device, threads and memory that one case may use."""
 
-import importlib
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..kernels.backend.device import Device, get_device, get_threads
+from ..storage.decoder import Decoder
 from ..storage.errors import CaseError
 from ..storage.zarr.spill import folder_of, spilling
 
@@ -20,32 +19,29 @@ Result = TypeVar("Result")
 
 PROCESS_BYTES = 300 * 10**6
 """A worker with its libraries and kernels loaded."""
-
-
-@cache
-def count_gpus() -> int:
-    if not (find_spec("cupy") and find_spec("numba_cuda")):
-        return 0
-    try:
-        return importlib.import_module("cupy").cuda.runtime.getDeviceCount()
-    except (ImportError, RuntimeError):
-        return 0
+_DECODING_FACTOR = 3
+"""While a GPU inflates a file, it holds up to this many times what the rest of the case needs."""
 
 
 def one_blas_thread() -> AbstractContextManager[Any]:
-    """Our matrices are small. BLAS's idle threads would spin beside the kernels', and slow planning sixfold."""
+    """Limit BLAS to one thread. Our matrices are small, and its idle threads would slow planning sixfold."""
     if os.environ.get("OPENBLAS_NUM_THREADS") == "1":  # as in our own processes, and on Dask's workers
         return nullcontext()
-    return importlib.import_module("threadpoolctl").threadpool_limits(1, "blas")
+    from threadpoolctl import threadpool_limits
+
+    return threadpool_limits(1, "blas")
 
 
 class Site:
-    """What the scheduler lends the running task. This one stands for no scheduler at all."""
+    """Memory, scratch space and extra workers for the running case. This base class sets no limits and adds nothing."""
 
     memory: int | None = None
     device_memory: int | None = None
+    """The bytes of GPU memory that one case may take."""
+    avoids_gpu = False
+    """Set while a case is tried again on the CPU, after an error on the GPU."""
     predicted: dict[str, int] | None = None
-    """The peaks that the case was last admitted with, for its record."""
+    """The memory peaks that the case was last admitted with, for its record."""
 
     def reserve(self, host_bytes: int, device_bytes: int) -> None:
         """Wait until the task may hold this much, in place of what it held before."""
@@ -75,33 +71,49 @@ def _spilling(folder: Path, work: Callable[[Item], Result], item: Item) -> Resul
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device and the memory limit that the user asked for, as they apply to the running case."""
+
     device_name: str = "cpu"
-    """With "auto", each worker uses a GPU if it has one."""
+    """Either "cpu" or "cuda"."""
     memory_limit: int | None = None
 
     @property
+    def uses_gpu(self) -> bool:
+        return self.device_name == "cuda" and not SITE.get().avoids_gpu
+
+    @property
     def device(self) -> Device:
-        if self.device_name == "cuda" and not count_gpus():
-            raise RuntimeError("--device cuda was asked for, and this worker has no usable GPU")
-        return get_device("cuda" if self.device_name != "cpu" and count_gpus() else "cpu")
+        return get_device("cuda" if self.uses_gpu else "cpu")
 
     @property
     def threads(self) -> int:
         return get_threads()
 
+    def decoder(self, peak_bytes: int) -> Decoder | None:
+        """What decodes the input of a case that was admitted with this peak; None for the host."""
+        if not self.uses_gpu:
+            return None
+        from .gpu.decoding import GpuDecoder
+
+        return GpuDecoder(self.device, self._reserved_on_device(peak_bytes))
+
     def device_bytes(self, peak_bytes: int) -> int:
-        """Every array of voxels on the host may have a copy on the GPU."""
-        return peak_bytes - PROCESS_BYTES if self.device_name != "cpu" and count_gpus() else 0
+        """The GPU memory that a case cannot do without: a copy of every array that the CPU would hold."""
+        return peak_bytes - PROCESS_BYTES if self.uses_gpu else 0
+
+    def _reserved_on_device(self, peak_bytes: int) -> int:
+        wanted = _DECODING_FACTOR * self.device_bytes(peak_bytes)
+        return min(wanted, SITE.get().device_memory or wanted)
 
     def fit(self, held: int, spilled: int) -> tuple[int, bool]:
-        """Of a case's peaks in memory and spilled, the one that it will have; and whether that is spilled."""
+        """Given a case's peak in memory and its peak if spilled to disk: the one it will have, and if it spills."""
         return (spilled, True) if spilled < held and self._shortage(held) else (held, False)
 
     def admit(self, peak_bytes: int, subject: str) -> None:
         """Wait for the memory that a case is predicted to need, or refuse it if there will never be enough."""
         if shortage := self._shortage(peak_bytes):
             raise CaseError(subject, shortage, "Raise --memory-limit, or use a larger machine.", "resources")
-        site, on_device = SITE.get(), self.device_bytes(peak_bytes)
+        site, on_device = SITE.get(), self._reserved_on_device(peak_bytes)
         site.predicted = {"host": peak_bytes, "device": on_device}
         site.reserve(peak_bytes - PROCESS_BYTES, on_device)
 

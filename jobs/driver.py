@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.flow import Outcome, quarantined
+from ..engine.gpu.install import require_gpu
 from ..engine.policy.custom import forget_failures
 from ..engine.results_folder import ResultsFolder
 from ..storage.cases import Case
@@ -33,8 +34,8 @@ from .results.verify import check_records
 
 def run(job: Job[Any], display: Display) -> Cohort:
     """Take a job through all its phases, on this machine or on the user's Dask cluster."""
-    if job.resources.device == "cuda":
-        job.resources.here()  # refuses before anything is read or written
+    if job.resources.device == "cuda" and not job.resources.scheduler:
+        require_gpu()  # refuses before anything is read or written
     Chain(job.out).refuse_if_alive()
     with holding(Batch(job), display) as batch:
         start_afresh(job.out)
@@ -73,9 +74,14 @@ def holding(batch: Batch, display: Display) -> Iterator[Batch]:
             batch.folder.sweep()
 
 
-def resources_for(job: Job[Any], cases: Sequence[Case]) -> Resources:
-    """Settle the device and the workers with which this machine runs these cases. Each Slurm task calls it too."""
-    return job.adjust(job.resources.here())
+def resources_for(
+    job: Job[Any], cases: Sequence[Case], display: Display | None = None, is_remote: bool = True
+) -> Resources:
+    """Settle the device and the workers for these cases. If `--device auto` chose, tell the user what and why."""
+    resources, reason = job.resources.for_job(job.spec.job, cases, is_remote)
+    if reason and display:
+        display.once(reason)
+    return job.adjust(resources)
 
 
 def index(batch: Batch) -> Tasks | None:
@@ -85,8 +91,8 @@ def index(batch: Batch) -> Tasks | None:
     if (job.out / RUN_FILE).exists():
         batch.read_earlier(read_run(job.out))
     dataset = job.discover(batch)
+    batch.resources = resources_for(job, dataset.cases, batch.display, batch.is_remote)
     if not batch.is_remote:
-        batch.resources = resources_for(job, dataset.cases)
         batch.runner.use(batch.resources)
     batch.enrol(dataset)
     batch.runner.is_lone = len(batch.outcomes) == 1

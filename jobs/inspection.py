@@ -61,11 +61,12 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
     >>> inspect("scans", task="abdomen").spacing
     """
     given = checked(InspectArguments, by_name(InspectArguments, given_paths, options))
-    resources = Resources.of(given).here()
+    resources = Resources.of(given)
     policy = contained(find_policy(given.policy, given.llm_url, given.llm_model), None)
     asked = replace(narrowed(given, Options), policy=policy.name)
     with Runner(replace(resources, device="cpu"), Display(given.progress, given.cancel)) as runner:
         dataset = cases_to_prepare(discover(Path(given.input), Index(spread=header_readers(runner))), asked)
+    resources = resources.for_job("prepare", dataset.cases)[0]
     kind = Prepare(dataset.structure_values(), resources.hardware, asked.preference)
     preview = Preview.of(dataset, kind)
     choice = decide(asked, policy, preview.profile)[0]
@@ -105,7 +106,7 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
         calibrated=is_calibrated(asked, choice),
         device=resources.device,
         workers=team.processes,
-        seconds=_START_SECONDS + seconds / (team.processes * team.cases_each),
+        seconds=_START_SECONDS + seconds / team.processes,
         memory_bytes=memory,
         disk_bytes=int(disk),
     )

@@ -88,9 +88,6 @@ class Display:
             self._console.print(text)
             self.emit(Message(text))
 
-    def compiling(self) -> None:
-        self.once("Compiling kernels for this machine. Later runs load them from disk.")
-
     @contextmanager
     def progress(self, title: str, total: int, unit: str = "cases") -> Iterator[Callable[..., None]]:
         """Give a function to call as each unit finishes. A terminal gets a bar; a log, a line now and then."""

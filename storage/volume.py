@@ -39,7 +39,7 @@ class Spots:
 @dataclass(frozen=True)
 class Volume:
     array: Array
-    """Or a `Spill` in its place, if it was read while `spilling`."""
+    """Or a `Spill` in its place, if it was read while `spilling`; or a CuPy array, if a `Decoder` read it."""
     grid: Grid
     spots: Spots | None = field(default=None, compare=False, repr=False)
     """Set by the readers of input files."""
@@ -79,10 +79,16 @@ class Collector:
     An image is int16 until a value needs float32. Labels are uint8 until a value needs uint16.
     """
 
-    def __init__(self, shape: tuple[int, ...], content: Content, subject: str) -> None:
-        self.array: Any = allocate(shape, np.int16 if content == "image" else np.uint8)
-        self._content, self._subject = content, subject
+    def __init__(self, shape: tuple[int, ...], content: Content, subject: str, like: Array | None = None) -> None:
+        """With `like`, an array on a GPU, the volume is gathered there from blocks that are there."""
+        self._shape, self._content, self._subject, self._like = shape, content, subject, like
+        self.array: Any = self._allocate(np.int16 if content == "image" else np.uint8)
         self._filled = 0
+
+    def _allocate(self, dtype: type) -> Any:
+        return (
+            allocate(self._shape, dtype) if self._like is None else np.zeros_like(self._like, dtype, shape=self._shape)
+        )
 
     def add(self, block: Array, slope: float = 1.0, intercept: float = 0.0) -> None:
         """Append stored values, in C order, as `block * slope + intercept`."""
@@ -111,7 +117,7 @@ class Collector:
         return fits
 
     def _widen(self, dtype: type) -> None:
-        narrow, self.array = self.array, allocate(self.array.shape, dtype)
+        narrow, self.array = self.array, self._allocate(dtype)
         planes = -(-self._filled // (narrow.shape[1] * narrow.shape[2]))
         for box in split(whole((planes, *narrow.shape[1:]))):
             self.array[box] = narrow[box]

@@ -1,41 +1,49 @@
-"""Compile every kernel for an H100, with no GPU or driver, for each set of types that the CPU suite uses.
+"""Run tests on the stand-in device, and then compile for an H100 each kernel that they launched, with the same types.
 
-Run as a script, it prints what is wrong with the PTX, or writes it to the folder given as an argument.
+Run as a script with pytest's arguments, it prints what is wrong with the PTX. It needs no GPU and no driver.
 """
 
 import re
 import sys
 import types
-from pathlib import Path
 
+import numpy as np
 import pytest
 
 
-def compile_all():
-    from ctprep.kernels.backend import cpu, cuda
+def parameter_bytes(kind):
+    if isinstance(kind, tuple):
+        return [size for member in kind for size in parameter_bytes(member)]
+    return [8] * len(kind) if ":" in kind or kind == "?" else [np.dtype(kind).itemsize]
 
-    if pytest.main(["-q", "-p", "no:cacheprovider", str(Path(__file__).with_name("kernels"))]):
-        sys.exit("the CPU suite failed")
-    cuda.cuda.dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=(9, 0))
-    for (body, _), dispatcher in cpu.compiler.kernels.items():
-        (signature,) = dispatcher.signatures
-        ptx, _ = cuda.cuda.compile_ptx(cuda.compiler.translate(body), signature, cc=(9, 0), abi="numba")
-        yield body, signature, ptx
+
+def faults_of(body, argument_types):
+    from ctprep.kernels.backend import ptx
+
+    text = ptx.compile_kernel(body, argument_types, "90")
+    for fault, pattern in (("float64 arithmetic", r"\.f64"), ("local memory", r"\b(ld|st)\.local")):
+        if count := len(re.findall(pattern, text)):
+            yield f"{fault} on {count} lines"
+    declared = re.findall(r"\.param \.[a-z](\d+)", text.partition(".entry")[2].partition(")")[0])
+    if [int(bits) // 8 for bits in declared] != parameter_bytes(argument_types):
+        yield "its parameters are not those that a launch passes"
+    name, code = ptx.assemble(text, "90")
+    if not code.startswith(b"\x7fELF") or name.encode() not in code:
+        yield "its entry is not in the machine code"
 
 
 def main():
+    if pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]):
+        return 1
+    import cupy
+    from ctprep.kernels.backend import ptx
     from ctprep.kernels.backend.vocabulary import KERNELS
 
-    faults, seen = [], set()
-    for number, (body, signature, ptx) in enumerate(compile_all()):
-        seen.add(body)
-        if len(sys.argv) > 1:
-            Path(sys.argv[1], f"{body.__name__}-{number}.ptx").write_text(ptx)
-        for fault, pattern in (("float64 arithmetic", r"\.f64"), ("local memory", r"\b(ld|st)\.local")):
-            if count := len(re.findall(pattern, ptx)):
-                faults.append(f"{body.__name__}{signature[1:3]}: {fault} on {count} lines")
-    faults += [f"{body.__name__}: no test runs it" for body in KERNELS if body not in seen]
-    print("\n".join(faults) or f"{len(seen)} kernels compiled cleanly")
+    ptx.cuda.dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=(9, 0))
+    launched = list(cupy.cuda.launched.values())
+    faults = [f"{body.__name__}{kinds}: {fault}" for body, kinds in launched for fault in faults_of(body, kinds)]
+    faults += [f"{body.__name__}: no test runs it" for body in set(KERNELS) - {body for body, _ in launched}]
+    print("\n".join(faults) or f"{len(KERNELS)} kernels compiled cleanly, for {len(launched)} sets of types")
     return bool(faults)
 
 

@@ -20,7 +20,8 @@ def pytest_sessionfinish(session):
     if os.environ.get("CTPREP_COVER_KERNELS"):
         from ctprep.kernels.backend.vocabulary import KERNELS
 
-        if missed := [body.__name__ for body in KERNELS if body not in sys.modules["simulator"].LAUNCHED]:
+        launched = {body for body, _ in sys.modules["cupy"].cuda.launched.values()}
+        if missed := [body.__name__ for body in KERNELS if body not in launched]:
             print(f"\nnever launched on CUDA: {missed}")
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -32,7 +33,7 @@ def inline(monkeypatch):
     from ctprep.jobs.executors.worker import in_process
 
     def here(runner, work, items, *_):
-        return ((item, in_process(runner._terms, work, item, lambda: None)) for item in items)
+        return ((item, in_process(runner._settings, work, item, runner.display.once)) for item in items)
 
     monkeypatch.setattr(Runner, "map", here)
 

@@ -9,6 +9,7 @@ import numpy as np
 from ...kernels import map_intensity, measure_labels, sample_image, sample_labels
 from ...kernels.backend.device import to_host
 from ...kernels.backend.vocabulary import Array
+from ...kernels.codecs.blosc import encode_chunks
 from ...kernels.resampling.images import sample_spline
 from ...kernels.resampling.sampling import SPLINE_TAPS
 from ...storage.errors import CaseError
@@ -91,17 +92,16 @@ def _write_slab(
     slab: Box,
 ) -> tuple[Digests, dict[str, dict[int, int]], dict[int, Array]]:
     """Write one shard of every array. Count each layer's classes in it, and sample the main layer's."""
-    samples = {}
-    digests, sizes = (
-        write_shard(store.array_path(), layouts[None], slab, _image(plan, inputs, spline, slab), threads),
-        {},
-    )
+    samples, sizes, encoder = {}, {}, encode_chunks if inputs.device.is_gpu else None
+    digests = write_shard(store.array_path(), layouts[None], slab, _image(plan, inputs, spline, slab), threads, encoder)
     for layer in inputs.layers:
         labels = _labels(plan, inputs, layer, slab)
-        digests |= write_shard(store.array_path(layer), layouts[layer], slab, labels, threads)
-        regions = measure_labels(inputs.device.xp.asarray(labels))
+        digests |= write_shard(store.array_path(layer), layouts[layer], slab, labels, threads, encoder)
+        regions = measure_labels(labels)
         sizes[layer] = {value: int(regions.sizes[value]) for value in regions.present.tolist()}
         if layer == MAIN_LAYER:
+            if encoder:  # decoding the shard is quicker than fetching its voxels from the GPU
+                labels = Shards(store.array_path(layer)).read(slab, {})
             samples = {value: at + corner(slab) for value, at in anchors.sample_classes(labels, regions).items()}
     return digests, sizes, samples
 
@@ -121,14 +121,13 @@ def _image(plan: Plan, inputs: Inputs, spline: Array | None, slab: Box) -> Array
         order, halo = (1, 1) if plan.recipe.interpolation == "linear" else (3, SPLINE_TAPS // 2 + 1)
         source = Volume(inputs.device_image, plan.source)
         return resampled(source, part, lambda a, s: sample_image(a, s, order, knots, AIR_HU), inputs.device, halo)
-    if knots is None:
-        return _own_voxels(plan, inputs.image.array, slab)
-    return to_host(map_intensity(inputs.device.xp.asarray(_own_voxels(plan, inputs.device_image, slab)), knots))
+    voxels = inputs.device.xp.asarray(_own_voxels(plan, inputs.device_image, slab))
+    return voxels if knots is None else map_intensity(voxels, knots)
 
 
 def _labels(plan: Plan, inputs: Inputs, layer: str, slab: Box) -> Array:
     if not plan.resampled:
-        return _own_voxels(plan, inputs.layers[layer], slab)
+        return inputs.device.xp.asarray(_own_voxels(plan, inputs.device_layers[layer], slab))
     source = Volume(inputs.device_layers[layer], plan.source)
     return resampled(source, plan.target.crop(slab), sample_labels, inputs.device)
 
@@ -159,14 +158,16 @@ def _source_ml(plan: Plan, inputs: Inputs, layer: str, value: int) -> float:
     if plan.source.slices is None:
         return int(regions.sizes[value]) * plan.source.voxel_ml
     box = regions.box(value)
-    counts = np.concatenate([np.count_nonzero(labels[part] == value, axis=(1, 2)) for part in slabs(labels, box)])
+    counts = np.concatenate(
+        [to_host(np.count_nonzero(labels[part] == value, axis=(1, 2))) for part in slabs(labels, box)]
+    )
     return float(counts @ np.gradient(plan.source.slices)[box[0]]) * plan.source.voxel_ml
 
 
 def _middle(plan: Plan, inputs: Inputs, layer: str, value: int) -> Array:
     """Where on the target a voxel in the middle of a class lies."""
     box, labels = inputs.regions[layer].box(value), inputs.layers[layer]
-    voxels = np.concatenate([np.argwhere(labels[part] == value) + corner(part) for part in slabs(labels, box)])
+    voxels = np.concatenate([to_host(np.argwhere(labels[part] == value)) + corner(part) for part in slabs(labels, box)])
     return plan.target.index(plan.source.world(voxels[len(voxels) // 2]))[0]
 
 
@@ -185,6 +186,7 @@ def _refuge(plan: Plan, inputs: Inputs, layer: str, value: int, stored: Shards, 
     offers = []
     for part in split(covering(plan.target, plan.source, box)):
         weights = resampled(source, plan.target.crop(part), lambda a, s: sample_image(a == value, s), inputs.device)
+        weights = to_host(weights)
         free = ~np.isin(stored[part], taken)
         if free.any():
             top = weights[free].max()

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ...kernels import histogram, measure_labels
-from ...kernels.backend.device import Device
+from ...kernels.backend.device import Device, to_host
 from ...kernels.backend.vocabulary import Array
 from ...kernels.masks.body import CLOSING_REACH, closed_body, large_box, tissue
 from ...kernels.masks.regions import Regions
 from ...kernels.masks.stitching import Piece, pool, stitch
 from ...kernels.resampling.intensity import occupied
 from ...storage.cases import Scan
+from ...storage.decoder import Decoder, decoding_with
 from ...storage.files import Digests
 from ...storage.grid import Box, widened
 from ...storage.volume import Volume
@@ -29,7 +30,7 @@ from .intensity import Foreground, encode_histogram
 
 @dataclass
 class Inputs:
-    """The arrays are all in memory, or all spilled."""
+    """The arrays are all spilled, or else each is in memory or on the GPU that decoded it."""
 
     subject: str
     image: Volume
@@ -39,12 +40,23 @@ class Inputs:
     device: Device
 
     @staticmethod
-    def load(scan: Scan, structures: Mapping[str, int], device: Device, digests: Digests, threads: int = 1) -> "Inputs":
+    def load(
+        scan: Scan,
+        structures: Mapping[str, int],
+        device: Device,
+        digests: Digests,
+        threads: int = 1,
+        decoder: Decoder | None = None,
+    ) -> "Inputs":
+        """With a `decoder`, the scan and a label map stay on its GPU. Separate structures are merged on the host."""
         notes = list(scan.header()[1])
-        image = scan.read(digests, threads)
-        check_hu(image.array, scan.subject)
+        with decoding_with(decoder):
+            image = scan.read(digests, threads)
+        check_hu(to_host(image.array), scan.subject)
         masks = (volume for mask in scan.masks for volume in mask.read(image.grid, digests))
-        return Inputs(scan.subject, image, gather(masks, image.grid, structures, notes), notes, device)
+        with decoding_with(None if any(mask.structures for mask in scan.masks) else decoder):
+            layers = gather(masks, image.grid, structures, notes)
+        return Inputs(scan.subject, image, layers, notes, device)
 
     @property
     def is_spilled(self) -> bool:

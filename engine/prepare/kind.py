@@ -70,12 +70,17 @@ class Prepare:
         scan, hardware = chosen(case, choice), self.hardware
         peak, is_spilled = self.peak(scan, self.recipe.spacing if self.recipe else None)
         hardware.admit(peak, scan.subject)
-        slot = self.stash and not is_spilled and self.stash.slot(case.name, choice["series"], self.files(case, choice))
+        decoder = None if is_spilled else hardware.decoder(peak)
+        slot = (
+            self.stash
+            and not (is_spilled or decoder)
+            and self.stash.slot(case.name, choice["series"], self.files(case, choice))
+        )
         if slot and self.recipe and (inputs := take(slot, scan, hardware.device, digests)):
             return inputs
         start = time.perf_counter()
         with spilling(SITE.get().scratch() if is_spilled else None):
-            inputs = Inputs.load(scan, self.structures, hardware.device, digests, hardware.threads)
+            inputs = Inputs.load(scan, self.structures, hardware.device, digests, hardware.threads, decoder)
         if slot and not self.recipe:
             put(slot, inputs, digests, time.perf_counter() - start)
         return inputs

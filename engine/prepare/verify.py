@@ -18,6 +18,7 @@ from ..hardware import each
 from ..volumes import reference
 from ..volumes.geometry import spacing_zyx
 from ..volumes.reference import require, verifying
+from ..volumes.sample import gather
 from .plan import Plan
 from .verify_derived import verify_derived
 
@@ -65,7 +66,7 @@ def verify(
 
 def _describe(source: Volume, seed: int) -> dict[str, Any]:
     """For the report: the source's spacing, and the 5th, 50th and 95th percentile of a sample of its tissue."""
-    hu = source.array[tuple(np.random.default_rng(seed).integers(source.grid.shape, size=(2048, 3)).T)]
+    hu = gather(source.array, np.random.default_rng(seed).integers(source.grid.shape, size=(2048, 3)))
     tissue = np.sort(hu[hu > _TISSUE_HU])
     spread = [round(float(tissue[len(tissue) * n // 20])) for n in (1, 10, 19)] if len(tissue) else None
     return {"source_spacing_zyx": spacing_zyx(source.grid).round(3).tolist(), "tissue_hu": spread}
@@ -122,7 +123,7 @@ def _is_covered(source: Grid, index: Array, grid: Grid) -> Array:
 def _coverage(plan: Plan, source: Volume, grid: Grid, rng: np.random.Generator) -> None:
     index = rng.integers(source.grid.shape, size=(SAMPLES["linear"], 3))
     covered = _is_covered(source.grid, index, grid)
-    tissue = source.array[index[:, 0], index[:, 1], index[:, 2]] > _TISSUE_HU
+    tissue = gather(source.array, index) > _TISSUE_HU
     require(plan.recipe.crop or covered.all(), "part of the scan is missing")
     require(tissue.sum() < 200 or covered[tissue].mean() >= _TISSUE_KEPT, "the crop cuts off much of the body")
 

@@ -1,13 +1,13 @@
 """Bring a scan's masks onto its grid, and into label layers."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from ...kernels import measure_labels, sample_labels
-from ...kernels.backend.device import get_device
+from ...kernels.backend.device import get_device, to_host
 from ...kernels.backend.vocabulary import Array
 from ...storage.cases import MaskVolume
 from ...storage.errors import CaseError
@@ -25,6 +25,8 @@ def align(mask: MaskVolume, image: Grid, notes: list[str]) -> tuple[Box, Array]:
     volume, everything = mask.volume, whole(image.shape)
     grid = image if volume.grid == image else volume.grid.reorient(image.steps)
     box = image.window(grid, ROUNDING_VOXELS * image.spacing.min())
+    if box != everything or grid != volume.grid:  # it may have to be rebuilt, which is done on the host
+        volume = replace(volume, array=to_host(volume.array))
     # Data sets without true origins give every file the same one, so there a smaller mask proves nothing.
     if box == everything or (box and not np.allclose(volume.grid.origin, image.origin, atol=0.01)):
         if grid == volume.grid:

@@ -8,11 +8,13 @@ from typing import cast
 
 import numpy as np
 
+from ...kernels.backend.device import is_on_gpu, to_host
 from ...storage.errors import CaseError
 from ...storage.files import Digests, digest
 from ...storage.grid import Array, Box, Grid, intersection, relative, shape_of, within
 from ...storage.zarr.shards import DamagedStore, Shards
 from ...storage.zarr.store import Store
+from .sample import gather
 
 _CORNERS = np.array(list(product((0, 1), repeat=3)))
 _SPLINE_REACH = 10
@@ -86,7 +88,7 @@ def neighbours(array: Array, index: Array) -> tuple[Array, Array]:
     low = np.floor(index).astype(int)
     around = np.minimum(low[:, None] + _CORNERS, last)
     weights = np.where(_CORNERS, (index - low)[:, None], 1 - (index - low)[:, None]).prod(axis=2)
-    return array[around[..., 0], around[..., 1], around[..., 2]], weights
+    return gather(array, around), weights
 
 
 def linear(array: Array, index: Array) -> tuple[Array, Array]:
@@ -103,22 +105,43 @@ def cubic(array: Array, index: Array) -> tuple[Array, Array]:
     mirrors = [np.pad(np.arange(n), _SPLINE_REACH + 1, "reflect") for n in array.shape]
     taps = np.floor(index).astype(int)[..., None] + offsets + _SPLINE_REACH + 1
     z, y, x = (mirror[taps[:, axis]] for axis, mirror in enumerate(mirrors))
-    is_plain = np.all([line[:, -1] - line[:, 0] == len(offsets) - 1 for line in (z, y, x)], axis=0)
-    patches = np.empty((len(index), *[len(offsets)] * 3), np.float32)
-    for n, (zs, ys, xs) in enumerate(zip(z, y, x, strict=True)):
-        if is_plain[n]:
-            patches[n] = array[zs[0] : zs[-1] + 1, ys[0] : ys[-1] + 1, xs[0] : xs[-1] + 1]
-        else:
-            patch = array[tuple(slice(line.min(), line.max() + 1) for line in (zs, ys, xs))]
-            patches[n] = patch[zs - zs.min()][:, ys - ys.min()][..., xs - xs.min()]
+    patches = _patches(array, z, y, x)
     flat = patches.reshape(len(index), len(offsets) ** 2, len(offsets))
     rows = np.einsum("nrx,nx->nr", flat, weights[:, 2]).reshape(len(index), len(offsets), len(offsets))
     values = np.einsum("nzy,nz,ny->n", rows, weights[:, 0], weights[:, 1])
     return values, np.ptp(flat, axis=(1, 2)).astype(float)
 
 
+def _patches(array: Array, z: Array, y: Array, x: Array) -> Array:
+    """For each row of the indices along the three axes, the cube of voxels that they span."""
+    if is_on_gpu(array):
+        return to_host(array[z[:, :, None, None], y[:, None, :, None], x[:, None, None]]).astype(np.float32)
+    is_plain = np.all([line[:, -1] - line[:, 0] == z.shape[1] - 1 for line in (z, y, x)], axis=0)
+    patches = np.empty((len(z), *[z.shape[1]] * 3), np.float32)
+    for n, (zs, ys, xs) in enumerate(zip(z, y, x, strict=True)):
+        if is_plain[n]:
+            patches[n] = array[zs[0] : zs[-1] + 1, ys[0] : ys[-1] + 1, xs[0] : xs[-1] + 1]
+        else:
+            patch = array[tuple(slice(line.min(), line.max() + 1) for line in (zs, ys, xs))]
+            patches[n] = patch[zs - zs.min()][:, ys - ys.min()][..., xs - xs.min()]
+    return patches
+
+
 def _basis(distance: Array) -> Array:
     return (np.maximum(2 - np.abs(distance), 0) ** 3 - 4 * np.maximum(1 - np.abs(distance), 0) ** 3) / 6
+
+
+def _changes(flat: Array) -> Iterator[Array]:
+    """The indices of the values that differ from the one before, some at a time."""
+    if is_on_gpu(flat):
+        yield to_host(np.flatnonzero(flat[1:] != flat[:-1])) + 1
+        return
+    for at in range(0, flat.size - 1, _RUN_BLOCK):
+        block = flat[at : at + _RUN_BLOCK + 1]
+        changes = np.packbits(block[1:] != block[:-1])  # they are few, and quicker to find eight at a time
+        busy = np.flatnonzero(changes != 0)
+        bits = np.flatnonzero(np.unpackbits(changes[busy]).view(bool))
+        yield busy[bits >> 3] * 8 + (bits & 7) + at + 1
 
 
 @dataclass(frozen=True)
@@ -131,15 +154,9 @@ class Runs:
 
     @staticmethod
     def of(labels: Array) -> "Runs":
-        flat, starts = labels.reshape(-1), [np.zeros(1, int)]
-        for at in range(0, flat.size - 1, _RUN_BLOCK):
-            block = flat[at : at + _RUN_BLOCK + 1]
-            changes = np.packbits(block[1:] != block[:-1])  # they are few, and quicker to find eight at a time
-            busy = np.flatnonzero(changes != 0)
-            bits = np.flatnonzero(np.unpackbits(changes[busy]).view(bool))
-            starts.append(busy[bits >> 3] * 8 + (bits & 7) + at + 1)
-        starts = np.concatenate(starts)
-        return Runs(starts, np.diff(starts, append=flat.size), flat[starts])
+        flat = labels.reshape(-1)
+        starts = np.concatenate([[0], *_changes(flat)])
+        return Runs(starts, np.diff(starts, append=flat.size), to_host(flat[starts]))
 
     def sizes(self) -> dict[int, int]:
         """The voxel count of each class that is present."""

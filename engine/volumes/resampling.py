@@ -26,7 +26,7 @@ _WORTH_A_COPY = 3
 def resampled(
     source: Volume, target: Grid, sample: Callable[[Array, Sampling], Array], device: Device, halo: int = 1
 ) -> Array:
-    """`sample` of a source on the target grid, on the host. The source may be on either side, or spilled.
+    """`sample` of a source on the target grid, on `device`. The source may be on the host or the GPU, or spilled.
 
     `halo` is how far `sample` reads from the nearest voxel.
     """
@@ -34,23 +34,24 @@ def resampled(
     out = None
     for piece, box in _pieces(source.grid, target, whole(target.shape), halo, limit):
         where = sampling(source.grid.crop(box), target.crop(piece))
-        values = to_host(sample(device.xp.asarray(source.array[box]), where))
+        values = sample(device.xp.asarray(source.array[box]), where)
         if values.shape == target.shape:
             return values
-        out = np.empty(target.shape, values.dtype) if out is None else out
+        out = device.xp.empty(target.shape, values.dtype) if out is None else out
         out[piece] = values
     assert out is not None
     return out
 
 
 def coefficients(source: Array, device: Device) -> Array:
-    """`spline_coefficients` of a volume, a slab at a time. They are spilled if the volume is."""
-    with spilling(folder_of(source)):
-        out = allocate(source.shape, np.float32)
+    """`spline_coefficients` of a volume, a slab at a time. They are spilled if the volume is, or else on `device`."""
+    with spilling(folder := folder_of(source)):
+        out = allocate(source.shape, np.float32) if folder else device.xp.empty(source.shape, np.float32)
     for slab in split(whole(source.shape)):
         box = widened(slab, PREFILTER_TAPS // 2, source.shape)
         own = slice(slab[0].start - box[0].start, slab[0].stop - box[0].start)
-        out[slab] = to_host(spline_coefficients(device.xp.asarray(source[box]))[own])
+        values = spline_coefficients(device.xp.asarray(source[box]))[own]
+        out[slab] = to_host(values) if folder else values
     return out
 
 

@@ -19,13 +19,15 @@ Out = Annotated[Path, Argument(metavar="OUT", help="The output folder of an earl
 
 def warm_up(source: str, device: str, scheduler: str | None) -> None:
     """If there may be several cases, load the workers' libraries on another core while this process loads its own."""
+    on_gpu = device.casefold() == "cuda"
     files = (name for _, _, names in os.walk(source) for name in names)
     if not source.casefold().endswith(".csv") and len(list(islice(files, 3))) < 3:  # at most a scan and its labels
-        import_lean("numba.np.arraymath")
-    elif not scheduler and device.casefold() != "cuda":
+        if not on_gpu:
+            import_lean("numba.np.arraymath")
+    elif not scheduler:
         from ..executors.fork_server import start_fork_server
 
-        start_fork_server()
+        start_fork_server("cuda" if on_gpu else "cpu")
     import_lean("nibabel")
 
 

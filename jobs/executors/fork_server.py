@@ -33,12 +33,12 @@ def process_scratch() -> Path:
     return folder
 
 
-def start_fork_server() -> None:
-    """Let it load the workers' libraries while this process loads its own."""
+def start_fork_server(device: str = "cpu") -> None:
+    """Start it, unless it runs. It loads the workers' libraries for a device while this process loads its own."""
     usual, tempfile.tempdir = tempfile.tempdir, str(process_scratch())
     try:
         util.get_temp_dir()  # where its socket will be
     finally:
         tempfile.tempdir = usual
-    multiprocessing.set_forkserver_preload([f"{__package__}.preload"])
+    multiprocessing.set_forkserver_preload([f"{__package__}.preload.{device}"])
     forkserver.ensure_running()

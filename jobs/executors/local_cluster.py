@@ -1,6 +1,6 @@
 """A Dask or Dask-CUDA cluster on this machine, listening on loopback only."""
 
-import importlib
+import copy
 import logging
 import os
 import signal
@@ -13,8 +13,9 @@ from typing import Any
 
 import dask.config
 
+from ...engine.gpu.install import count_gpus
 from .fork_server import process_scratch, start_fork_server
-from .resources import Resources, Team
+from .resources import Resources, WorkerCounts
 
 _SETTINGS = {
     "distributed.admin.low-level-log-length": 100,
@@ -31,15 +32,15 @@ _SETTINGS = {
 
 
 @contextmanager
-def local_cluster(resources: Resources, team: Team) -> Iterator[Any]:
-    on_gpu = resources.device == "cuda"
-    if not on_gpu:
-        start_fork_server()
-    distributed = importlib.import_module("distributed")
-    settings = {**_SETTINGS, "distributed.worker.multiprocessing-method": "spawn" if on_gpu else "forkserver"}
-    start = importlib.import_module("dask_cuda").LocalCUDACluster if on_gpu else distributed.LocalCluster
+def local_cluster(resources: Resources, team: WorkerCounts) -> Iterator[Any]:
+    start_fork_server(resources.device)
+    from distributed import LocalCluster
+    from distributed.utils import silence_logging_cmgr
+
+    settings = {**_SETTINGS, "distributed.worker.multiprocessing-method": "forkserver"}
+    start = gpu_cluster_type() if resources.device == "cuda" else LocalCluster
     with (
-        importlib.import_module("distributed.utils").silence_logging_cmgr(logging.CRITICAL),
+        silence_logging_cmgr(logging.CRITICAL),
         _main_left_alone(),
         tempfile.TemporaryDirectory(dir=process_scratch(), ignore_cleanup_errors=True) as scratch,
         dask.config.set({**settings, "temporary-directory": scratch}),
@@ -47,7 +48,7 @@ def local_cluster(resources: Resources, team: Team) -> Iterator[Any]:
         try:
             cluster = start(
                 n_workers=team.processes,
-                threads_per_worker=team.cases_each,
+                threads_per_worker=1,
                 memory_limit=resources.memory_limit or 0,
                 host="127.0.0.1",
                 dashboard_address=None,
@@ -62,6 +63,26 @@ def local_cluster(resources: Resources, team: Team) -> Iterator[Any]:
                 yield cluster
             finally:
                 _kill_workers(cluster)
+
+
+def gpu_cluster_type() -> Any:
+    """Dask-CUDA's cluster, with any number of workers. It starts only one for each GPU, and one core cannot feed it."""
+    from dask_cuda import LocalCUDACluster  # pyright: ignore[reportMissingImports]
+
+    gpus = count_gpus()
+
+    class SharedGpuCluster(LocalCUDACluster):
+        def new_worker_spec(self) -> dict[str, Any]:
+            if len(specs := list(self.worker_spec.values())) >= gpus:
+                return {f"shared-{len(specs)}": copy.deepcopy(specs[len(specs) % gpus])}
+            new = super().new_worker_spec()
+            for spec in new.values():  # it would bind the workers to the GPU's socket, and leave other cores idle
+                spec["options"]["plugins"] = {
+                    p for p in spec["options"]["plugins"] if type(p).__name__ != "CPUAffinity"
+                }
+            return new
+
+    return SharedGpuCluster
 
 
 def check_alive(cluster: Any) -> None:

@@ -2,22 +2,25 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes, parse_timedelta
 
-from ...engine.hardware import PROCESS_BYTES, Hardware, count_gpus
+from ...engine.gpu.choice import choose_device
+from ...engine.gpu.install import count_gpus
+from ...engine.gpu.memory import BYTES_PER_PROCESS, card_bytes
+from ...engine.hardware import PROCESS_BYTES, Hardware
+from ...storage.cases import Case
 from ...storage.errors import UsageError
 from ..arguments import RunOptions
 
 DEFAULT_SECONDS = 3600.0
 _MEMORY_SHARE = 0.9
-_THREADS_PER_GPU = 16
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -41,13 +44,12 @@ def usable_memory() -> int:
 
 
 @dataclass(frozen=True)
-class Team:
-    """The workers of a local cluster."""
+class WorkerCounts:
+    """How many workers a local cluster has, and how they share the cores and GPUs."""
 
     processes: int
-    cases_each: int
-    """How many cases a process works on at once, if their memory allows."""
     kernel_threads: int
+    workers_per_gpu: int
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Resources:
     memory_limit: int | None = None
     scheduler: str | None = None
     time_limit: float | None = None
+    one_worker_per_device: bool = False
+    """Unless `workers` is set: one worker for each GPU, or one for all the cores."""
 
     @staticmethod
     def parse(
@@ -80,32 +84,24 @@ class Resources:
     def of(given: RunOptions) -> "Resources":
         return Resources.parse(given.device, given.workers, given.memory_limit, given.scheduler, given.time_limit)
 
-    def here(self) -> "Resources":
-        """With the device settled by what this machine has. The workers of a user's scheduler settle their own."""
-        if self.scheduler or self.device == "cpu":
-            return self
-        usable = count_gpus() > 0 and find_spec("dask_cuda") is not None
-        if self.device == "cuda" and not usable:
-            raise UsageError(
-                "--device cuda needs an NVIDIA GPU with its driver, and ctprep's cu12 or cu13 extra; "
-                "one of them is missing here. Install it, or use --device cpu."
-            )
-        return replace(self, device="cuda" if usable else "cpu")
+    def for_job(self, job: str, cases: Sequence[Case], is_remote: bool = False) -> "tuple[Resources, str]":
+        """With `--device auto` settled, and the reason if it was. With `is_remote`, the cases run on other nodes."""
+        if self.device != "auto":
+            return self, ""
+        device, reason = choose_device(job, cases, None if is_remote or self.scheduler else usable_cores())
+        return replace(self, device=device), reason
 
     @property
     def hardware(self) -> Hardware:
         return Hardware(self.device, self.memory_limit)
 
-    def team(self, tasks: int) -> Team:
-        """A task on every core, as far as memory allows. Cores that are left over go to the kernels."""
-        cores = usable_cores()
-        at_once = max(1, min(cores, tasks, usable_memory() // (2 * PROCESS_BYTES)))
-        if self.device == "cuda":
-            processes = max(1, min(self.workers or count_gpus(), count_gpus(), tasks))
-            each = max(1, min(at_once // processes, _THREADS_PER_GPU))
-            return Team(processes, each, max(1, cores // (processes * each)))
-        processes = max(1, min(self.workers or at_once, tasks))
-        return Team(processes, 1, max(1, cores // processes))
+    def team(self, tasks: int) -> WorkerCounts:
+        """A worker for every core, as far as host and GPU memory allow. Cores that are left over go to the kernels."""
+        cores, gpus = usable_cores(), count_gpus() if self.device == "cuda" and not self.scheduler else 0
+        fitting = min(cores, usable_memory() // (2 * PROCESS_BYTES))
+        fitting = min(fitting, gpus * (card_bytes() // BYTES_PER_PROCESS)) if gpus else fitting
+        processes = max(1, min(self.workers or (gpus if self.one_worker_per_device else fitting), tasks))
+        return WorkerCounts(processes, max(1, cores // processes), -(-processes // gpus) if gpus else 0)
 
 
 def _seconds(given: float | str) -> float:

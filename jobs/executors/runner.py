@@ -15,8 +15,8 @@ from ...engine.hardware import PROCESS_BYTES, Item, Result
 from ...storage.errors import UsageError
 from ..progress import Display
 from .local_cluster import check_alive, local_cluster
-from .resources import DEFAULT_SECONDS, Resources, Team, usable_cores, usable_memory
-from .worker import COMPILING, OVERDUE, TaskSettings, WorkerDied, in_process, on_worker
+from .resources import DEFAULT_SECONDS, Resources, WorkerCounts, usable_cores, usable_memory
+from .worker import MESSAGE, OVERDUE, TaskSettings, WorkerDied, in_process, on_worker
 
 _QUEUED_PER_THREAD = 2
 _LOOK_SECONDS = 0.5
@@ -47,9 +47,9 @@ class Runner(ExitStack):
     def _configure(self, resources: Resources) -> None:
         seconds, memory = resources.time_limit or DEFAULT_SECONDS, resources.memory_limit or self.memory
         self._resources = resources
-        self._terms = TaskSettings(1, self._scratch, seconds, memory, resources.device != "cpu")
+        self._settings = TaskSettings(1, self._scratch, seconds, memory, int(resources.device == "cuda"))
         self._client: Any = None
-        self._team: Team | None = None
+        self._team: WorkerCounts | None = None
 
     def map(
         self, work: Callable[[Item], Result], items: Sequence[Item], peaks: Sequence[int] = (), splits: bool = False
@@ -60,7 +60,7 @@ class Runner(ExitStack):
         """
         resources = self._resources
         if self.is_lone and not (self._client or resources.scheduler or resources.memory_limit or resources.time_limit):
-            yield from ((item, in_process(self._terms, work, item, self.display.compiling)) for item in items)
+            yield from ((item, in_process(self._settings, work, item, self.display.once)) for item in items)
         elif items:
             self._ensure(resources.team(max(len(items), splits * (resources.workers or usable_cores()))))
             yield from self._without_blame(work, list(zip(items, peaks or [0] * len(items), strict=True)))
@@ -87,7 +87,7 @@ class Runner(ExitStack):
                 if running and not self._fit([waiting[0][1], *(peak for _, (_, peak) in running.values())], slots):
                     break
                 task = waiting.popleft()
-                call, key = partial(on_worker, self._terms, work, task[0]), f"ctprep-{uuid.uuid4().hex}"
+                call, key = partial(on_worker, self._settings, work, task[0]), f"ctprep-{uuid.uuid4().hex}"
                 running[key] = self._client.submit(call, key=key), task
                 running[key][0].add_done_callback(lambda future: self._events.put((future.key, False)))
             try:
@@ -103,7 +103,7 @@ class Runner(ExitStack):
     def _slots(self) -> int:
         if self._team:
             check_alive(self._client.cluster)
-            return self._team.processes * self._team.cases_each
+            return self._team.processes
         if self._client.status != "running":
             raise ConnectionError(f"the Dask scheduler at {self._resources.scheduler} has gone")
         if not (threads := sum(self._client.nthreads().values())):
@@ -123,7 +123,7 @@ class Runner(ExitStack):
         try:
             if is_overdue:
                 future.cancel()
-                return TimeoutError(f"it was stopped after the time limit of {self._terms.seconds:g} s")
+                return TimeoutError(f"it was stopped after the time limit of {self._settings.seconds:g} s")
             return future.result()
         except KilledWorker:
             return WorkerDied()
@@ -133,14 +133,17 @@ class Runner(ExitStack):
         finally:
             future.release()
 
-    def _ensure(self, team: Team) -> None:
+    def _ensure(self, team: WorkerCounts) -> None:
         """Keep the cluster that is running, unless this step needs a local one of another size."""
         if self._client and (self._resources.scheduler or team == self._team):
             return
         self._running.close()
         if not (target := self._resources.scheduler):
             target = self._running.enter_context(local_cluster(self._resources, team))
-            self._team, self._terms = team, replace(self._terms, kernel_threads=team.kernel_threads)
+            self._team = team
+            self._settings = replace(
+                self._settings, kernel_threads=team.kernel_threads, workers_per_gpu=team.workers_per_gpu
+            )
         from distributed import Client  # after the fork server has started, so that both load Dask at once
 
         try:
@@ -148,6 +151,6 @@ class Runner(ExitStack):
         except (OSError, ValueError) as error:
             raise UsageError(f"No Dask scheduler answers at {target} ({error}). Check --scheduler.") from None
         self._running.callback(client.close)
-        client.subscribe_topic(COMPILING, lambda _: self.display.compiling())
+        client.subscribe_topic(MESSAGE, lambda event: self.display.once(event[1]))
         client.subscribe_topic(OVERDUE, lambda event: self._events.put((event[1], True)))
         self._client = client

@@ -1,8 +1,6 @@
-"""What surrounds a task where it runs: its memory, its time, its scratch folder and its GPU stream."""
+"""Run one task on a worker, or in this process: its memory and time limits, its scratch folder and its GPU."""
 
 import faulthandler
-import importlib
-import logging
 import os
 import shutil
 import threading
@@ -10,19 +8,23 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...engine.hardware import PROCESS_BYTES, SITE, Item, Result, Site, count_gpus, one_blas_thread
-from ...kernels import set_threads
+from ...engine.gpu.install import count_gpus
+from ...engine.gpu.memory import Reservation, free_pool, is_usable
+from ...engine.hardware import PROCESS_BYTES, SITE, Item, Result, Site, one_blas_thread
+from ...kernels.backend.compiling import on_compiling
+from ...kernels.backend.device import GpuError, get_device, is_gpu_error, set_threads
 from .heap import KEPT_BYTES, release_freed_memory
 
-COMPILING, OVERDUE = "ctprep-compiling", "ctprep-overdue"
+MESSAGE, OVERDUE = "ctprep-message", "ctprep-overdue"
+"""The topics of the events that workers send."""
+_COMPILING = "Compiling kernels for this machine. Later runs load them from disk."
 _GRACE_SECONDS = 1
-_DEVICE_SHARE = 0.85
 _PART_PRIORITY = 10
 
 
@@ -33,33 +35,33 @@ class WorkerDied(Exception):
 
 @dataclass(frozen=True)
 class TaskSettings:
-    """What every task of a run is given."""
+    """The threads, scratch folder, time limit and memory limit of every task of a run."""
 
     kernel_threads: int = 1
     scratch: Path | None = None
     seconds: float | None = None
     memory: int | None = None
-    may_use_gpu: bool = False
+    workers_per_gpu: int = 0
+    """Zero if the run is on the CPU."""
 
 
 class Gate:
-    """The memory of one process. Tasks pass in the order of asking, so that a large one is not starved."""
+    """Shares one process's memory among its tasks. They pass in the order of asking, so a large one is not starved."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._waiting: deque[object] = deque()
-        self._held: dict[object, tuple[int, ...]] = {}
+        self._held: dict[object, int] = {}
 
-    def take(self, holder: object, amounts: tuple[int, ...], limits: tuple[int | None, ...]) -> None:
+    def take(self, holder: object, amount: int, limit: int | None) -> None:
         def fits() -> bool:
-            totals = map(sum, zip(amounts, *self._held.values(), strict=True))
-            return not self._held or all(total <= (limit or total) for total, limit in zip(totals, limits, strict=True))
+            return not self._held or not limit or amount + sum(self._held.values()) <= limit
 
         self.give(holder)
         with self._changed:
             self._waiting.append(holder)
             self._changed.wait_for(lambda: self._waiting[0] is holder and fits())
-            self._held[self._waiting.popleft()] = amounts
+            self._held[self._waiting.popleft()] = amount
             self._changed.notify_all()
 
     def give(self, holder: object) -> None:
@@ -103,50 +105,77 @@ class _Watchdog:
 _gate, _watchdog = Gate(), _Watchdog()
 
 
-class _Lone(Site, ExitStack):
+class _InProcess(Site, ExitStack):
     """A task in the user's own process."""
 
-    def __init__(self, terms: TaskSettings) -> None:
+    def __init__(self, settings: TaskSettings, tell: Callable[[str], object]) -> None:
         super().__init__()
-        self.terms, self.memory = terms, terms.memory
-        if terms.may_use_gpu and count_gpus():
-            cuda = importlib.import_module("cupy").cuda
-            self.device_memory = int(_DEVICE_SHARE * cuda.runtime.memGetInfo()[1])
+        self.settings, self.memory, self._tell = settings, settings.memory, tell
+        self._on_gpu: Reservation | None = None
+
+    def reserve(self, host_bytes: int, device_bytes: int) -> None:
+        if self._on_gpu:
+            self._on_gpu.take(0 if self.avoids_gpu else device_bytes)
 
     def scratch(self) -> Path | None:
-        if self.terms.scratch is None:
+        if self.settings.scratch is None:
             return None
-        folder = self.terms.scratch / uuid.uuid4().hex
+        folder = self.settings.scratch / uuid.uuid4().hex
         self.callback(shutil.rmtree, folder, ignore_errors=True)
         return folder
 
-    def run(self, work: Callable[[Item], Result], item: Item, on_compiling: Callable[[], object]) -> Result:
-        with self, _on_compiling(on_compiling), _stream() if self.device_memory else nullcontext():
+    def run(self, work: Callable[[Item], Result], item: Item) -> Result:
+        """A CUDA error or a full card says nothing about the case, so it is tried once more, on the CPU."""
+        with self, on_compiling(partial(self._tell, _COMPILING)):
             self.callback(SITE.reset, SITE.set(self))
-            return work(item)
+            if not self.settings.workers_per_gpu:
+                return work(item)
+            try:
+                count_gpus()
+                self._on_gpu = Reservation(self.settings.workers_per_gpu)
+                self.device_memory = self._on_gpu.budget
+                self.callback(self._on_gpu.give_back)
+                with _stream():
+                    return work(item)
+            except Exception as error:
+                if not is_gpu_error(error):
+                    raise
+                cause = "its memory was full" if isinstance(error, MemoryError) else str(error)
+            self._tell(f"A case is being done again on the CPU, after an error on the GPU: {cause}")
+            self.avoids_gpu = True
+            free_pool()
+            try:
+                return work(item)
+            except Exception as error:  # a slab has its device already, so its whole case must start again
+                raise GpuError(cause) if is_gpu_error(error) else error from None
 
 
-class _OnWorker(_Lone):
-    def __init__(self, terms: TaskSettings, worker: Any) -> None:
-        super().__init__(terms)
-        self.memory = min(filter(None, [terms.memory, worker.memory_manager.memory_limit]), default=None)
+class _OnWorker(_InProcess):
+    """A task on a Dask worker."""
+
+    def __init__(self, settings: TaskSettings, worker: Any) -> None:
+        super().__init__(settings, partial(worker.log_event, MESSAGE))
+        self.memory = min(filter(None, [settings.memory, worker.memory_manager.memory_limit]), default=None)
         self._amounts, self._has_seceded = (0, 0), False
         self._warn = partial(worker.log_event, OVERDUE, worker.get_current_task())
         self.callback(self._give_back)
-        if terms.seconds:
-            _watchdog.watch(self, terms.seconds, self._warn)
+        if settings.seconds:
+            _watchdog.watch(self, settings.seconds, self._warn)
             self.callback(_watchdog.forget, self)
 
     def reserve(self, host_bytes: int, device_bytes: int) -> None:
         self._amounts = host_bytes, device_bytes
         with self._off_the_clock():
-            _gate.take(self, self._amounts, (self.memory and max(self.memory - PROCESS_BYTES, 1), self.device_memory))
+            self._give_back(trim=False)
+            _gate.take(self, host_bytes, self.memory and max(self.memory - PROCESS_BYTES, 1))
+            super().reserve(host_bytes, device_bytes)
 
     def spread(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """While it waits, this task holds neither a thread nor memory. Its parts go ahead of new cases."""
         if len(items) == 1:
             return [work(items[0])]
-        distributed = importlib.import_module("distributed")
+        import distributed
+
         if not self._has_seceded:
             distributed.secede()
             self._has_seceded = True
@@ -154,7 +183,7 @@ class _OnWorker(_Lone):
         client, part = distributed.get_client(), partial(_reserving, self._amounts, work)
 
         def submit(item: Item) -> Any:
-            task = partial(on_worker, self.terms, part, item)
+            task = partial(on_worker, self.settings, part, item)
             return client.submit(task, key=f"slab-{uuid.uuid4().hex}", priority=_PART_PRIORITY)
 
         futures, results = list(map(submit, items)), []
@@ -170,18 +199,20 @@ class _OnWorker(_Lone):
         self.reserve(*self._amounts)
         return results
 
-    def _give_back(self) -> None:
-        if self._amounts[0] > KEPT_BYTES:
+    def _give_back(self, trim: bool = True) -> None:
+        if trim and self._amounts[0] > KEPT_BYTES:
             release_freed_memory()
+        if self._on_gpu:
+            self._on_gpu.give_back()
         _gate.give(self)
 
     @contextmanager
     def _off_the_clock(self) -> Iterator[None]:
-        left = _watchdog.forget(self) if self.terms.seconds else 0
+        left = _watchdog.forget(self) if self.settings.seconds else 0
         try:
             yield
         finally:
-            if self.terms.seconds:
+            if self.settings.seconds:
                 _watchdog.watch(self, left, self._warn)
 
 
@@ -194,35 +225,28 @@ _own = threading.local()
 
 
 def _stream() -> AbstractContextManager[Any]:
-    """A stream for each thread, so that one case's copies and kernels overlap with another's, and with decoding."""
+    """A CUDA stream for each thread, so that the cases of a worker with several threads do not wait for each other."""
     if not hasattr(_own, "stream"):
-        _own.stream = importlib.import_module("cupy").cuda.Stream(non_blocking=True)
+        _own.stream = get_device("cuda").xp.cuda.Stream(non_blocking=True)
     return _own.stream
 
 
-@contextmanager
-def _on_compiling(notify: Callable[[], object]) -> Iterator[None]:
-    def intercept(_: logging.LogRecord) -> bool:
-        notify()
-        return False
-
-    log = logging.getLogger("ctprep.kernels")
-    log.setLevel(logging.INFO)
-    log.addFilter(intercept)
-    try:
-        yield
-    finally:
-        log.removeFilter(intercept)
-
-
 def in_process(
-    terms: TaskSettings, work: Callable[[Item], Result], item: Item, on_compiling: Callable[[], object]
+    settings: TaskSettings, work: Callable[[Item], Result], item: Item, tell: Callable[[str], object]
 ) -> Result:
+    """Run a task here. `tell` is given messages for the user."""
     with one_blas_thread():
-        return _Lone(terms).run(work, item, on_compiling)
+        return _InProcess(settings, tell).run(work, item)
 
 
-def on_worker(terms: TaskSettings, work: Callable[[Item], Result], item: Item) -> Result:
-    set_threads(terms.kernel_threads)
-    worker = importlib.import_module("distributed").get_worker()
-    return _OnWorker(terms, worker).run(work, item, partial(worker.log_event, COMPILING, {}))
+def on_worker(settings: TaskSettings, work: Callable[[Item], Result], item: Item) -> Result:
+    """Run a task on a Dask worker. If its CUDA context broke, the worker's nanny then starts a new process."""
+    from distributed import get_worker
+
+    set_threads(settings.kernel_threads)
+    task = _OnWorker(settings, worker := get_worker())
+    try:
+        return task.run(work, item)
+    finally:
+        if task.avoids_gpu and worker.nanny and not is_usable():
+            worker.loop.add_callback(worker.close_gracefully, restart=True)

@@ -76,11 +76,10 @@ class LiverJob(Job[LiverArguments]):
         return dataset
 
     def adjust(self, resources: Resources) -> Resources:
-        """On the CPU one model can use every core, and it takes far longer than a measurement."""
+        """One model can use every core, or a whole GPU, and it takes far longer than a measurement."""
         if self.segmenter is None:
             return resources
-        workers = resources.workers or (1 if resources.device == "cpu" else None)
-        return replace(resources, workers=workers, time_limit=resources.time_limit or _MODEL_SECONDS)
+        return replace(resources, one_worker_per_device=True, time_limit=resources.time_limit or _MODEL_SECONDS)
 
     def freeze(self, batch: Batch) -> Flow:
         self.kind = Liver(self.options, batch.dataset.classes, batch.resources.hardware, self.model)

@@ -1,72 +1,18 @@
-"""Compile each kernel once for each set of argument types, and keep the result on disk."""
+"""What compiling for the CPU and for CUDA share: the key of a compiled kernel, and telling the user about the wait."""
 
 import hashlib
-import logging
-import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from types import FunctionType
-from typing import Any
 
-from numba.core import event
-
-from .vocabulary import Body, translate
-
-log = logging.getLogger("ctprep.kernels")
+_listeners: list[Callable[[], object]] = []
 
 
-class Compiler:
-    """One device's compiled kernels.
-
-    Every specialisation gets a cache file of its own, named after the argument types, the target and all
-    kernel sources. Numba's shared index is not safe against processes that compile at once, and does not
-    notice a change in a helper's file.
-    """
-
-    def __init__(
-        self,
-        target: str,
-        primitives: dict[Body, Any],
-        compile_helper: Callable[[Body], Any],
-        compile_kernel: Callable[[Body, bool], Any],
-    ) -> None:
-        self._target = target
-        self._helpers = dict(primitives)
-        self._compile_helper = compile_helper
-        self._compile_kernel = compile_kernel
-        self._lock = threading.Lock()
-        self.kernels: dict[tuple[Body, Hashable], Any] = {}
-
-    def translate(self, body: Body) -> FunctionType:
-        return translate(body, self._helpers, self._compile_helper)
-
-    def get(self, body: Body, args: tuple[Any, ...]) -> Any:
-        key = (body, _types(args))
-        with self._lock:
-            if key not in self.kernels:
-                function = self.translate(body)
-                identity = f"{self._target}{key[1]}{_sources()}"
-                function.__qualname__ += "_" + hashlib.sha256(identity.encode()).hexdigest()[:16]
-                try:
-                    self.kernels[key] = self._compile_kernel(function, True)
-                except RuntimeError:
-                    warnings.warn(
-                        "ctprep found no writable folder for compiled kernels and will compile them on "
-                        "every run. Set NUMBA_CACHE_DIR to a writable folder.",
-                        stacklevel=1,
-                    )
-                    self.kernels[key] = self._compile_kernel(function, False)
-            return self.kernels[key]
-
-
-def _types(value: Any) -> Hashable:
-    if isinstance(value, tuple):
-        return tuple(map(_types, value))
-    if hasattr(value, "dtype"):
-        return value.dtype.str, value.ndim, getattr(value.flags, "writeable", True)
-    return type(value).__name__
+def cache_key(target: str, argument_types: Hashable) -> str:
+    """Changes with the hardware, the argument types or any kernel's source, since kernels share helpers."""
+    return hashlib.sha256(f"{target}{argument_types}{_sources()}".encode()).hexdigest()[:16]
 
 
 @cache
@@ -75,14 +21,24 @@ def _sources() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-class _Announcer(event.Listener):
-    def on_start(self, event: Any) -> None:
-        function = event.data["dispatcher"].py_func
-        if function.__module__.startswith("ctprep.kernels"):
-            log.info("compiling %s", function.__name__)
+@contextmanager
+def on_compiling(listener: Callable[[], object]) -> Iterator[None]:
+    """Within this block, call `listener` whenever a kernel is not in the cache and has to be compiled."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
-    def on_end(self, event: Any) -> None:
-        pass
+
+def announce_compiling() -> None:
+    for listener in list(_listeners):
+        listener()
 
 
-event.register("numba:compile", _Announcer())
+def warn_of_no_cache() -> None:
+    warnings.warn(
+        "ctprep found no writable folder for compiled kernels and will compile them on every run. "
+        "Set NUMBA_CACHE_DIR to a writable folder.",
+        stacklevel=1,
+    )

@@ -4,19 +4,21 @@ A pool of our own, unlike `prange`, is safe to enter from several threads and af
 a fraction of the time.
 """
 
+import threading
+from collections.abc import Hashable
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import binding, ir
-from numba.core import cgutils, types
+from numba.core import cgutils, event, types
 from numba.extending import intrinsic
 
 from . import vocabulary
-from .compiling import Compiler
+from .compiling import announce_compiling, cache_key, warn_of_no_cache
 from .device import get_threads, spread
 from .simd import PRIMITIVES, address, call, repeat
-from .vocabulary import Body
+from .vocabulary import Body, translate
 
 _TEAMS_PER_THREAD = 4
 
@@ -113,28 +115,67 @@ def _lanes(count: int) -> range:
 _jit: Any = numba.njit
 _helper = _jit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 
-compiler = Compiler(
-    binding.get_host_cpu_name() + binding.get_host_cpu_features().flatten(),
-    {
-        vocabulary.lanes: _helper(_lanes),
-        vocabulary.atomic_add: _atomic("add"),
-        vocabulary.atomic_min: _atomic("min"),
-        vocabulary.atomic_or: _atomic("or"),
-        vocabulary.dot: _dot,
-        vocabulary.bits_above: _bits_above,
-        vocabulary.bits_changed: _bits_changed,
-        vocabulary.prefetch: _prefetch,
-        vocabulary.count_bits: _count_bits,
-        vocabulary.lowest_bit: _lowest_bit,
-        vocabulary.leading_zeros: _leading_zeros,
-        **PRIMITIVES,
-    },
-    _helper,
-    lambda body, cached: _jit(nogil=True, cache=cached, **_OPTIONS)(body),
-)
+_TARGET = binding.get_host_cpu_name() + binding.get_host_cpu_features().flatten()
+_helpers: dict[Body, Any] = {
+    vocabulary.lanes: _helper(_lanes),
+    vocabulary.atomic_add: _atomic("add"),
+    vocabulary.atomic_min: _atomic("min"),
+    vocabulary.atomic_or: _atomic("or"),
+    vocabulary.dot: _dot,
+    vocabulary.bits_above: _bits_above,
+    vocabulary.bits_changed: _bits_changed,
+    vocabulary.prefetch: _prefetch,
+    vocabulary.count_bits: _count_bits,
+    vocabulary.lowest_bit: _lowest_bit,
+    vocabulary.leading_zeros: _leading_zeros,
+    **PRIMITIVES,
+}
+_kernels: dict[tuple[Body, Hashable], Any] = {}
+_compiling = threading.Lock()
+
+
+def compiled(body: Body, args: tuple[Any, ...]) -> Any:
+    """A kernel for these argument types.
+
+    Each gets a cache file of its own. Numba's shared index is not safe against processes that compile at once, and
+    does not notice a change in a helper's file.
+    """
+    key = (body, _types(args))
+    with _compiling:
+        if key not in _kernels:
+            function = translate(body, _helpers, _helper)
+            function.__qualname__ += "_" + cache_key(_TARGET, key[1])
+            try:
+                _kernels[key] = _jit(nogil=True, cache=True, **_OPTIONS)(function)
+            except RuntimeError:
+                warn_of_no_cache()
+                _kernels[key] = _jit(nogil=True, **_OPTIONS)(function)
+        return _kernels[key]
+
+
+def _types(value: Any) -> Hashable:
+    if isinstance(value, tuple):
+        return tuple(map(_types, value))
+    if hasattr(value, "dtype"):
+        return value.dtype.str, value.ndim, getattr(value.flags, "writeable", True)
+    return type(value).__name__
+
+
+class _CompileListener(event.Listener):
+    def on_start(self, event: Any) -> None:
+        if event.data["dispatcher"].py_func.__module__.startswith("ctprep.kernels"):
+            announce_compiling()
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileListener())
 
 
 class Cpu:
+    """The `Device` for NumPy arrays."""
+
     is_gpu = False
     xp: Any = np
 
@@ -143,5 +184,5 @@ class Cpu:
         return 1 if threads == 1 else max(1, min(tasks, threads * _TEAMS_PER_THREAD))
 
     def launch(self, body: Body, teams: int, *args: Any) -> None:
-        compiled = compiler.get(body, args)
-        spread(lambda team: compiled((team, teams), *args), teams)
+        function = compiled(body, args)
+        spread(lambda team: function((team, teams), *args), teams)

@@ -1,116 +1,104 @@
-"""Kernels on CUDA: a team is a block. This is the only module that imports `numba.cuda`."""
+"""Kernels on CUDA: compiled code from the disk cache, launched through CuPy. A team is a block of threads.
 
-import importlib
-import threading
+A launch takes no lock and only queues work. Numba is imported only to compile what is not yet in the cache.
+"""
+
+import os
+import uuid
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
+import cupy  # pyright: ignore[reportMissingImports]
 import numpy as np
 
-from . import vocabulary
-from .compiling import Compiler
-from .vocabulary import Array, Body, Crew
-
-np.__dict__.setdefault(
-    "row_stack", np.vstack
-)  # NumPy 2.5 dropped this alias, and numba-cuda 0.30 cannot load without it
-cuda: Any = importlib.import_module("numba.cuda")
-cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = False
+from .compiling import announce_compiling, cache_key, warn_of_no_cache
+from .vocabulary import ArgumentType, Array, Body
 
 LANES = 64
 MAX_TEAMS = 4096
-_launching = threading.Lock()
-"""Numba fails if two threads load a kernel at once. A launch only queues its work, so streams still overlap."""
-
-
-def _team(crew: Crew) -> Any:
-    return np.int64(cuda.blockIdx.x)
-
-
-def _share(crew: Crew, count: int) -> range:
-    return range(np.int64(cuda.blockIdx.x), count, cuda.gridDim.x)
-
-
-def _lanes(count: int) -> range:
-    return range(np.int64(cuda.threadIdx.x), count, cuda.blockDim.x)
-
-
-def _items(crew: Crew, count: int) -> range:
-    return range(cuda.grid(1), count, cuda.gridsize(1))
-
-
-def _sync() -> None:
-    cuda.syncthreads()
-
-
-def _tally(counts: Array, index: int) -> None:
-    cuda.atomic.add(counts, index, 1)
-
-
-def _atomic_add(array: Array, index: int, value: Any) -> Any:
-    return cuda.atomic.add(array, index, value)
-
-
-def _atomic_min(array: Array, index: int, value: Any) -> Any:
-    return cuda.atomic.min(array, index, value)
-
-
-def _atomic_or(array: Array, index: int, value: Any) -> Any:
-    return cuda.atomic.or_(array, index, value)
-
-
-def _count_bits(word: Any) -> Any:
-    return np.int64(cuda.popc(word))
-
-
-def _lowest_bit(word: Any) -> Any:
-    return np.int64(cuda.popc(~word & (word - np.uint64(1))))
-
-
-def _leading_zeros(word: Any) -> Any:
-    """By halves, since the simulator counts in 32 bits."""
-    high, low = np.uint32(word >> np.uint64(32)), np.uint32(word & np.uint64(0xFFFFFFFF))
-    return np.int64(cuda.clz(high)) if high else np.int64(cuda.clz(low)) + 32
-
-
-_device_function = cuda.jit(device=True)
-
-compiler = Compiler(
-    "cuda",
-    {
-        vocabulary.team: _device_function(_team),
-        vocabulary.share: _device_function(_share),
-        vocabulary.lanes: _device_function(_lanes),
-        vocabulary.items: _device_function(_items),
-        vocabulary.sync: _device_function(_sync),
-        vocabulary.tally: _device_function(_tally),
-        vocabulary.atomic_add: _device_function(_atomic_add),
-        vocabulary.atomic_min: _device_function(_atomic_min),
-        vocabulary.atomic_or: _device_function(_atomic_or),
-        vocabulary.count_bits: _device_function(_count_bits),
-        vocabulary.lowest_bit: _device_function(_lowest_bit),
-        vocabulary.leading_zeros: _device_function(_leading_zeros),
-    },
-    _device_function,
-    lambda body, cached: cuda.jit(cache=cached)(body),
-)
+"""With `LANES`, about as many threads as the largest cards hold at once."""
 
 
 class Cuda:
-    is_gpu = True
+    """The `Device` for CuPy arrays."""
 
-    def __init__(self) -> None:
-        self.xp: Any = importlib.import_module("cupy")
+    is_gpu = True
+    xp: Any = cupy
 
     def teams(self, tasks: int) -> int:
         return max(1, min(tasks, MAX_TEAMS))
 
     def launch(self, body: Body, teams: int, *args: Any) -> None:
-        pointer = self.xp.cuda.get_current_stream().ptr
-        stream = cuda.external_stream(pointer) if pointer else 0
-        with _launching:
-            compiler.get(body, args)[teams, LANES, stream]((0, teams), *map(_unsynchronised, args))
+        parameters: list[Any] = []
+        argument_types = flatten(args, parameters)
+        _function(body, argument_types, cupy.cuda.get_device_id())((teams,), (LANES,), parameters)
 
 
-def _unsynchronised(arg: Any) -> Any:
-    """Numba would wait for an array's stream before each launch. The launch is on that stream, so it need not."""
-    return cuda.as_cuda_array(arg, sync=False) if hasattr(arg, "__cuda_array_interface__") else arg
+def flatten(value: Any, parameters: list[Any]) -> ArgumentType:
+    """Append an argument to a CUDA kernel's parameters, and return its type.
+
+    An array becomes its address and the length of each axis, and a tuple becomes its members.
+    """
+    if type(value) is tuple:
+        return tuple([flatten(member, parameters) for member in value])
+    if isinstance(value, cupy.ndarray):
+        parameters.append(value)
+        parameters += map(np.int64, value.shape)
+        return value.dtype.char + ":" * value.ndim
+    if isinstance(value, bool | np.bool_):
+        parameters.append(np.int64(value))
+        return "?"
+    if isinstance(value, int):
+        value = np.int64(value)
+    elif not isinstance(value, np.generic):
+        raise TypeError(f"a CUDA kernel cannot take a {type(value).__module__}.{type(value).__name__}")
+    parameters.append(value)
+    return value.dtype.char
+
+
+@cache
+def _function(body: Body, argument_types: ArgumentType, device_id: int) -> Any:
+    name, code = machine_code(body, argument_types, cupy.cuda.Device(device_id).compute_capability)
+    module = cupy.cuda.function.Module()
+    module.load(code)
+    return module.get_function(name)
+
+
+def machine_code(body: Body, argument_types: ArgumentType, capability: str) -> tuple[str, bytes]:
+    """A kernel's entry name and its code for a compute capability such as "90", from the disk cache if it is there."""
+    key = cache_key(f"{body.__module__} {capability} {_toolchain()}", argument_types)
+    path = _cache_folder() / f"{body.__name__}-{key}"
+    with suppress(OSError, ValueError):
+        name, size, code = path.read_bytes().split(b"\n", 2)
+        if len(code) == int(size):
+            return name.decode(), code
+    announce_compiling()
+    from . import ptx
+
+    name, code = ptx.assemble(ptx.compile_kernel(body, argument_types, capability), capability)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_name(uuid.uuid4().hex)
+        temporary.write_bytes(f"{name}\n{len(code)}\n".encode() + code)
+        temporary.replace(path)
+    except OSError:
+        warn_of_no_cache()
+    return name, code
+
+
+@cache
+def _toolchain() -> str:
+    return f"{version('numba-cuda')} {version('cuda-bindings')}"
+
+
+def _cache_folder() -> Path:
+    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "ctprep", "cuda")
+
+
+def pinned(size: int) -> Array:
+    """Uninitialised bytes on the host, from CuPy's pool of page-locked memory, which crosses the bus at full speed."""
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(max(size, 1)), np.uint8, size)

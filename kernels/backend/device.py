@@ -14,7 +14,18 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 _threads = _CORES
 
 
+class GpuError(RuntimeError):
+    """A call to one of NVIDIA's libraries failed."""
+
+
+def is_gpu_error(error: BaseException) -> bool:
+    """Whether an exception comes from the GPU: a CUDA error, or a full card. The input is then not to blame."""
+    return isinstance(error, GpuError) or type(error).__module__.partition(".")[0] in ("cupy", "cupy_backends")
+
+
 class Device(Protocol):
+    """The CPU or a GPU: its array library, and how to launch a kernel on it."""
+
     is_gpu: bool
     xp: Any
     """NumPy or CuPy."""
@@ -28,8 +39,9 @@ class Device(Protocol):
         ...
 
 
+@cache
 def get_device(name: str) -> Device:
-    """The device called "cpu" or "cuda". Numba is first imported here."""
+    """The device called "cpu" or "cuda". This is where Numba, or CuPy, is first imported."""
     if name == "cuda":
         from .cuda import Cuda
 
@@ -39,12 +51,17 @@ def get_device(name: str) -> Device:
     return Cpu()
 
 
+def is_on_gpu(array: Any) -> bool:
+    return hasattr(array, "__cuda_array_interface__")
+
+
 def device_of(array: Any) -> Device:
-    return get_device("cuda" if hasattr(array, "__cuda_array_interface__") else "cpu")
+    return get_device("cuda" if is_on_gpu(array) else "cpu")
 
 
 def to_host(array: Any) -> Array:
-    return array.get() if hasattr(array, "__cuda_array_interface__") else array
+    """A NumPy copy of a CuPy array, after waiting for the GPU. Anything else is returned as it is."""
+    return array.get() if is_on_gpu(array) else array
 
 
 def as_volume(array: Any, dtypes: tuple[str, ...], otherwise: str) -> tuple[Device, Array]:

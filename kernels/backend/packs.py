@@ -1,7 +1,7 @@
 """The vocabulary for a lane that works on several neighbouring float32 values at once.
 
-A compiler vectorises inner loops only. Where the inner loop is a search and the parallel axis lies outside it,
-a kernel holds a pack: on CUDA one value, which is the meaning given here, and on the CPU the vector of `simd.py`.
+A compiler vectorises inner loops only. Where the inner loop is a search and the parallel axis lies outside it, a CPU
+kernel holds a pack. The functions here give the meaning for a pack of one value; `simd.py` has the vector versions.
 """
 
 import math

@@ -3,7 +3,7 @@
 A kernel is run by a crew of teams, and a team is made of lanes. On the CPU a team is one call on one
 thread, and its single lane walks whole rows, which the compiler vectorises. On CUDA a team is a block and
 its lanes are threads, so the same rows are read coalesced. The functions below give the CPU meaning;
-`cpu.py` and `cuda.py` substitute their own where a device needs to.
+`cpu.py` and `ptx.py` substitute their own where a device needs to.
 """
 
 from collections.abc import Callable
@@ -21,12 +21,20 @@ Crew: TypeAlias = tuple[int, int]
 
 Body: TypeAlias = Callable[..., Any]
 
+ArgumentType: TypeAlias = "tuple[ArgumentType, ...] | str"
+"""A tuple's members; or a NumPy type code, which for an array is followed by a colon for each axis."""
+
 KERNELS: list[Body] = []
 
 
 def kernel(body: Body) -> Body:
-    """Mark an entry point. The CUDA checks insist on covering each one."""
+    """Mark an entry point that may be launched on CUDA. The tests insist on checking each one there."""
     KERNELS.append(body)
+    return body
+
+
+def cpu_kernel(body: Body) -> Body:
+    """Mark an entry point for the CPU alone: a GPU has another schedule for this work, or is slower at it."""
     return body
 
 

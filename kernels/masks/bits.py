@@ -51,6 +51,9 @@ class Bits:
     def rows(self) -> Array:
         return self.words.reshape(-1, self.words.shape[2])
 
+    def on_host(self) -> "Bits":
+        return Bits(to_host(self.words), self.width)
+
     def unpack(self) -> Array:
         device = device_of(self.words)
         out = device.xp.empty((len(self.rows), self.width), np.uint8)

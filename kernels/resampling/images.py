@@ -1,30 +1,28 @@
-"""Image resampling. Reorientation, cropping, interpolation and the HU map are one pass."""
+"""Image resampling. Reorientation, cropping, interpolation and the HU map are one pass.
+
+Where the axes of both grids align, `separable.py` applies one table of weights along each. The kernel here samples
+any other grid.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..backend.device import Device, as_volume, get_threads, scratch
-from ..backend.vocabulary import Array, Crew, dot, kernel, lanes, prefetch, share, sync, team
+from ..backend.device import Device, as_volume
+from ..backend.vocabulary import Array, Crew, kernel, lanes, share
 from .intensity import IMAGE_TYPES, Knots, apply_ramps, ramps
 from .sampling import (
     FRACTION,
     ONE,
-    PREFILTER_TAPS,
-    SPLINE_TAPS,
     Sampling,
-    Shape,
     cell,
     coefficient_table,
     linear_table,
     locate,
     spline_table,
 )
-
-_RING_VOXELS = 200_000
-"""About what a core's second-level cache holds."""
-_ROWS_AHEAD = 4
+from .separable import apply_tables
 
 
 def resample(array: Array, shape: Sequence[int], order: int = 1) -> Array:
@@ -52,7 +50,7 @@ def sample_image(
     if separated := sampling.separate(source.shape):
         (lines, strides), out = separated, device.xp.empty(sampling.shape, np.float32)
         table = linear_table if order == 1 else spline_table
-        _filter(device, source, list(map(table, lines, source.shape)), knots, out, strides)
+        apply_tables(device, source, list(map(table, lines, source.shape)), knots, out, strides)
         return out
     if order == 3:
         return sample_spline(spline_coefficients(source), sampling, knots, outside)
@@ -63,7 +61,7 @@ def spline_coefficients(array: Array) -> Array:
     """The cubic B-spline through a volume's voxels, with mirrored edges. Each depends on those within 16 voxels."""
     device, source = as_volume(array, IMAGE_TYPES, "float32")
     out, strides = device.xp.empty(source.shape, np.float32), (source.shape[1] * source.shape[2], source.shape[2], 1)
-    _filter(device, source, list(map(coefficient_table, source.shape)), None, out, strides)
+    apply_tables(device, source, list(map(coefficient_table, source.shape)), None, out, strides)
     return out
 
 
@@ -79,159 +77,6 @@ def _sample_oblique(
     teams = device.teams(out.shape[0] * out.shape[1])
     device.launch(_oblique, teams, source, *position, order, np.float32(outside), ramps(knots), out)
     return out
-
-
-def _filter(
-    device: Device,
-    source: Array,
-    tables: list[tuple[Array, Array]],
-    knots: Knots | None,
-    out: Array,
-    strides: Shape,
-) -> None:
-    """Apply one table along each axis of the source."""
-    xp = device.xp
-    (z_first, z_weights), (y_first, y_weights), (x_first, x_weights) = tables
-    taps = z_weights.shape[1]
-    left, width = int(x_first.min()), int(np.ptp(x_first)) + taps
-    if device.is_gpu:
-        band, run = 2, 4 * taps
-        teams = device.teams(-(-len(z_first) // run) * -(-len(y_first) // band))
-    else:  # the work is even, so each thread takes one slab
-        teams = get_threads()
-        band = min(max(_RING_VOXELS // (taps * len(x_first)), 1), len(y_first))
-        run = -(-len(z_first) // teams)
-    device.launch(
-        _separable,
-        teams,
-        source,
-        xp.asarray(z_first),
-        xp.asarray(z_weights.astype(np.float32)),
-        xp.asarray(y_first),
-        xp.asarray(y_weights.astype(np.float32)),
-        xp.asarray((x_first - left).astype(np.uint32)),
-        xp.asarray(x_weights.astype(np.float32).ravel()),
-        (left, min(left + width, source.shape[2]), run, band),
-        ramps(knots),
-        scratch(device, teams, width),
-        scratch(device, teams * (taps + 1), band * len(x_first)).reshape(teams, taps + 1, -1),
-        out.reshape(-1),
-        strides,
-    )
-
-
-@kernel
-def _separable(
-    crew: Crew,
-    source: Array,
-    z_first: Array,
-    z_weights: Array,
-    y_first: Array,
-    y_weights: Array,
-    x_first: Array,
-    x_weights: Array,
-    limits: tuple[int, int, int, int],
-    curve: Any,
-    lines: Array,
-    rings: Array,
-    out: Array,
-    strides: Shape,
-) -> None:
-    """A task is a band of rows through a run of planes.
-
-    Each source plane is resampled in-plane once, into a ring that stays in cache; output planes blend the
-    ring.
-    """
-    left, right, run, band = limits
-    line, ring = lines[team(crew)], rings[team(crew)]
-    taps, width = z_weights.shape[1], x_first.size
-    bands = (y_first.size + band - 1) // band
-    for task in share(crew, (z_first.size + run - 1) // run * bands):
-        top, start = task % bands * band, task // bands * run
-        rows = min(band, y_first.size - top)
-        held = -taps
-        for z in range(start, min(start + run, z_first.size)):
-            first = z_first[z]
-            for k in range(first, first + taps):
-                if k < held or k >= held + taps:
-                    plane = source[min(k, source.shape[0] - 1)]
-                    for y in range(rows):
-                        _blend_rows(plane, y_first[top + y], y_weights[top + y], left, right, line)
-                        _fetch_rows(
-                            plane, y_first[min(top + y + _ROWS_AHEAD, y_first.size - 1)] + taps - 2, left, right
-                        )
-                        sync()
-                        _gather(line, x_first, x_weights, taps, ring[k & (taps - 1)][y * width :])
-                        sync()
-            held = first
-            joined = rows if strides[1] == width and strides[2] == 1 else 1
-            for y in range(0, rows, joined):
-                part = out[z * strides[0] + (top + y) * strides[1] :]
-                _blend_planes(ring, first, y * width, joined * width, z_weights[z], curve, part, strides[2])
-            sync()
-
-
-def _blend_rows(plane: Array, first: int, weights: Array, left: int, right: int, line: Array) -> None:
-    last = plane.shape[0] - 1
-    if weights.size == 2:
-        a, b = plane[first][left:right], plane[min(first + 1, last)][left:right]
-        wa, wb = weights[0], weights[1]
-        for x in lanes(a.size):
-            line[x] = wa * np.float32(a[x]) + wb * np.float32(b[x])
-        return
-    for x in lanes(right - left):
-        line[x] = 0
-    for t in range(0, weights.size, 4):
-        a, b = plane[min(first + t, last)][left:right], plane[min(first + t + 1, last)][left:right]
-        c, d = plane[min(first + t + 2, last)][left:right], plane[min(first + t + 3, last)][left:right]
-        wa, wb, wc, wd = weights[t], weights[t + 1], weights[t + 2], weights[t + 3]
-        for x in lanes(a.size):
-            near = wa * np.float32(a[x]) + wb * np.float32(b[x])
-            line[x] += near + wc * np.float32(c[x]) + wd * np.float32(d[x])
-
-
-def _fetch_rows(plane: Array, first: int, left: int, right: int) -> None:
-    """Let two rows arrive from memory while the present one is gathered."""
-    for j in range(first, min(first + 2, plane.shape[0])):
-        for x in range(left, right, 32):
-            prefetch(plane[j], x)
-
-
-def _gather(line: Array, first: Array, weights: Array, taps: int, row: Array) -> None:
-    if taps == 2:
-        for x in lanes(first.size):
-            row[x] = dot(line, first[x], weights, np.int64(x) * 2, 2)
-    elif taps == SPLINE_TAPS:
-        for x in lanes(first.size):
-            row[x] = dot(line, first[x], weights, np.int64(x) * SPLINE_TAPS, SPLINE_TAPS)
-    else:
-        for x in lanes(first.size):
-            row[x] = dot(line, first[x], weights, np.int64(x) * PREFILTER_TAPS, PREFILTER_TAPS)
-
-
-def _blend_planes(
-    ring: Array, first: int, at: int, count: int, weights: Array, curve: Any, out: Array, stride: int
-) -> None:
-    wrap = weights.size - 1
-    a, b = ring[first & wrap][at:], ring[(first + 1) & wrap][at:]
-    wa, wb = weights[0], weights[1]
-    if weights.size > 2:
-        total = ring[weights.size]
-        for x in lanes(count):
-            total[x] = 0
-        for t in range(0, weights.size, 4):
-            a, b = ring[(first + t) & wrap][at:], ring[(first + t + 1) & wrap][at:]
-            c, d = ring[(first + t + 2) & wrap][at:], ring[(first + t + 3) & wrap][at:]
-            wa, wb, wc, wd = weights[t], weights[t + 1], weights[t + 2], weights[t + 3]
-            for x in lanes(count):
-                total[x] += wa * a[x] + wb * b[x] + wc * c[x] + wd * d[x]
-        a, b, wa, wb = total, total, np.float32(1), np.float32(0)
-    if stride == 1:
-        for x in lanes(count):
-            out[x] = apply_ramps(wa * a[x] + wb * b[x], curve)
-    else:
-        for x in lanes(count):
-            out[np.uint64(np.int64(x) * stride)] = apply_ramps(wa * a[x] + wb * b[x], curve)
 
 
 @kernel

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..backend.device import as_spacing, device_of
+from ..backend.device import as_spacing, device_of, to_host
 from ..backend.vocabulary import Array
 from ..masks.bits import Bits
 from ..masks.components import Components
@@ -60,6 +60,7 @@ def bridge_gaps(
     """Join pieces of a vessel that face each other across at most 4 mm: the mended mask, and the links made.
 
     A link keeps 95% of its voxels `inside` and has none in `avoid`. The result is boolean and contains `vessel`.
+    The search is many small steps, which a GPU is slower at, so it runs on the CPU for CuPy masks too.
 
     >>> mended, links = bridge_gaps(portal, (2.5, 0.8, 0.8), inside=liver, avoid=tumour | hepatic)
     """
@@ -78,12 +79,12 @@ def audit_gaps(
     mended = bits.unpack()
     if not (box := bits.box(np.ceil(_MARGIN_MM / steps).astype(int))):
         return mended, []
-    bits, corner = bits.crop(box), np.array([side.start for side in box])
+    bits, corner = bits.crop(box).on_host(), np.array([side.start for side in box])
     components = Components.of(bits)
     if components.count == 1:
         return mended, []
     pairings = _pairings(components, steps, ends(skeleton(bits)).voxels())
-    inside, avoid = (None if mask is None else xp.asarray(mask)[box] for mask in (inside, avoid))
+    inside, avoid = (None if mask is None else to_host(mask[box]) for mask in (inside, avoid))
     budget = MAX_ADDED_SHARE * int(components.measure().sizes.sum()) * steps.prod()
     linker = _Linker(Canvas(components.labels(), steps, inside, avoid, budget), corner, components.count)
     links: dict[frozenset[int], Link] = {}

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.device import device_of, to_host
-from ..backend.vocabulary import Array, Crew, items, kernel
+from ..backend.device import get_device
+from ..backend.vocabulary import Array, Crew, cpu_kernel, items
 from ..masks.components import Components
 
 
@@ -33,15 +33,15 @@ def nearest(
 def _ask(
     body: Any, components: Components, spacing: Array, balls: Array, owners: Array, size: int, *more: Any
 ) -> Array:
-    device = device_of(components.edges)
-    out = device.xp.zeros((len(balls), size), np.int64)
+    device = get_device("cpu")
+    out = np.zeros((len(balls), size), np.int64)
     if len(balls):
         runs = (components.offsets, components.edges, components.owners, components.shape)
-        asked = device.xp.asarray(balls.astype(np.float32, "C")), device.xp.asarray(owners.astype(np.int32))
+        asked = balls.astype(np.float32, "C"), owners.astype(np.int32)
         device.launch(
             body, device.teams(len(balls) // 64), *runs, tuple(spacing.astype(np.float32)), *asked, *more, out
         )
-    return to_host(out)
+    return out
 
 
 def _span(centre: Any, reach: Any, start: Any, stop: Any) -> range:
@@ -64,7 +64,7 @@ def _runs_near(offsets: Array, edges: Array, row: Any, centre: Any, reach: Any) 
     return range(first, above)
 
 
-@kernel
+@cpu_kernel
 def _sum_balls(
     crew: Crew, offsets: Array, edges: Array, owners: Array, shape: Any, mm: Any, balls: Array, whose: Array, out: Array
 ) -> None:
@@ -99,7 +99,7 @@ def _add_row(sums: Array, k: Any, j: Any, count: int, first: Any, second: Any) -
     sums[9] += second
 
 
-@kernel
+@cpu_kernel
 def _search_balls(
     crew: Crew,
     offsets: Array,

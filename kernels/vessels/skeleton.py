@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.device import device_of
-from ..backend.vocabulary import Array, Crew, atomic_or, items, kernel, lowest_bit
+from ..backend.device import device_of, get_device
+from ..backend.vocabulary import Array, Crew, atomic_or, cpu_kernel, items, lowest_bit
 from ..masks.bits import Bits
 
 _WORDS_A_TEAM = 10_000
@@ -41,34 +41,38 @@ def skeletonize(mask: Array) -> Array:
     """The centrelines of a mask, one voxel thick, as booleans.
 
     They have the mask's 26-connected components, its tunnels and its cavities; a cavity keeps a shell.
-    Thinning counts voxels, not millimetres, and everything beyond the volume is background.
+    Thinning counts voxels, not millimetres, and everything beyond the volume is background. It is a long series
+    of small steps, which a GPU is slower at, so a CuPy mask is thinned on the CPU too.
 
     >>> centrelines = skeletonize(portal_vein)
     """
     bits = Bits.of(mask)
-    box = bits.box()
-    return skeleton(bits.crop(box)).unpack_into(bits.shape, box) if box else bits.unpack()
+    if not (box := bits.box()):
+        return bits.unpack()
+    thinned = skeleton(bits.crop(box).on_host())
+    return Bits(device_of(mask).xp.asarray(thinned.words), thinned.width).unpack_into(bits.shape, box)
 
 
 def skeleton(bits: Bits) -> Bits:
+    """As `skeletonize`, for a mask on the host."""
     if axes := bits.wider_axes():
         return skeleton(bits.transposed(axes)).transposed(axes)
-    device, padded = device_of(bits.words), _padded(bits)
-    xp, words, strides = device.xp, padded.reshape(-1), _strides(padded)
-    untested, exposed = words.copy(), xp.zeros(words.shape, np.uint64)
+    device, padded = get_device("cpu"), _padded(bits)
+    words, strides = padded.reshape(-1), _strides(padded)
+    untested, exposed = words.copy(), np.zeros(words.shape, np.uint64)
     # Words whose three indices are alike in being odd or even are never neighbours.
-    parities = [xp.asarray(np.arange(n, dtype=np.uint8) % 2) for n in padded.shape]
-    filled = xp.flatnonzero(words)
+    parities = [np.arange(n, dtype=np.uint8) % 2 for n in padded.shape]
+    filled = np.flatnonzero(words)
     kinds = (parities[0][:, None, None] * 4 + parities[1][:, None] * 2 + parities[2]).reshape(-1)[filled]
     groups = [filled[kinds == kind] for kind in range(8)]
     for sides in (_SIDES, _NO_SIDE):
-        changed = xp.ones(1, np.uint8)
+        changed = np.ones(1, np.uint8)
         while changed[0]:
             changed[0] = 0
             active = [group[(words[group] & untested[group]) != 0] for group in groups]
-            listed = xp.concatenate(active)
-            teams = device.teams(len(listed) // (128 if device.is_gpu else _WORDS_A_TEAM))
-            if teams == 1 and not device.is_gpu:  # one thread takes the groups in turn by itself
+            listed = np.concatenate(active)
+            teams = device.teams(len(listed) // _WORDS_A_TEAM)
+            if teams == 1:  # one thread takes the groups in turn by itself
                 active = [listed]
             for side, behind in sides:
                 device.launch(_expose, teams, words, untested, listed, strides, side, exposed)
@@ -80,14 +84,14 @@ def skeleton(bits: Bits) -> Bits:
 
 def ends(bits: Bits) -> Bits:
     """The voxels that have at most one neighbour."""
-    device, padded = device_of(bits.words), _padded(bits)
-    out = device.xp.zeros(padded.shape, np.uint64)
+    device, padded = get_device("cpu"), _padded(bits)
+    out = np.zeros(padded.shape, np.uint64)
     device.launch(_find_ends, device.teams(len(bits.rows)), padded.reshape(-1), _strides(padded), out.reshape(-1))
     return _unpadded(out, bits.width)
 
 
 def _padded(bits: Bits) -> Array:
-    words = device_of(bits.words).xp.zeros(tuple(n + 2 for n in bits.words.shape), np.uint64)
+    words = np.zeros(tuple(n + 2 for n in bits.words.shape), np.uint64)
     words[1:-1, 1:-1, 1:-1] = bits.words
     return words
 
@@ -100,7 +104,7 @@ def _strides(words: Array) -> tuple[int, int]:
     return words.shape[1] * words.shape[2], words.shape[2]
 
 
-@kernel
+@cpu_kernel
 def _expose(crew: Crew, words: Array, untested: Array, listed: Array, strides: Any, side: Any, exposed: Array) -> None:
     """Mark the voxels that are open to one side, unless they have been tested since their neighbours changed."""
     step = side[0] * strides[0] + side[1] * strides[1] + side[2]
@@ -114,7 +118,7 @@ def _expose(crew: Crew, words: Array, untested: Array, listed: Array, strides: A
         exposed[np.uint64(at)] = word & untested[np.uint64(at)] & ~cover
 
 
-@kernel
+@cpu_kernel
 def _peel(
     crew: Crew, words: Array, untested: Array, exposed: Array, listed: Array, strides: Any, behind: int, changed: Array
 ) -> None:
@@ -212,7 +216,7 @@ def _beside_in_y(piece: int) -> int:
     return piece << 3 & _NOT_FIRST_Y | piece >> 3 & _NOT_LAST_Y
 
 
-@kernel
+@cpu_kernel
 def _find_ends(crew: Crew, words: Array, strides: Any, out: Array) -> None:
     for at in items(crew, words.size):
         left = words[at]

@@ -7,7 +7,6 @@ from itertools import product
 
 import numpy as np
 
-from ..backend.device import device_of, to_host
 from ..backend.vocabulary import Array
 from .pairing import MAX_GAP_MM, Pairings, measure_gaps
 from .stumps import norm, unit
@@ -70,7 +69,7 @@ class Canvas:
         def fit(tried: float) -> Tube:
             voxels, gap = self._fit((distance <= tried) & (pieces <= 0), pieces, pairing, low, limit)
             self.budget -= len(voxels) * self.spacing.prod()
-            self.pieces[tuple(device_of(self.pieces).xp.asarray(line) for line in voxels.T)] = LINKED
+            self.pieces[tuple(voxels.T)] = LINKED
             return Tube(voxels, tried, gap)
 
         for tried in (radius, radius / 2):
@@ -101,7 +100,7 @@ def _window(array: Array, low: Array, high: Array) -> Array:
     """A box of an array on the host, with zeros where it reaches outside."""
     out = np.zeros(high - low, array.dtype)
     start, stop = np.maximum(low, 0), np.minimum(high, array.shape)
-    out[tuple(map(slice, start - low, stop - low))] = to_host(array[tuple(map(slice, start.tolist(), stop.tolist()))])
+    out[tuple(map(slice, start - low, stop - low))] = array[tuple(map(slice, start.tolist(), stop.tolist()))]
     return out
 
 

@@ -1,6 +1,7 @@
 """NIfTI-1 and NIfTI-2 files. nibabel parses the header; the voxels are streamed and hashed in one pass."""
 
 import io
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,10 +16,12 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 from nibabel.spatialimages import HeaderDataError
 
+from ..decoder import Decoder, current_decoder
 from ..errors import CaseError, Doubt
-from ..files import Digests, replacing
+from ..files import Digests, digest, replacing
 from ..grid import LPS_TO_RAS, Array, Grid
-from ..volume import Content, Spots, Volume, check_grid
+from ..volume import Collector, Content, Spots, Volume, check_grid
+from ..zarr.spill import SLAB_VOXELS
 from . import streams
 from .streams import Header, Probe, damaged
 
@@ -51,11 +54,35 @@ def read_header(path: Path, subject: str, orientation: str | None = None) -> tup
 
 def read_volume(path: Path, subject: str, content: Content, digests: Digests, orientation: str | None = None) -> Volume:
     with _open(path, subject, orientation) as opened:
-        probe = _probe(opened.fields)
+        probe, decoder = _probe(opened.fields), current_decoder()
+        if decoder and (array := _inflate_on_gpu(decoder, path, opened, content, subject, probe, digests)) is not None:
+            return Volume(array, opened.header.grid, _spots(opened.fields, probe))
         array = streams.read_voxels(opened.stream, opened.header, content, subject, probe, opened.stream.tell())
         streams.drain(opened.stream)
         digests[path] = streams.digest_of(opened.file)
         return Volume(array, opened.header.grid, _spots(opened.fields, probe))
+
+
+def _inflate_on_gpu(
+    decoder: Decoder, path: Path, opened: _Opened, content: Content, subject: str, probe: Probe, digests: Digests
+) -> Array | None:
+    """The voxels on the GPU, or None if the host must read them. `probe` and `digests` are filled in."""
+    header, start = opened.header, opened.stream.tell()
+    end, descriptor = start + header.grid.voxels * header.dtype.itemsize, opened.file.fileno()
+    size = os.fstat(descriptor).st_size
+    if opened.stream is opened.file or not header.dtype.isnative or header.dtype.itemsize > 8:
+        return None
+    if start % header.dtype.itemsize or size > end + end // 8 + 1024:  # no honest file grows more than that
+        return None
+    data = decoder.buffer(size)
+    if os.preadv(descriptor, [data.data], 0) != size or (file := decoder.inflate(data, end)) is None or len(file) < end:
+        return None
+    sampled = decoder.to_host(file[probe.offsets[:, None] + np.arange(probe.values.itemsize)])
+    probe.values[:], digests[path] = sampled.view(probe.values.dtype).ravel(), digest(data.data)
+    stored, collector = file[start:].view(header.dtype), Collector(header.grid.shape, content, subject, like=file)
+    for done in range(0, len(stored), SLAB_VOXELS):
+        collector.add(stored[done : done + SLAB_VOXELS], header.slope, header.intercept)
+    return collector.array
 
 
 def blocks(path: Path, subject: str) -> Iterator[Array]:

@@ -5,7 +5,7 @@ zarr-python opens these arrays like any other. Going to Blosc directly saves its
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from io import FileIO
@@ -28,6 +28,10 @@ _ABSENT = 2**64 - 1
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _CHECKSUM = {"name": "crc32c"}
 _blosc: Any = imagecodecs
+
+ChunkEncoder = Callable[[Array, tuple[int, ...], bool, bool], tuple[Array, Array]]
+"""Encodes elsewhere than on the host. It takes voxels, the chunk shape, whether to shuffle and whether to leave out
+empty chunks. It returns the chunks with their checksums, end to end in C order, and the size of each."""
 
 
 class DamagedStore(OSError):
@@ -148,31 +152,46 @@ def write_shards(path: Path, layout: Layout, array: Array, threads: int = 1) -> 
     return {file: digest for digests in written for file, digest in digests.items()}
 
 
-def write_shard(path: Path, layout: Layout, slab: Box, array: Array, threads: int = 1) -> Digests:
+def write_shard(
+    path: Path, layout: Layout, slab: Box, array: Array, threads: int = 1, encoder: ChunkEncoder | None = None
+) -> Digests:
     """Write or replace the shard that holds `slab`. Anything but exactly one shard's voxels is refused."""
     if slab not in layout.slabs or (array.shape, array.dtype) != (shape_of(slab), layout.dtype):
         raise ValueError(f"{array.dtype} voxels of shape {array.shape} at {slab} are not a shard of {path}")
 
-    def encode(box: Box) -> bytes:
+    def encode(box: Box) -> tuple[bytes, ...]:
         part = array[box]
         if part.size == 0:
-            return b""
+            return ()
         chunk = (np.empty if part.shape == layout.chunk else np.zeros)(layout.chunk, array.dtype)
         chunk[: part.shape[0], : part.shape[1], : part.shape[2]] = part
         if layout.is_sparse and not chunk.max():
-            return b""
-        return _blosc.blosc_encode(chunk, 1, compressor="lz4", shuffle=int(layout.is_shuffled), numthreads=1)
+            return ()
+        data = _blosc.blosc_encode(chunk, 1, compressor="lz4", shuffle=int(layout.is_shuffled), numthreads=1)
+        return data, _checksum(data)
 
     file, boxes = layout.file(path, slab), layout.boxes(slab)
+    if encoder:
+        data, sizes = encoder(array, layout.chunk, layout.is_shuffled, layout.is_sparse)
+        chunks = (
+            (data[end - size : end].data,) if size else () for size, end in zip(sizes, sizes.cumsum(), strict=True)
+        )
+        return _write_chunks(file, chunks, len(boxes))
+    with ThreadPoolExecutor(threads) as pool:
+        return _write_chunks(file, (pool.map if threads > 1 else map)(encode, boxes), len(boxes))
+
+
+def _write_chunks(file: Path, chunks: Iterable[tuple[bytes | memoryview, ...]], count: int) -> Digests:
+    """Write each chunk's pieces, and then the index of all `count` chunks. One with no pieces is absent."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    index, hashed = np.full((len(boxes), 2), _ABSENT, "<u8"), xxhash.xxh3_128()
-    with ThreadPoolExecutor(threads) as pool, file.open("wb") as out:
-        for n, data in enumerate((pool.map if threads > 1 else map)(encode, boxes)):
-            if data:
-                index[n] = out.tell(), len(data) + 4
-                for piece in (data, _checksum(data)):
-                    out.write(piece)
-                    hashed.update(piece)
+    index, hashed = np.full((count, 2), _ABSENT, "<u8"), xxhash.xxh3_128()
+    with file.open("wb") as out:
+        for n, pieces in enumerate(chunks):
+            if pieces:
+                index[n] = out.tell(), sum(map(len, pieces))
+            for piece in pieces:
+                out.write(piece)
+                hashed.update(piece)
         ending = index.tobytes() + _checksum(index.tobytes())
         out.write(ending)
         hashed.update(ending)

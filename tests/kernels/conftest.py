@@ -1,4 +1,4 @@
-"""One suite for every device. CTPREP_TEST_DEVICE picks it: cpu (the default), cuda or simulator."""
+"""One suite for every device. CTPREP_TEST_DEVICE picks it: cpu (the default), cuda, stand-in or simulator."""
 
 import os
 
@@ -15,15 +15,11 @@ class Harness:
     small = DEVICE == "simulator"
 
     def __init__(self):
-        if self.small:
-            import simulator
-
-            simulator.install()
         self.xp = np if DEVICE == "cpu" else __import__("cupy")
 
     def __call__(self, function, *args, **options):
         def put(value):
-            return self.xp.asarray(value.copy()) if isinstance(value, np.ndarray) and DEVICE != "cpu" else value
+            return self.xp.asarray(value) if isinstance(value, np.ndarray) and DEVICE != "cpu" else value
 
         before = [arg.copy() if isinstance(arg, np.ndarray) else None for arg in args]
         sent = [put(arg) for arg in args]

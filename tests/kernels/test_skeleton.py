@@ -57,4 +57,4 @@ def test_a_square_tube_keeps_its_centreline(run, axis, width):
 
 def test_ends_have_at_most_one_neighbour(run):
     mask = np.random.default_rng(0).random((3, 4, 66) if run.small else (20, 30, 140)) < 0.08
-    np.testing.assert_array_equal(run(lambda m: ends(Bits.of(m)).unpack(), mask), mask & (neighbours(mask) <= 1))
+    np.testing.assert_array_equal(ends(Bits.of(mask)).unpack(), mask & (neighbours(mask) <= 1))

@@ -1,0 +1,12 @@
+"""Load Numba for workers on the CPU."""
+
+from ..quick_imports import import_lean
+from . import preloading
+
+with preloading():
+    import_lean("numba.np.arraymath")
+    from numba.core.registry import cpu_target
+
+    from ....kernels.backend import cpu  # noqa: F401
+
+    cpu_target.target_context.refresh()

@@ -1,0 +1,10 @@
+"""Load CuPy and Dask-CUDA for workers on a GPU. Nothing here may start CUDA, which does not survive a fork."""
+
+from contextlib import suppress
+
+from . import preloading
+
+with preloading(), suppress(Exception):  # the run itself explains a broken install
+    import dask_cuda  # noqa: F401  # pyright: ignore[reportMissingImports]
+
+    from ....kernels.backend import cuda  # noqa: F401

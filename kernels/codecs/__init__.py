@@ -1,0 +1,1 @@
+"""Decoding and encoding on a GPU, so that voxels cross the bus compressed."""

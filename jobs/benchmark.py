@@ -40,7 +40,9 @@ class Throughput:
     """What `bench` measured."""
 
     machine: str
+    """The processor and the number of workers, in words."""
     device: str
+    """Where the cases ran: "cpu" or "cuda"."""
     cases: int
     """Those that were completed."""
     seconds: float
@@ -52,7 +54,9 @@ class Throughput:
     stage_seconds: dict[str, float]
     """One worker's mean for a case."""
     bottleneck: str
+    """What limits the speed."""
     advice: str
+    """What would make it faster."""
 
 
 class _Sample(PrepareJob):

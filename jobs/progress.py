@@ -21,25 +21,33 @@ class PhaseStarted:
     """A job has begun its next phase."""
 
     phase: Phase
+    """One of "index", "survey", "freeze", "run" or "finalise", which come in that order."""
 
 
 @dataclass(frozen=True)
 class Advanced:
-    """`done` of `total` files or cases are finished, in the piece of work called `title`."""
+    """A piece of work has got further."""
 
     title: str
+    """What the work is called, such as "Preparing"."""
     done: int
+    """How many units are finished."""
     total: int
+    """How many there are in all."""
     unit: str
+    """What is counted, such as "cases" or "files"."""
 
 
 @dataclass(frozen=True)
 class CaseFinished:
-    """A case has been surveyed or run, which took a worker `seconds`. Cases kept from an earlier run send none."""
+    """A case has been surveyed or run. Cases kept from an earlier run send none."""
 
     phase: Phase
+    """Whether it was the "survey" or the "run"."""
     outcome: "Outcome"
+    """How it ended."""
     seconds: float
+    """How long it took a worker."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,7 @@ class Message:
     """A line for the user to read."""
 
     text: str
+    """The line."""
 
 
 Event = PhaseStarted | Advanced | CaseFinished | Message

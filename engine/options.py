@@ -129,6 +129,8 @@ def _standardised(parameter: Parameter, given: Any) -> Any:
     if option.role == "python":
         return given
     try:
+        if isinstance(given, bool) and bool not in parameter.types:
+            raise TypeError  # pydantic would take it for 0 or 1
         word = given.strip().casefold() if parameter.choices and isinstance(given, str) else given
         value = option.parse(given) if option.parse else TypeAdapter(_json_type(parameter)).validate_python(word)
         if not (option.limits and isinstance(value, int | float)) or option.limits[0] <= value <= option.limits[1]:
@@ -151,6 +153,8 @@ def _expected(parameter: Parameter) -> str:
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """A path that means the same from any working directory."""
+    if not os.fspath(path):  # such as an unset shell variable
+        raise ValueError
     return os.path.abspath(path)
 
 

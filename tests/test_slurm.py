@@ -1,7 +1,9 @@
 """`submit`, on a real Slurm that these tests start on loopback with a key of its own."""
 
 import getpass
+import importlib
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,9 +12,13 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import plug_in
 import pytest
 from ctprep import jobs
-from helpers import add_case, contents, ctprep, faulty, prepare, reserved_port, session, table, wait_for
+from ctprep.jobs.results.summary import on_slurm
+from ctprep.jobs.slurm import submitting
+from ctprep.jobs.slurm.steps import run_step
+from helpers import add_case, contents, ctprep, faulty, prepare, reserved_port, scan, session, table, wait_for
 
 CONFIG = """
 ClusterName=test
@@ -37,6 +43,7 @@ SelectTypeParameters=CR_CPU_Memory
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 SlurmdParameters=config_overrides
 ReturnToService=2
+MaxArraySize=5
 GresTypes=gpu
 NodeName={host} NodeAddr=127.0.0.1 CPUs=4 RealMemory=8000 Gres=gpu:1
 PartitionName=main Nodes=ALL Default=YES State=UP
@@ -113,16 +120,96 @@ def test_a_pre_empted_chain_gives_the_local_result_under_awkward_paths(slurm, tm
     assert not (tmp_path / "x").exists()
 
 
-def test_a_refused_job_leaves_nothing_queued_and_a_replay_runs_with_a_gpu_granted(slurm, source, out, tmp_path):
+def test_a_refused_job_leaves_nothing_queued_and_a_plug_in_runs_and_replays(slurm, source, out, tmp_path, monkeypatch):
+    """All of it with variables that would hide the jobs from squeue, or limit their memory and cores."""
     add_case(source, "c")
-    prepare(source, out)
-    words = ("--cpus", 2, "replay", out, tmp_path / "again")
-    refused = ctprep("submit", "--gpus", 9, *words)
-    assert (refused.returncode, "Slurm refused" in refused.stderr) == (2, True)
+    monkeypatch.setenv("PYTHONPATH", plug_in.install(tmp_path / "site")["PYTHONPATH"])
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setattr("ctprep.jobs.spec._added", {})
+    jobs.add_job("threshold", importlib.import_module("threshold_job").ThresholdJob)
+    spec = jobs.specify("threshold", source, out, above=300)
+    with pytest.raises(jobs.UsageError, match="Slurm refused the job"):
+        jobs.submit(spec, gpus=9, cpus=2)
+    with pytest.raises(jobs.UsageError, match="MaxArraySize"):
+        jobs.submit(spec, nodes=6, cpus=2)
     drained()
-    assert ctprep("submit", "--gpus", 1, *words).returncode == 0
+    with monkeypatch.context() as patch:
+        for name, value in {"SQUEUE_STATES": "failed", "SLURM_MEM_PER_NODE": "1", "SBATCH_PARTITION": "none"}.items():
+            patch.setenv(name, value)
+        submission = jobs.submit(spec, cpus=2, partition="main", sbatch=["--mem=1500M"])
+        assert list(submission.jobs) == ["index", "partitions", "finalise"]
+        with pytest.raises(jobs.UsageError, match="Slurm is still working"):
+            jobs.submit(spec)
+    drained()
+    assert jobs.open_cohort(out)["c"].mask("dense").sum() == (scan()[0] > 300).sum()
+    words = ("--gpus", 1, "--cpus", 2, "--sbatch=--mem-per-gpu=1500M", "replay", out, tmp_path / "again")
+    assert ctprep("submit", *words).returncode == 0
     drained()
     assert contents(tmp_path / "again") == contents(out)
+    assert "voxels are dense" in (tmp_path / "again/slurm/finalise.log").read_text()
+
+
+def test_every_command_goes_to_the_cluster_that_took_the_first_job(source, out, tmp_path, monkeypatch):
+    """Several clusters need Slurm's database, so its commands are stood in for."""
+    (tools := tmp_path / "bin").mkdir()
+    answers = {"sbatch": "$$;east", "scontrol": "", "squeue": "CLUSTER: east\n$(cat $0.job) PENDING"}
+    for name, answer in answers.items():
+        (tools / name).write_text(f'#!/bin/sh\necho "{name} $SLURM_CLUSTERS $*" >> {tools}/calls\necho "{answer}"\n')
+        (tools / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
+    monkeypatch.setenv("SLURM_CLUSTERS", "inherited")
+    submission = jobs.submit(jobs.specify("liver", source, out), sbatch=["--clusters=west,east"])
+    (tools / "squeue.job").write_text(submission.jobs["index"])
+    with pytest.raises(jobs.UsageError, match=f"scancel --clusters=east {submission.jobs['index']} "):
+        jobs.liver(source, out)
+    calls = (tools / "calls").read_text()
+    last = [(line.split()[0], line.rpartition("--clusters=")[2].split()[0]) for line in calls.splitlines()]
+    assert last == [("sbatch", "west,east"), *[("sbatch", "east")] * 2, ("scontrol", "east"), ("squeue", "east")]
+    assert "inherited" not in calls
+
+
+@pytest.mark.parametrize("cpus", [None, 4])
+@pytest.mark.parametrize("own", ["--mem=8G", "--mem-per-cpu=1G", "--mem-per-gpu=8G"])
+def test_a_users_own_memory_option_replaces_ours(source, out, cpus, own):
+    scripts = jobs.submit(jobs.specify("liver", source, out), cpus=cpus, sbatch=[own], dry_run=True).scripts
+    assert [re.findall(r"--mem\S*", script) for script in scripts.values()] == [[own]] * 3
+
+
+@pytest.mark.parametrize("kind", ["prepare", "liver", "plan", "register"])
+def test_the_steps_of_every_kind_give_the_local_result(inline, source, tmp_path, monkeypatch, kind):
+    """Each step runs in this process, from nothing but the files that the one before it left."""
+    monkeypatch.setattr(submitting, "_require", lambda *_, **__: "1")
+    monkeypatch.setattr(shutil, "which", lambda name: name == "sbatch")
+    for n in range(2):
+        add_case(source, f"c{n}", seed=n)
+    paths, options = [source], {"labels": "liver=1,tumor=3", "review": False} if kind in ("liver", "plan") else {}
+    if kind == "plan":
+        paths, options = [jobs.liver(source, tmp_path / "measured", progress=False, **options).path], {}
+    if kind == "register":
+        paths = [source / "imagesTr/c0.nii.gz", source / "imagesTr"]
+    local = jobs.run(jobs.specify(kind, *paths, tmp_path / "local", device="cpu", **options), progress=False)
+    submission = jobs.submit(jobs.specify(kind, *paths, tmp_path / "out", device="cpu", **options), nodes=3)
+    for step in submission.scripts:
+        for number in range(3 if step in ("profile", "partitions") else 1):
+            monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(number))
+            run_step(step, submission.out)
+    assert len(local) and contents(submission.out) == contents(local.path)
+    for file in {*local.path.glob("*.csv"), *local.path.glob("transforms/*")}:
+        assert (submission.out / file.relative_to(local.path)).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize(("lost", "message"), [("index", "did not finish"), ("profile", "1 cases were not surveyed")])
+def test_a_step_that_was_killed_is_reported_by_the_next(inline, source, out, monkeypatch, lost, message):
+    monkeypatch.setattr(submitting, "_require", lambda *_, **__: "1")
+    monkeypatch.setattr(shutil, "which", lambda name: name == "sbatch")
+    add_case(source, "c")
+    jobs.submit(jobs.specify("prepare", source, out))
+    if lost != "index":
+        run_step("index", out)
+    with pytest.raises(InterruptedError, match=message):
+        run_step("freeze", out)
+    assert message in "".join(on_slurm(jobs.open_cohort(out)))
+    assert str(source) not in "".join(file.read_text() for file in out.glob(".steps/*"))
 
 
 def test_a_dry_run_prints_the_chain_and_writes_nothing(source, out):
@@ -141,6 +228,7 @@ def test_a_dry_run_prints_the_chain_and_writes_nothing(source, out):
         (("prepare", "in", "out", "--task", "knee"), "not a valid task"),
         (("prepare", "nowhere", "out"), "does not exist"),
         (("prepare", "in", "out", "--device", "cuda"), "Add --gpus"),
+        (("--mem", "4G", "--sbatch=--mem-per-cpu=1G", "prepare", "in", "out"), "only one of"),
         (("--account", "a\nrm x", "prepare", "in", "out"), "cannot go into a script"),
     ],
 )

@@ -3,44 +3,64 @@
 import gc
 import io
 import os
+import pkgutil
 import signal
 import sys
 from typing import Annotated, Any
 
 import typer
 from typer import Option
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 from typer.main import get_command
 
 from ...storage.errors import UsageError
 from ..executors.heap import keep_freed_memory
-from ..spec import BUILT_IN, plug_ins
-from . import plan, prepare, results, slurm
-from .generated import job_command
 
 _COMMANDS = {
-    "demo": prepare.demo,
-    "inspect": prepare.inspect,
-    **dict.fromkeys([*BUILT_IN, "replay"]),  # made by `job_command`
-    **{command.__name__: command for command in (plan.edit, plan.confirm, plan.sequence, results.status)},
-    **{command.__name__: command for command in (results.verify, results.report, results.export, results.restore)},
-    **{command.__name__: command for command in (prepare.bench, slurm.submit, slurm.step)},
+    "demo": ("prepare", "Generate a small phantom cohort and prepare it."),
+    "inspect": ("prepare", "Show what is there, what prepare would choose and what it would need. Writes nothing."),
+    "prepare": (None, "Reorient, crop, resample, normalise, store and verify every scan. Run it again to resume."),
+    "liver": (None, "Mend vessels, measure the liver and its lesions, and make slices, meshes and a scene to review."),
+    "plan": (None, "Propose resection surfaces, check the edited ones, and sequence the confirmed ones."),
+    "edit": ("plan", "Copy a planned surface's control points to a file for you to change."),
+    "confirm": ("plan", "Release a planned surface for sequencing."),
+    "sequence": ("plan", "Order the cuts of a confirmed surface, or say why not."),
+    "register": (None, "Align scans rigidly: contrast phases, follow-ups, or a cohort to a template."),
+    "status": ("results", "Show how far a run has got, what it chose and what it set aside."),
+    "verify": ("results", "Check every stored byte against the records. Writes nothing."),
+    "replay": (None, "Carry out a run's frozen decisions again, asking no policy, and compare the results."),
+    "report": ("results", "Write OUT/report.html again. Every run writes it at its end."),
+    "export": ("results", "Write the complete cases in another format."),
+    "restore": ("results", "Put predictions on the prepared grid back onto each source scan's own grid."),
+    "bench": ("prepare", "Measure how fast this machine prepares scans, and what holds it back. Keeps nothing."),
+    "submit": ("slurm", "Run a batch command on Slurm. Submit it again to resume."),
+    "step": ("slurm", None),
 }
+"""The module here that has a function of the command's name, or None for a job; and its help, or None to hide it."""
 
 
 class _Commands(TyperGroup):
-    """Builds a command only when it is asked for. Installed plug-ins' jobs are commands too."""
+    """Imports and builds only the command that is asked for. Installed plug-ins' jobs are commands too."""
 
-    def list_commands(self, ctx: Any) -> list[str]:
-        return list(_COMMANDS | plug_ins())
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = {name: TyperCommand(name) for name, (_, help) in _COMMANDS.items() if help}  # for typos
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, help) for name, (_, help) in _COMMANDS.items() if help])
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        from ..spec import plug_ins
+        from .generated import job_command
+
         if cmd_name not in _COMMANDS and cmd_name not in plug_ins():
             return None
+        module, help = _COMMANDS.get(cmd_name, (None, None))
+        function = pkgutil.resolve_name(f"{__name__}.{module}:{cmd_name}") if module else job_command(cmd_name)
         single = typer.Typer(add_completion=False, rich_markup_mode=None)
         settings = {"allow_interspersed_args": cmd_name != "submit"}  # what follows its options is another command
-        function = _COMMANDS.get(cmd_name) or job_command(cmd_name)
-        single.command(cmd_name, context_settings=settings, hidden=cmd_name == "step")(function)
+        single.command(cmd_name, help=help, context_settings=settings)(function)
         return get_command(single)
 
 

@@ -75,10 +75,7 @@ def _for_typer(declared: options.Parameter) -> Parameter:
         else None
     )
     if declared.is_positional:
-        kind, marker = (
-            Path | None if declared.option.parse is options.absolute else kind,
-            typer.Argument(metavar=metavar, help=help),
-        )
+        kind, marker = Path | None, typer.Argument(metavar=metavar, help=help)
     elif declared.type is bool:
         kind, marker = bool, typer.Option(*[declared.label] * (not default), help=help)
     else:

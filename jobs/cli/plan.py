@@ -17,7 +17,6 @@ Surface = Annotated[
 
 
 def edit(out: Planned, case: CaseName, surface: Surface = None) -> None:
-    """Copy a planned surface's control points to a file for you to change."""
     path = jobs.edit(out, case, surface)
     show([str(path), "Change its heights: a greater one removes more. Then run 'ctprep plan' again to check it."])
 
@@ -28,7 +27,6 @@ def confirm(
     surface: Surface = None,
     force: Annotated[bool, Option("--force", help="Confirm it even if it is not admissible.")] = False,
 ) -> None:
-    """Release a planned surface for sequencing."""
     row = jobs.confirm(out, case, surface, force=force)
     figures = f"margin {row['margin_mm']:.2f} mm, remnant {row['remnant_ml']:.0f} mL"
     done = f"Confirmed the {row['surface']} surface of {case}: {figures}."
@@ -40,7 +38,6 @@ def sequence(
     case: CaseName,
     ranker: Annotated[str | None, Option(metavar=RANKER_CHOICES, help="By default that of the last run.")] = None,
 ) -> None:
-    """Order the cuts of a confirmed surface, or say why not."""
     path = jobs.sequence(out, case, **{"ranker": ranker} if ranker else {})
     (row,) = (outcome.columns for outcome in jobs.open_cohort(out).outcomes if outcome.case == case)
     ours, theirs = (f"{row[f'{n}minutes']:.1f} min and {row[f'{n}blood_ml']:.0f} mL" for n in ("", "serpentine_"))

@@ -11,7 +11,6 @@ from .common import Out, show
 
 
 def status(out: Out) -> None:
-    """Show how far a run has got, what it chose and what it set aside."""
     from ..results.summary import on_slurm, summarise
 
     cohort = jobs.open_cohort(out)
@@ -19,7 +18,6 @@ def status(out: Out) -> None:
 
 
 def verify(out: Out) -> None:
-    """Check every stored byte against the records. Writes nothing."""
     findings, count = jobs.verify(out), len(jobs.open_cohort(out))
     if not findings:
         show([f"All {count:,} complete cases are as they were verified."])
@@ -34,7 +32,6 @@ def export(
     dest: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder, or an earlier export.")],
     format: Annotated[str, Option(metavar="nifti|nnunet-raw|nnunet", help="The format to write.")] = "nifti",
 ) -> None:
-    """Write the complete cases in another format."""
     problems = jobs.export(out, dest, format)
     cohort = jobs.open_cohort(out)
     done = f"Exported {len(cohort) - len(problems)} of {len(cohort.outcomes)} cases to {dest}."
@@ -50,7 +47,6 @@ def restore(
         str, Option(metavar="auto|cohort|nnunet", help="Whose class numbers the predictions hold.")
     ] = "auto",
 ) -> None:
-    """Put predictions on the prepared grid back onto each source scan's own grid."""
     result = jobs.restore(out, predictions, dest, numbering=numbering)
     done = f"Restored {len(result.files)} of {len(result.files) + len(result.problems)} predictions to {dest}."
     show([done, *result.notes, *(f"  {problem}" for problem in result.problems.values())])
@@ -58,5 +54,4 @@ def restore(
 
 
 def report(out: Out) -> None:
-    """Write OUT/report.html again. Every run writes it at its end."""
     show([str(jobs.report(out))])

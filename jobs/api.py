@@ -40,6 +40,7 @@ def specify(job: str, /, *paths: str | Path, **options: Any) -> JobSpec:
     if live := [name for name in given if parameters(declared)[name].option.role == "python"]:
         raise UsageError(f"{live[0]} is not part of a job's specification. Give it to run().")
     checked(declared, given)
+    given = {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}  # as in JSON
     return replay_spec(given) if job == "replay" else JobSpec(job, given)
 
 

@@ -9,6 +9,8 @@ import signal
 import socket
 import subprocess
 import sys
+import tarfile
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,6 +28,18 @@ needs_shared = pytest.mark.real_data
 
 AFFINE = np.array([[0.9, 0, 0, -11.3], [0, 1.2, 0, 7.1], [0, 0, 2.6, 40.7], [0, 0, 0, 1]])
 PLAIN = {"spacing": 1.5, "intensity": "hu", "crop": False}
+
+
+def shared_study(name):
+    """The folder of a real DICOM study. It is unpacked once for all test processes, so nothing may change it."""
+    folder = Path(tempfile.gettempdir(), f"ctprep-tests-{os.getuid()}")
+    if not (folder / name).exists():
+        folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as own, tarfile.open(SHARED / "dicom" / f"{name}.tar.xz") as file:
+            file.extractall(own, filter="data")
+            with suppress(OSError):  # another process was quicker
+                os.rename(Path(own, name), folder / name)
+    return folder / name
 
 
 def scan(seed=0, shape=(36, 30, 16)):

@@ -109,7 +109,7 @@ def test_slurms_grant_is_honoured(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "4")
     assert Resources().team(100).processes == 4
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "1500")
-    assert (resources.usable_memory() < 1500 * 2**20, Resources().team(100)) == (True, resources.Team(2, 1, 2))
+    assert (resources.usable_memory() < 1500 * 2**20, Resources().team(100)) == (True, resources.WorkerCounts(2, 2, 0))
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("20m", 1200), ("20 min", 1200), ("2h", 7200), (0.5, 0.5)])

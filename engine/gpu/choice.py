@@ -50,5 +50,5 @@ def choose_device(job: str, cases: Sequence[Case], cores: int | None) -> tuple[L
 
 def encoding_of(scan: Scan) -> Encoding:
     if isinstance(scan, Series):
-        return "JPEG 2000" if False else "other"
+        return "JPEG 2000" if scan.is_lossless_jpeg2000 else "other"
     return ".nii.gz" if any(file.name.casefold().endswith(".nii.gz") for file in scan.files[:1]) else "other"

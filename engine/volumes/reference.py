@@ -133,9 +133,6 @@ def _basis(distance: Array) -> Array:
 
 def _changes(flat: Array) -> Iterator[Array]:
     """The indices of the values that differ from the one before, some at a time."""
-    if is_on_gpu(flat):
-        yield to_host(np.flatnonzero(flat[1:] != flat[:-1])) + 1
-        return
     for at in range(0, flat.size - 1, _RUN_BLOCK):
         block = flat[at : at + _RUN_BLOCK + 1]
         changes = np.packbits(block[1:] != block[:-1])  # they are few, and quicker to find eight at a time
@@ -155,8 +152,12 @@ class Runs:
     @staticmethod
     def of(labels: Array) -> "Runs":
         flat = labels.reshape(-1)
-        starts = np.concatenate([[0], *_changes(flat)])
-        return Runs(starts, np.diff(starts, append=flat.size), to_host(flat[starts]))
+        if is_on_gpu(flat):  # by CuPy's own functions
+            starts = np.flatnonzero(np.concatenate([flat[:1] == flat[:1], flat[1:] != flat[:-1]]))
+        else:
+            starts = np.concatenate([[0], *_changes(flat)])
+        starts, values = to_host(starts), to_host(flat[starts])
+        return Runs(starts, np.diff(starts, append=flat.size), values)
 
     def sizes(self) -> dict[int, int]:
         """The voxel count of each class that is present."""

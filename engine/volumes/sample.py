@@ -2,14 +2,17 @@
 
 import numpy as np
 
-from ...kernels.backend.device import to_host
+from ...kernels.backend.device import is_on_gpu, to_host
 from ...kernels.backend.vocabulary import Array
 from ...storage.zarr.spill import Spill, slabs
 
 
 def gather(array: Array, index: Array) -> Array:
     """The voxels at whole indices, which run along the last axis of `index`."""
-    return to_host(array[index[..., 0], index[..., 1], index[..., 2]])
+    lines = index[..., 0], index[..., 1], index[..., 2]
+    if is_on_gpu(array):  # one index for each voxel crosses the bus, and not three
+        return to_host(array.reshape(-1)[np.ravel_multi_index(lines, array.shape)])
+    return array[lines]
 
 
 def lattice(array: Array, steps: tuple[slice, ...]) -> Array:

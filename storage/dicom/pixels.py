@@ -62,7 +62,6 @@ def native_bytes(encoding: Encoding) -> int:
 def open_frames(data: bytes, offset: int, encoding: Encoding) -> Callable[[int], Array]:
     """Given a whole file, a function from a frame's number to its stored values. A short file raises EOFError."""
     from pydicom import dcmread
-    from pydicom.encaps import generate_frames
 
     if encoding.syntax == DEFLATED:
         data, offset = dcmread(BytesIO(data), force=True).PixelData, 0
@@ -70,12 +69,19 @@ def open_frames(data: bytes, offset: int, encoding: Encoding) -> Callable[[int],
         if offset + native_bytes(encoding) > len(data):
             raise EOFError
         return lambda frame: _significant(_unpack(memoryview(data)[offset:], frame, encoding), encoding)
+    frames = compressed_frames(data, offset, encoding)
+    return lambda frame: decode_frame(frames[frame], encoding)
+
+
+def compressed_frames(data: bytes, offset: int, encoding: Encoding) -> list[bytes]:
+    """The bytes of each frame of a file with encapsulated pixel data."""
+    from pydicom.encaps import generate_frames
+
     if data.rfind(_END_OF_FRAGMENTS) < offset:
         raise EOFError
     stream = BytesIO(data)
     stream.seek(offset)
-    frames = list(generate_frames(stream, number_of_frames=encoding.frames))
-    return lambda frame: _decode(frames[frame], encoding)
+    return list(generate_frames(stream, number_of_frames=encoding.frames))
 
 
 def read_frame(path: str, offset: int, encoding: Encoding, frame: int) -> Array:
@@ -101,7 +107,8 @@ def _unpack(data: Any, frame: int, encoding: Encoding) -> Array:
     return values[:count].reshape(encoding.rows, encoding.columns)
 
 
-def _decode(data: bytes, encoding: Encoding) -> Array:
+def decode_frame(data: bytes, encoding: Encoding) -> Array:
+    """The stored values of one of `compressed_frames`."""
     codec = _CODECS[encoding.syntax]
     if codec in ("none", "deflate"):
         return _significant(_unpack(data if codec == "none" else zlib.decompress(data, -15), 0, encoding), encoding)
@@ -115,9 +122,14 @@ def _decode(data: bytes, encoding: Encoding) -> Array:
         raise Damaged("its compressed image has another size than its header says")
     if codec == "jpeg8" and not jpeg.is_whole(data, values):
         raise Damaged("its JPEG data has bytes missing or overwritten")
+    return stored_values(values, data, encoding)
+
+
+def stored_values(values: Array, data: bytes, encoding: Encoding) -> Array:
+    """Give what a codec made of `data` the sign that the header states. Many codestreams have none of their own."""
     if values.dtype.kind == "i":
         return values
-    if codec == "jpeg2k" and encoding.signed and (siz := data.find(b"\xff\x4f\xff\x51")) >= 0:
+    if codec_of(encoding) == "jpeg2k" and encoding.signed and (siz := data.find(b"\xff\x4f\xff\x51")) >= 0:
         encoding = encoding._replace(stored_bits=min((data[siz + 42] & 0x7F) + 1, encoding.bits))
     return _significant(values.astype(_type(encoding), copy=False), encoding)
 
@@ -129,21 +141,25 @@ def _significant(values: Array, encoding: Encoding) -> Array:
 
 
 def to_hu(stored: Array, slope: float, intercept: float, padding: tuple[int, ...]) -> Array:
-    """Rescale one frame, and make its padding air. Padding need not be declared, nor declared rightly."""
+    """Rescale one frame or a stack of them, and make padding air. It need not be declared, nor declared rightly."""
     hu = rescale(stored, slope, intercept)
-    corners = [(y, x) for y in (0, -1) for x in (0, -1)]
-    lowest = min(hu[corner] for corner in corners)
-    if lowest <= _BELOW_AIR_HU:
-        np.copyto(hu, AIR_HU, where=hu == lowest)
+    lowest = _corners(hu).min(axis=(-2, -1), keepdims=True)
+    if (is_padded := lowest <= _BELOW_AIR_HU).any():
+        np.copyto(hu, AIR_HU, where=hu == np.where(is_padded, lowest, AIR_HU))
     if not padding:
         return hu
     low, high = sorted(value * slope + intercept for value in padding)
-    if (low == high == lowest <= _BELOW_AIR_HU) or (low > _BELOW_AIR_HU and high < _TISSUE_HU[0]):
+    if (low == high <= _BELOW_AIR_HU and (lowest == low).all()) or (low > _BELOW_AIR_HU and high < _TISSUE_HU[0]):
         return hu
     marked = stored == padding[0] if low == high else (stored >= padding[0]) & (stored <= padding[1])
     if high >= _TISSUE_HU[0] and low <= _TISSUE_HU[1]:  # tissue has this value too, so only the rim is padding
-        if not all(marked[corner] for corner in corners):
+        if not (has_rim := _corners(marked).all(axis=(-2, -1), keepdims=True)).any():
             return hu
-        marked = np.logical_and.accumulate(marked, 1) | np.logical_and.accumulate(marked[:, ::-1], 1)[:, ::-1]
+        before = np.cumsum(~marked, axis=-1, dtype=np.uint16)
+        marked = marked & has_rim & ((before == 0) | (before == before[..., -1:]))
     np.copyto(hu, AIR_HU, where=marked)
     return hu
+
+
+def _corners(frames: Array) -> Array:
+    return frames[..., :: max(frames.shape[-2] - 1, 1), :: max(frames.shape[-1] - 1, 1)]

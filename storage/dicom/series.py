@@ -6,22 +6,27 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from ..cases import Mask, Traits
+from ..decoder import Decoder, current_decoder
 from ..errors import CaseError
 from ..files import Digests, digest
 from ..grid import Array, Grid
 from ..volume import Collector, Spots, Volume
+from . import jpeg2000
 from .parts import Encoding, signature
-from .pixels import IN_PLACE, Damaged, NoDecoder, codec_of, open_frames, read_frame, to_hu
+from .pixels import IN_PLACE, Damaged, NoDecoder, codec_of, compressed_frames, open_frames, read_frame, to_hu
 from .privacy import name_file, scrub_for
 
 AGAIN = "Copy or export the file again."
 _FRAMES_AT_ONCE = 32
+_GPU_VOXELS_AT_ONCE = 2**25
 _SAMPLED = (0.3, 0, 1)
 """Where in the stack the second reader samples. Of compressed frames it takes only the first of these."""
 _UNSCALED = (("slope", 1.0), ("intercept", 0.0))
@@ -62,6 +67,11 @@ def read_file(path: str, offset: int, indexed: int, subject: str, digests: Diges
     return data
 
 
+def _rescaling(frame: Array) -> tuple[float, float]:
+    slope, intercept = (usual if np.isnan(frame[key]) else float(frame[key]) for key, usual in _UNSCALED)
+    return slope, intercept
+
+
 @dataclass(frozen=True, eq=False)
 class Series:
     """One volume of a DICOM series: its frames in order, and their grid."""
@@ -89,13 +99,19 @@ class Series:
         """The name of a file that lies beside this series, without its patient's name or ID, or a date."""
         return scrub_for(text, next(iter(self.paths.values())))
 
+    @property
+    def is_lossless_jpeg2000(self) -> bool:
+        return all(encoding.syntax in jpeg2000.LOSSLESS for encoding in self.encodings.values())
+
     def header(self) -> tuple[Grid, tuple[str, ...]]:
         return self.grid, self.notes
 
     def read(self, digests: Digests, threads: int = 1) -> Volume:
-        collector = Collector(self.grid.shape, "image", self.subject)
-        for hu in self.decode(self.frames, digests, threads):
-            collector.add(hu)
+        decoder = current_decoder() if self.is_lossless_jpeg2000 else None
+        if not (collector := decoder and self._decode_on_gpu(decoder, digests)):
+            collector = Collector(self.grid.shape, "image", self.subject)
+            for hu in self.decode(self.frames, digests, threads):
+                collector.add(hu)
         pairs = zip(*(self.decode(side, digests, threads) for side in self.copies.T), self.copies, strict=True)
         for kept, copy, pair in pairs:
             if not np.array_equal(kept, copy):
@@ -103,6 +119,30 @@ class Series:
                 cause = f"{names} are different images at one position, and nothing in their headers tells them apart"
                 raise CaseError(self.subject, cause, "Remove the one that does not belong.")
         return Volume(collector.array, self.grid, self._spots())
+
+    def _decode_on_gpu(self, decoder: Decoder, digests: Digests) -> Collector | None:
+        """None if the host must read the series. It then finds any fault again, and words it."""
+        files: dict[int, list[bytes]] = {}
+        try:
+            for frame in self.frames:
+                if (file := int(frame["file"])) not in files:
+                    with blaming(self.paths[file], self.subject):
+                        data = read_file(
+                            self.paths[file], int(frame["offset"]), int(frame["signature"]), self.subject, digests
+                        )
+                        files[file] = compressed_frames(data, int(frame["offset"]), self.encodings[int(frame["part"])])
+            streams = [files[int(frame["file"])][int(frame["frame"])] for frame in self.frames]
+        except (CaseError, IndexError):
+            return None
+        collector, step = None, max(1, _GPU_VOXELS_AT_ONCE * len(streams) // self.grid.voxels)
+        kinds = [(n // step, self.encodings[int(f["part"])], _rescaling(f)) for n, f in enumerate(self.frames)]
+        for (_, encoding, rescaling), group in groupby(zip(kinds, streams, strict=True), itemgetter(0)):
+            stored = jpeg2000.decode_on_gpu(decoder, [stream for _, stream in group], encoding, check=not collector)
+            if stored is None:
+                return None
+            collector = collector or Collector(self.grid.shape, "image", self.subject, like=stored)
+            collector.add(to_hu(stored, *rescaling, encoding.padding))
+        return collector
 
     def _spots(self) -> Spots:
         from .second_reader import sample
@@ -143,8 +183,7 @@ class Series:
             file = int(frame["file"])
             with blaming(self.paths[file], self.subject):
                 stored = (held.get(file) or open_file(frame))(int(frame["frame"]))
-            slope, intercept = (usual if np.isnan(frame[key]) else float(frame[key]) for key, usual in _UNSCALED)
-            return to_hu(stored, slope, intercept, self.encodings[int(frame["part"])].padding)
+            return to_hu(stored, *_rescaling(frame), self.encodings[int(frame["part"])].padding)
 
         with ThreadPoolExecutor(threads) as pool:
             for start in range(0, len(frames), _FRAMES_AT_ONCE):

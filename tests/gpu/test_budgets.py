@@ -6,9 +6,9 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from gpu.test_cohort import assert_same_on_both
 from helpers import needs_shared, prepare, shared_study
 from scipy import ndimage
-from gpu.test_cohort import assert_same_on_both
 
 pytestmark = [needs_shared, pytest.mark.usefixtures("inline")]
 RECIPE = {"spacing": 1.5, "task": "abdomen", "calibration": False}

@@ -1,12 +1,12 @@
-"""A simulator of cutting through a sheet of cells, one at a time, under a clamp that opens on a schedule.
+"""Simulate cutting through a sheet of cells, one at a time, under a vascular clamp that opens on a schedule.
 
-Each step depends on the last, so this runs on the CPU only. Time and blood are counted in integers: a rollout
-and the cut that follows it agree exactly.
+Each step depends on the last, so this runs on the CPU only. Time and blood are counted in integers, so that a predicted
+finish and the real one agree exactly.
 """
 
 from collections.abc import Iterable
 from copy import copy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from scipy import ndimage
@@ -17,14 +17,14 @@ CELL_MM = 4.0
 STEP_SECONDS = 4.17
 CLAMPED_MINUTES, RELEASED_MINUTES = 15, 5
 FLOW_PER_MM2, MOST_FLOW = 14.875, 1190.0
-"""Millilitres a minute, while the clamp is released."""
+"""While the clamp is open: the mL lost a minute for each mm² of exposed vessel, and the most in all."""
 
 _TICKS_A_MINUTE = 6000
 _STEP = round(STEP_SECONDS * _TICKS_A_MINUTE / 60)
 _CLAMPED, _CYCLE = CLAMPED_MINUTES * _TICKS_A_MINUTE, (CLAMPED_MINUTES + RELEASED_MINUTES) * _TICKS_A_MINUTE
 _FLOW_CELLS = round(MOST_FLOW / (FLOW_PER_MM2 * CELL_MM**2))
 _ML = FLOW_PER_MM2 * CELL_MM**2 / _TICKS_A_MINUTE
-"""Lost by one exposed cell in one tick."""
+"""The blood lost by one exposed cell in one tick."""
 
 # Columns of the table of cells, which are numbered in serpentine order. A vessel is known by its first cell.
 _SIDES, _RINGS, _ROW, _COLUMN, _VESSEL, _NEXT, _ENTRY, _COLUMNS = 0, 4, 8, 9, 10, 11, 12, 13
@@ -32,34 +32,47 @@ _SIDES, _RINGS, _ROW, _COLUMN, _VESSEL, _NEXT, _ENTRY, _COLUMNS = 0, 4, 8, 9, 10
 _HERE, _STEPS, _BLOOD, _EXPOSED, _PLAIN_LEFT, _FIRST, _MARKS = range(7)
 _UNCUT, _TARGET, _CUT = range(3)
 _OPEN = -1
-"""In place of a ring's count, once the vessel is exposed."""
+"""Replaces the count of uncut cells around a vessel, once the vessel is exposed."""
 
 
 class Move(NamedTuple):
+    """What the tool did to cut one cell."""
+
     travel: list[int]
-    """The cut cells on the way, with -1 for a step that is made with the tool lifted."""
+    """The cut cells that it crossed on the way, with -1 for each step made with the tool lifted."""
     cell: int
+    """The cell that was cut or sealed."""
     steps: int
-    """At the cell itself."""
+    """The time steps spent at the cell itself."""
     exposed: int
-    """The vessel cells that were open throughout."""
+    """The number of vessel cells that were exposed throughout."""
 
 
 class Simulator:
-    """A cut in progress. Cells are numbered in serpentine order, and `places` has the row and column of each.
+    """A cut in progress through a sheet of 4 mm cells. Cells are numbered in serpentine order.
 
-    >>> simulator = Simulator(tissue, vessel)
+    That order goes row by row, in alternating directions. A target is a cell that may be cut next.
+
+    Args:
+        tissue: A 2-D boolean map of the cells to cut.
+        vessel: A boolean map of the same shape. Its cells are sealed, and bleed while they are exposed and the clamp is
+            open.
+
+    >>> simulator = Simulator(np.ones((3, 4), bool), np.zeros((3, 4), bool))
     >>> while not simulator.is_done:
-    ...     simulator.cut(simulator.next_in_order)
+    ...     move = simulator.cut(simulator.next_in_order)
+    >>> simulator.steps, simulator.blood_ml
+    (12, 0.0)
     """
 
     def __init__(self, tissue: Array, vessel: Array) -> None:
-        """From two boolean maps of rows by columns."""
         if tissue.ndim != 2 or vessel.shape != tissue.shape or not tissue.any():
             raise ValueError("expected two 2-D maps of one shape, with some tissue")
         self._cells = cells = _table(tissue.astype(bool), np.logical_and(tissue, vessel))
-        self.places, self.vessels = cells[:, _ROW : _COLUMN + 1].copy(), cells[:, _VESSEL].copy()
-        """`vessels` is -1 for plain tissue, and otherwise the first cell of the vessel."""
+        self.places: Array = cells[:, _ROW : _COLUMN + 1].copy()
+        """The row and column of each cell."""
+        self.vessels: Array = cells[:, _VESSEL].copy()
+        """For each cell, the number of its vessel's first cell, or -1 for plain tissue."""
         rings = cells[:, _RINGS:_ROW]
         self._state = np.zeros(_MARKS + 2 * len(cells), np.int64)
         self._state[[_HERE, _PLAIN_LEFT]] = -1, np.count_nonzero(self.vessels < 0)
@@ -73,39 +86,44 @@ class Simulator:
         self._move(*arrays, -1)
 
     def copy(self) -> "Simulator":
-        """To be used on the same thread."""
+        """An independent copy of the cut so far. Use it on the same thread, since the two share working memory."""
         other = copy(self)
         other._state = self._state.copy()
         return other
 
     @property
     def here(self) -> int:
-        """-1 before the first cut."""
+        """The cell that the tool is at, or -1 before the first cut."""
         return int(self._state[_HERE])
 
     @property
     def steps(self) -> int:
+        """The time so far, in steps of 4.17 seconds."""
         return int(self._state[_STEPS])
 
     @property
     def minutes(self) -> float:
+        """The time so far, in minutes."""
         return self.steps * STEP_SECONDS / 60
 
     @property
     def blood_ml(self) -> float:
+        """The blood lost so far, in millilitres."""
         return int(self._state[_BLOOD]) * _ML
 
     @property
     def is_done(self) -> bool:
+        """Whether every cell has been cut or sealed."""
         return self.next_in_order == len(self._cells)
 
     @property
     def next_in_order(self) -> int:
-        """The target that the serpentine would take."""
+        """The target that the serpentine order would take next."""
         return int(self._state[_FIRST])
 
     @property
     def is_cut(self) -> Array:
+        """For each cell, whether it has been cut or sealed."""
         return self._marks == _CUT
 
     @property
@@ -117,17 +135,31 @@ class Simulator:
     def _marks(self) -> Array:
         return self._state[_MARKS : _MARKS + len(self._cells)]
 
-    def is_target(self, cell: Any) -> bool:
-        is_cell = isinstance(cell, int | np.integer) and 0 <= cell < len(self._cells)
-        return bool(is_cell and self._state[_MARKS + int(cell)] == _TARGET)
+    def is_target(self, cell: object) -> bool:
+        """Whether a cell may be cut next.
+
+        Args:
+            cell: A cell's number. Anything else gives False.
+        """
+        if not (isinstance(cell, int | np.integer) and 0 <= int(cell) < len(self._cells)):
+            return False
+        return bool(self._state[_MARKS + int(cell)] == _TARGET)
 
     def candidates(self, count: int) -> list[int]:
-        """Up to `count` targets: the serpentine's, and then the nearest, with an exposed vessel if there is one."""
+        """Some targets: the serpentine's first, and then the nearest, with an exposed vessel if there is one.
+
+        Args:
+            count: The most that are wanted.
+        """
         found = np.empty(count, np.int64)
         return found[: self._nearest(self._cells, self._state, self._work, found)].tolist()
 
     def cut(self, cell: int) -> Move:
-        """Travel to a target, and cut it or seal its vessel."""
+        """Travel to a target, and cut it or seal its vessel.
+
+        Args:
+            cell: The target's number.
+        """
         self._check(cell)
         before, exposed = self.steps, int(self._state[_EXPOSED])
         distance = self._move(self._cells, self._state, self._work, int(cell))
@@ -137,10 +169,13 @@ class Simulator:
     def finish(
         self, cell: int, detour: int = 0, ml_a_minute: float = np.inf, bound: float = np.inf
     ) -> tuple[float, float]:
-        """The minutes and blood at the end, if `cell` is cut next and the rest in serpentine order. Nothing changes.
+        """Predict the total minutes and mL of blood if a cell is cut next, and the rest in serpentine order.
 
-        For the first `detour` cuts, a target beside the tool goes before the serpentine's. Both results are
-        infinite if minutes + blood / `ml_a_minute` would exceed `bound`, which is quicker to find out.
+        Args:
+            cell: The target to cut next.
+            detour: For this many cuts, a target beside the tool goes before the serpentine's.
+            ml_a_minute: The blood that costs as much as one minute, for `bound`.
+            bound: In minutes. If minutes + blood / `ml_a_minute` would exceed it, stop early and return infinities.
         """
         self._check(cell)
         weight, limit = _ML / ml_a_minute * 60 / STEP_SECONDS, bound * 60 / STEP_SECONDS
@@ -149,6 +184,11 @@ class Simulator:
         return int(self._spare[_STEPS]) * STEP_SECONDS / 60, int(self._spare[_BLOOD]) * _ML
 
     def follow(self, cells: Iterable[int]) -> list[Move]:
+        """Cut several cells in turn, and return the moves.
+
+        Args:
+            cells: Their numbers. Each must be a target when its turn comes.
+        """
         return [self.cut(cell) for cell in cells]
 
     def _check(self, cell: int) -> None:
@@ -163,12 +203,13 @@ def blood_by_step(exposed: Array) -> Array:
 
 
 def _compiled(body: Body, *args: Any) -> Any:
-    from .backend.cpu import compiler
+    from .backend.cpu import compiled
 
-    return compiler.get(body, args)
+    return compiled(body, args)
 
 
 def _table(tissue: Array, vessel: Array) -> Array:
+    """The table of cells: for each, its four neighbours, the vessels around it, its place and its own vessel."""
     places = np.argwhere(tissue)
     rows, columns = places.T
     places = places[np.lexsort((np.where((rows - rows[0]) % 2, -columns, columns), rows))]
@@ -181,9 +222,9 @@ def _table(tissue: Array, vessel: Array) -> Array:
     cells = np.full((len(places), _COLUMNS), -1, np.int64)
     cells[:, _ROW : _COLUMN + 1] = places
     cells[:, _SIDES:_RINGS] = sides = beside((-1, 0), (0, -1), (0, 1), (1, 0))
-    labelled: Any = ndimage.label(vessel, np.ones((3, 3)))
-    labels = labelled[0][tuple(places.T)]
-    for label in range(1, labelled[1] + 1):
+    labelled, count = cast(tuple[Array, int], ndimage.label(vessel, np.ones((3, 3))))
+    labels = labelled[tuple(places.T)]
+    for label in range(1, count + 1):
         members = np.flatnonzero(labels == label)
         cells[members, _VESSEL], cells[members[:-1], _NEXT] = members[0], members[1:]
     around = np.hstack([sides, beside((-1, -1), (-1, 1), (1, -1), (1, 1))])
@@ -202,11 +243,13 @@ def _released(ticks: Any) -> Any:
 
 
 def _offer(state: Array, cell: Any) -> None:
+    """Make a cell a target."""
     state[_MARKS + cell] = _TARGET
     state[_FIRST] = min(state[_FIRST], cell)
 
 
 def _touches(cells: Array, state: Array, cell: Any) -> bool:
+    """Whether a cell shares a side with one that is cut."""
     found = False
     for side in range(4):
         found |= cells[cell, side] >= 0 and state[_MARKS + cells[cell, side]] == _CUT
@@ -214,6 +257,7 @@ def _touches(cells: Array, state: Array, cell: Any) -> bool:
 
 
 def _expose(cells: Array, state: Array, vessel: Any) -> None:
+    """Open a vessel: it starts to bleed, and its cells beside the cut become targets."""
     state[_MARKS + len(cells) + vessel] = _OPEN
     while vessel >= 0:
         state[_EXPOSED] += 1
@@ -223,7 +267,7 @@ def _expose(cells: Array, state: Array, vessel: Any) -> None:
 
 
 def _clear(cells: Array, state: Array, cell: Any) -> None:
-    """Mark a cell as cut, and offer its neighbours."""
+    """Mark a cell as cut, and make targets of its neighbours."""
     state[_MARKS + cell] = _CUT
     for side in range(4):
         other = cells[cell, side]
@@ -234,7 +278,7 @@ def _clear(cells: Array, state: Array, cell: Any) -> None:
 
 
 def _unblock(cells: Array, state: Array) -> None:
-    """With no target left, release a vessel that is in the way, or else begin on another island."""
+    """When no target is left, expose a vessel that is in the way, or else begin on another island of tissue."""
     cell = 0
     while cell < len(cells) and (state[_MARKS + cell] == _CUT or not _touches(cells, state, cell)):
         cell += 1
@@ -252,7 +296,10 @@ def _unblock(cells: Array, state: Array) -> None:
 
 
 def _start_search(state: Array, work: Array) -> Any:
-    """The rows of `work` are the search that last saw each cell, the queue, each cell's parent, and a path."""
+    """Begin a breadth-first search at the tool, and return its number.
+
+    The rows of `work` are the search that last saw each cell, the queue, each cell's parent, and a path.
+    """
     stamp = work[0, -1] = work[0, -1] + 1
     work[0, state[_HERE]], work[1, 0] = stamp, state[_HERE]
     return stamp
@@ -320,7 +367,7 @@ def _find_first(cells: Array, state: Array) -> None:
 
 
 def _move(cells: Array, state: Array, work: Array, cell: Any) -> Any:
-    """As `_advance`, and list the way there. With no cell, only offer the start."""
+    """As `_advance`, and write the path into `work`. With a cell of -1, only make the first target."""
     if cell < 0:
         _find_first(cells, state)
         return 0
@@ -333,6 +380,7 @@ def _move(cells: Array, state: Array, work: Array, cell: Any) -> Any:
 
 
 def _roll(cells: Array, state: Array, work: Array, end: Array, cell: Any, terms: Any) -> bool:
+    """Finish the cut in `end`, a copy of the state. Returns False as soon as its cost must exceed the limit."""
     detour, weight, limit = terms
     for n in range(state.size):
         end[n] = state[n]

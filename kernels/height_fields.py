@@ -16,13 +16,15 @@ from .registration.pyramid import floats
 
 UNDER, BEYOND = 1, 2
 _STARTS = 12
-"""A search starts from the nearest of this many samples along each side, and from straight above the point."""
+"""The search for a point's nearest place starts from straight above it, and from the nearest of this many squared
+samples.
+"""
 _STEPS = 40
 _SETTLED_MM = 1e-3
 
 
 def under_patch(mask: Array, into_frame: Array, half: Array, powers: Array) -> Array:
-    """For a mask's voxels, `UNDER` the patch, or `BEYOND` its rim and lower than the rim is there; else 0.
+    """Classify the voxels of a mask: `UNDER` the patch, `BEYOND` its rim but lower than the rim, or else 0.
 
     `into_frame` is the 3×4 matrix from an index to the patch's frame.
     """
@@ -35,7 +37,9 @@ def under_patch(mask: Array, into_frame: Array, half: Array, powers: Array) -> A
 
 
 def patch_distances(points: Array, half: Array, powers: Array) -> Array:
-    """The Euclidean distance of each row of x, y and z from the patch, as float32; negative unless it is under it."""
+    """The distance in mm of each row of x, y and z from the patch, as float32. It is negative unless the point is under
+    it.
+    """
     device = device_of(points)
     points, out = device.xp.ascontiguousarray(points, dtype=np.float32), device.xp.empty(len(points), np.float32)
     u, v = np.meshgrid(*[np.linspace(-1, 1, _STARTS)] * 2)

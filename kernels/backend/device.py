@@ -104,7 +104,13 @@ def get_threads() -> int:
 
 
 def set_threads(count: int) -> None:
-    """Limit CPU kernels in this process to `count` threads. The default is every available core."""
+    """Limit the CPU kernels of this process to a number of threads. By default they use every available core.
+
+    Args:
+        count: The number of threads, 1 or more.
+
+    >>> set_threads(2)
+    """
     global _threads
     if count < 1:
         raise ValueError(f"the number of threads must be at least 1, got {count}")

@@ -10,12 +10,12 @@ from .regions import Regions
 
 BODY_HU = -500
 LARGE_SHARE = 0.1
-"""A component this large, relative to the largest, is inside the box: the second leg, or an arm."""
+"""The box includes any piece with this share of the largest one's size, such as the second leg or an arm."""
 COVERED_SHARE = 0.8
 """However the tissue is split up, the box holds at least this much of it."""
 _CLOSING_VOXELS = 2
 CLOSING_REACH = 2 * _CLOSING_VOXELS
-"""How far away a voxel can change the closed mask."""
+"""A voxel can affect the closed mask up to this many voxels away."""
 
 
 def tissue(hu: Array) -> Components:
@@ -24,7 +24,7 @@ def tissue(hu: Array) -> Components:
 
 
 def large_box(regions: Regions) -> tuple[slice, ...] | None:
-    """Around every large component of tissue; None if there is none."""
+    """The bounding box of every large piece of tissue, or None if there is no tissue."""
     if not regions.sizes.any():
         return None
     order = np.argsort(-regions.sizes, kind="stable")
@@ -38,14 +38,36 @@ def closed_body(components: Components, numbers: Array) -> Bits:
 
 
 def body_mask(hu: Array) -> Array:
-    """The largest 6-connected component above -500 HU, closed with a ball of two voxels, as booleans."""
+    """Find the patient's body: the largest 6-connected piece above -500 HU, closed with a ball of two voxels.
+
+    Args:
+        hu: A 3-D CT image in Hounsfield units.
+
+    Returns:
+        A boolean mask of the same shape.
+
+    >>> ct = np.full((12, 12, 12), -1000, np.int16)
+    >>> ct[3:9, 3:9, 3:9] = 40
+    >>> ct[5, 5, 5] = -1000  # a bubble of gas
+    >>> int(body_mask(ct).sum())
+    216
+    """
     components = tissue(hu)
     return closed_body(components, np.array([components.measure().sizes.argmax()])).unpack()
 
 
 def body_box(hu: Array) -> tuple[slice, ...] | None:
-    """The slices that crop a volume to the body and other large components; None if all is air.
+    """Find the bounding box of the body, and of other large pieces of tissue such as an arm.
 
-    >>> cropped = ct[body_box(ct)]
+    Args:
+        hu: A 3-D CT image in Hounsfield units.
+
+    Returns:
+        A slice for each axis, or None if no voxel is above -500 HU.
+
+    >>> ct = np.full((12, 12, 12), -1000, np.int16)
+    >>> ct[2:10, 3:9, 4:8] = 40
+    >>> ct[body_box(ct)].shape
+    (8, 6, 4)
     """
     return large_box(tissue(hu).measure())

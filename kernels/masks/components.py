@@ -109,21 +109,41 @@ class Components:
 
 
 def connected_components(mask: Array, connectivity: int = 26) -> tuple[Array, int]:
-    """Number the connected groups of non-zero voxels: an int32 map, and how many there are.
+    """Number the connected pieces of a mask, in the same order as SciPy's `label`.
 
-    Neighbours share a face (6), at least an edge (18) or at least a corner (26). The numbering is SciPy's.
+    Args:
+        mask: A 3-D array, in which every voxel that is not zero counts.
+        connectivity: Neighbours share a face (6), at least an edge (18), or at least a corner (26).
 
-    >>> labels, count = connected_components(tumour, connectivity=6)
+    Returns:
+        An int32 map with 0 for the background, and the number of pieces.
+
+    >>> mask = np.array([[[0, 1, 1, 1, 0, 0, 1]]], bool)
+    >>> labels, count = connected_components(mask)
+    >>> labels.ravel().tolist(), count
+    ([0, 1, 1, 1, 0, 0, 2], 2)
     """
     components = Components.of(Bits.of(mask), connectivity)
     return components.labels(), components.count
 
 
 def measure_components(mask: Array, connectivity: int = 26) -> Regions:
-    """The size and box of each component, numbered as by `connected_components`. No label map is built.
+    """Measure the connected pieces of a mask, without building their map.
 
-    >>> regions = measure_components(tumour, connectivity=6)
-    >>> largest = tumour[regions.box(regions.sizes.argmax())]
+    Args:
+        mask: A 3-D array, in which every voxel that is not zero counts.
+        connectivity: Neighbours share a face (6), at least an edge (18), or at least a corner (26).
+
+    Returns:
+        The `sizes` in voxels and the bounding boxes of the pieces, on the host, indexed as `connected_components`
+            numbers them. `box(n)` gives slices.
+
+    >>> mask = np.array([[[0, 1, 1, 1, 0, 0, 1]]], bool)
+    >>> regions = measure_components(mask)
+    >>> regions.sizes.tolist()
+    [0, 3, 1]
+    >>> mask[regions.box(regions.sizes.argmax())].shape
+    (1, 1, 3)
     """
     return Components.of(Bits.of(mask), connectivity).measure()
 

@@ -26,12 +26,21 @@ _NOWHERE = 1 << 40
 
 
 def distance_transform(mask: Array, spacing: ArrayLike = 1.0) -> Array:
-    """The distance from each voxel's centre to the nearest zero voxel's, as float32 in the units of `spacing`.
+    """The exact distance from each voxel's centre to that of the nearest zero voxel.
 
-    This is SciPy's `distance_transform_edt`. The volume's border is not background, and a mask with no zero at
-    all is measured, as SciPy measures it, from the voxel at index (-1, 0, 0).
+    It equals SciPy's `distance_transform_edt`. The volume's border is not background. As in SciPy, a mask with no zero
+    at all is measured from the voxel at index (-1, 0, 0).
 
-    >>> to_vessel = distance_transform(~vessel, (2.5, 0.8, 0.8))
+    Args:
+        mask: A 3-D array, in which every voxel that is not zero counts.
+        spacing: The size of a voxel in millimetres: one number, or three in the array's axis order.
+
+    Returns:
+        float32 distances, in the unit of `spacing`.
+
+    >>> mask = np.array([[[0, 1, 1, 1, 0, 0, 1]]], bool)
+    >>> distance_transform(mask, (2.5, 0.5, 0.5)).ravel().tolist()
+    [0.0, 0.5, 1.0, 0.5, 0.0, 0.0, 0.5]
     """
     bits, steps = Bits.of(mask), as_spacing(spacing)
     if (~bits).any():
@@ -43,11 +52,18 @@ def distance_transform(mask: Array, spacing: ArrayLike = 1.0) -> Array:
 
 
 def signed_distance(mask: Array, spacing: ArrayLike = 1.0) -> Array:
-    """The distance to the nearest voxel on the other side of a mask's surface: negative inside, as float32.
+    """The distance from each voxel to the nearest one on the other side of a mask's surface, negative inside.
 
-    An empty mask gives infinity everywhere, and a full one minus infinity.
+    Args:
+        mask: A 3-D array, in which every voxel that is not zero counts.
+        spacing: The size of a voxel in millimetres: one number, or three in the array's axis order.
 
-    >>> level_set = signed_distance(liver, (2.5, 0.8, 0.8))
+    Returns:
+        float32 distances, in the unit of `spacing`. An empty mask gives infinity, and a full one minus infinity.
+
+    >>> mask = np.array([[[0, 0, 1, 1, 1, 0]]], bool)
+    >>> signed_distance(mask, 2.0).ravel().tolist()
+    [4.0, 2.0, -2.0, -4.0, -2.0, 2.0]
     """
     bits, steps = Bits.of(mask), as_spacing(spacing)
     out = distances(~bits, steps)

@@ -15,20 +15,59 @@ _MOST_ROWS = 200
 
 
 def ball_dilation(mask: Array, radius: float, spacing: ArrayLike = 1.0) -> Array:
-    """The voxels whose centres are within `radius` of a non-zero voxel's, as booleans.
+    """Grow a mask by a ball: keep every voxel whose centre is within `radius` of a mask voxel's.
 
-    >>> with_margin = ball_dilation(tumour, 5.0, (2.5, 0.8, 0.8))
+    Args:
+        mask: A 3-D array, in which every voxel that is not zero counts.
+        radius: In millimetres, or whatever the unit of `spacing` is.
+        spacing: The size of a voxel in millimetres: one number, or three in the array's axis order.
+
+    Returns:
+        A boolean mask of the same shape.
+
+    >>> lesion = np.zeros((5, 5, 5), bool)
+    >>> lesion[2, 2, 2] = True
+    >>> ball_dilation(lesion, 1.0, (2.5, 1.0, 1.0)).sum(axis=(1, 2)).tolist()
+    [0, 0, 5, 0, 0]
     """
     return dilated(Bits.of(mask), radius, as_spacing(spacing)).unpack()
 
 
 def ball_erosion(mask: Array, radius: float, spacing: ArrayLike = 1.0) -> Array:
-    """The voxels with no zero voxel within `radius`, as booleans. The volume's border erodes nothing."""
+    """Shrink a mask by a ball: keep the voxels with no zero voxel within `radius`.
+
+    The volume's border erodes nothing.
+
+    Args:
+        mask: A 3-D array, in which every voxel that is not zero counts.
+        radius: In millimetres, or whatever the unit of `spacing` is.
+        spacing: The size of a voxel in millimetres: one number, or three in the array's axis order.
+
+    Returns:
+        A boolean mask of the same shape.
+
+    >>> mask = np.array([[[0, 1, 1, 1, 0, 0, 1]]], bool)
+    >>> ball_erosion(mask, 1.0).ravel().astype(int).tolist()
+    [0, 0, 1, 0, 0, 0, 0]
+    """
     return eroded(Bits.of(mask), radius, as_spacing(spacing)).unpack()
 
 
 def ball_closing(mask: Array, radius: float, spacing: ArrayLike = 1.0) -> Array:
-    """A dilation and then an erosion, which fills what the ball cannot enter. It contains the mask."""
+    """Fill the gaps of a mask that a ball cannot enter, by a dilation and then an erosion.
+
+    Args:
+        mask: A 3-D array, in which every voxel that is not zero counts.
+        radius: In millimetres, or whatever the unit of `spacing` is.
+        spacing: The size of a voxel in millimetres: one number, or three in the array's axis order.
+
+    Returns:
+        A boolean mask that contains the original.
+
+    >>> mask = np.array([[[0, 0, 1, 0, 0, 1, 0, 0]]], bool)
+    >>> ball_closing(mask, 1.0).ravel().astype(int).tolist()
+    [0, 0, 1, 1, 1, 1, 0, 0]
+    """
     return closed(Bits.of(mask), radius, as_spacing(spacing)).unpack()
 
 

@@ -13,31 +13,50 @@ _FAR = 2**31 - 1
 
 @dataclass(frozen=True)
 class Regions:
-    """On the host, for each label from 0 up: its voxel count, and its box as (z, y, x) starts and stops.
+    """The size and bounding box of each label from 0 up, on the host.
 
     Label 0 is not measured. A box means something only where the size is not 0.
     """
 
     sizes: Array
+    """The number of voxels of each label."""
     starts: Array
+    """The first index of each label's box along the three axes, one a row."""
     stops: Array
+    """One past the last index of each label's box, one a row."""
 
     @staticmethod
     def tables(device: Device, count: int) -> tuple[Array, Array]:
-        """Empty sizes and bounds for a kernel to fill. Stops are negated, so one operation serves both."""
+        """Empty sizes and bounds for a kernel to fill. Stops are negated, so one operation serves both.
+
+        Args:
+            device: Where the kernel runs.
+            count: The highest label.
+        """
         return device.xp.zeros(count + 1, np.int64), device.xp.full((count + 1) * 6, _FAR, np.int32)
 
     @staticmethod
     def from_tables(sizes: Array, bounds: Array) -> "Regions":
+        """The measurements in the `tables` that a kernel has filled.
+
+        Args:
+            sizes: The voxel count of each label.
+            bounds: For each label, three starts and three negated stops, as indices.
+        """
         bounds = to_host(bounds).reshape(-1, 6)
         return Regions(to_host(sizes), bounds[:, :3], -bounds[:, 3:])
 
     @property
     def present(self) -> Array:
+        """The labels that have at least one voxel, except 0."""
         return np.flatnonzero(self.sizes)
 
-    def box(self, labels: Any) -> tuple[slice, ...]:
-        """The box around one or more labels that are present."""
+    def box(self, labels: int | np.integer | Array) -> tuple[slice, ...]:
+        """The bounding box of one or more labels, as a slice for each axis.
+
+        Args:
+            labels: A label's value, or an array of them. They must be present.
+        """
         labels = np.atleast_1d(labels)
         return tuple(map(slice, self.starts[labels].min(0).tolist(), self.stops[labels].max(0).tolist()))
 
@@ -90,7 +109,19 @@ def _run_ends(labels: Array, at: Any, left: Any) -> Any:
 
 
 def measure_labels(labels: Array) -> Regions:
-    """Measure every class of a uint8 or uint16 label map in one pass."""
+    """Measure every class of a label map in one pass.
+
+    Args:
+        labels: A 3-D map of type bool, uint8 or uint16.
+
+    Returns:
+        The `sizes` in voxels and the bounding boxes of the classes, on the host, indexed by label value. `present`
+            lists the values that occur, except 0.
+
+    >>> regions = measure_labels(np.array([[[0, 2, 2, 0, 5]]], np.uint8))
+    >>> regions.present.tolist(), int(regions.sizes[2]), regions.box(5)[2]
+    ([2, 5], 2, slice(4, 5, None))
+    """
     if labels.dtype.name not in ("bool", "uint8", "uint16"):
         raise TypeError(f"expected a uint8 or uint16 label map, got {labels.dtype}")
     device, source = as_volume(labels, ("uint8",), "uint16")

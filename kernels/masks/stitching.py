@@ -1,8 +1,7 @@
-"""Measurements and components of a volume, put together from those of its slabs."""
+"""Join the connected components and measurements of a volume's slabs into those of the whole volume."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from itertools import pairwise
 
 import numpy as np
@@ -15,19 +14,20 @@ from .regions import Regions
 
 @dataclass(frozen=True)
 class Piece:
-    """What one slab knows of the components that cross it."""
+    """The components of one slab, and how they meet those of its neighbours."""
 
     top: int
+    """The slab's first plane in the volume, with its margin."""
     regions: Regions
-    """The sizes leave out the planes that the next slab shares."""
+    """Each component's size and box. Sizes leave out the planes that are shared with the next slab."""
     head: Array
     """The component of each run in the planes shared with the slab before."""
     tail: Array
-    """The same for the slab after, which finds the same runs in the same order."""
+    """The same for the planes shared with the next slab, whose `head` has the same runs in the same order."""
 
     @staticmethod
     def of(components: Components, own: slice, margin: int, depth: int) -> "Piece":
-        """`components` are of the planes `own` and `margin` more each way, as far as the volume's `depth` goes."""
+        """From the components of the planes `own` plus `margin` on each side, within a volume of `depth` planes."""
         top, regions = max(own.start - margin, 0), components.measure()
         before = min(own.start + margin, depth) if own.start else top
         after = max(own.stop - margin, 0) if own.stop < depth else depth
@@ -40,18 +40,20 @@ class Piece:
 
 
 def stitch(pieces: Sequence[Piece]) -> tuple[list[Array], Regions]:
-    """Each piece's components by their numbers in the whole volume, and the whole volume's measurements.
+    """For each slab, the volume's number for each of its components; and the whole volume's measurements.
 
-    The numbers are those that the whole volume would have been given: in the order of first voxels.
+    The numbers equal those from labelling the whole volume at once.
     """
     if len(pieces) == 1:
         return [np.arange(len(pieces[0].regions.sizes))], pieces[0].regions
+    from scipy.sparse import coo_array, csgraph
+
     starts = np.cumsum([0, *(len(piece.regions.sizes) for piece in pieces)])
     seams = [(a.tail + starts[n], b.head + starts[n + 1]) for n, (a, b) in enumerate(pairwise(pieces))]
     backgrounds = (np.zeros(len(pieces), int), starts[:-1])
     ends = np.concatenate([*seams, backgrounds], axis=1)
-    graph = import_module("scipy.sparse").coo_array((np.ones(ends.shape[1], bool), ends), (starts[-1],) * 2)
-    count, groups = import_module("scipy.sparse.csgraph").connected_components(graph, directed=False)
+    graph = coo_array((np.ones(ends.shape[1], bool), ends), (starts[-1],) * 2)
+    count, groups = csgraph.connected_components(graph, directed=False)
     ranks = np.argsort(np.argsort(np.unique(groups, return_index=True)[1]))
     numbers = np.split(ranks[groups], starts[1:-1])
     return numbers, _pool([(piece.top, piece.regions) for piece in pieces], numbers, count)

@@ -16,25 +16,33 @@ from ..backend.vocabulary import Array, Crew, items, kernel, lanes, share
 
 _AROUND = ((0, 0), (1, 0), (1, 1), (0, 1))
 _BIT = (4, 2, 1)
-"""What each axis adds to the number of a cell's corner. A cell's code has a bit for each corner in the mask."""
+"""A cell's corners are numbered 4z + 2y + x. Its code has a bit for each corner that is in the mask."""
 _BLOCK = 4096
 
 _SCHEDULE = [(0.85, 0.2)] * 15 + [(0.6, 0.3), (0.45, 0.4), (0.3, 0.5), (0.15, 0.6), (0.05, 0.7), (0, 0.8)]
-"""For each pass: how far a vertex goes towards its neighbours, and the share of lost volume that it gives back."""
+"""For each smoothing pass: how far a vertex moves towards its neighbours, and the share of lost volume restored."""
 _SPREAD = np.float32(0.2)
 _REACH = np.float32(0.9)
 _HALF, _QUARTER, _TINY = np.float32(0.5), np.float32(0.25), np.float32(1e-4)
 
 
 def surface_mesh(mask: Array, smooth: bool = True) -> tuple[Array, Array]:
-    """The boundary of the non-zero voxels: float32 vertices as fractional indices, and int32 triangles.
+    """Mesh the boundary of a mask, by dual marching cubes.
 
-    The mesh is closed and manifold, also at the array's border, and a triangle's corners run anticlockwise from outside
-    if the axes 0, 1, 2 are right-handed. Voxels that share an edge are joined. Unsmoothed, it is the voxels' faces.
-    Smoothing moves no vertex as much as a voxel along any axis, and gives back nearby the volume that it takes,
-    so that thin vessels and small lesions keep their size.
+    The mesh is closed and manifold, also at the array's border. Voxels that share an edge are joined. A triangle's
+    corners run anticlockwise as seen from outside, if the axes 0, 1, 2 are right-handed.
 
-    >>> vertices, triangles = surface_mesh(liver)
+    Args:
+        mask: A 3-D array, in which every voxel that is not zero counts.
+        smooth: If false, the mesh is the voxels' own faces. Smoothing moves each vertex by less than a voxel along any
+            axis, and restores nearby the volume that it removes, so thin vessels and small lesions keep their size.
+
+    Returns:
+        float32 vertices as fractional voxel indices, and int32 triangles as three vertex numbers; one a row.
+
+    >>> vertices, triangles = surface_mesh(np.ones((1, 1, 1), bool), smooth=False)
+    >>> vertices.shape, triangles.shape, float(vertices.max())
+    ((8, 3), (12, 3), 0.5)
     """
     device, source = as_volume(mask if mask.dtype == bool else mask != 0, ("uint8",), "uint8")
     xp, (depth, height, width) = device.xp, source.shape
@@ -52,7 +60,7 @@ def surface_mesh(mask: Array, smooth: bool = True) -> tuple[Array, Array]:
 
 @kernel
 def _encode(crew: Crew, voxels: Array, plane: int, row: int, codes: Array) -> None:
-    """A cell that lies wholly in the mask gets 0, like one outside it."""
+    """Compute each cell's code. A cell that lies wholly in the mask gets 0, like one outside it."""
     for block in share(crew, codes.size // _BLOCK + 1):
         start = block * _BLOCK
         out = codes[start : start + _BLOCK]
@@ -72,7 +80,7 @@ def _edge(axis: int, place: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class _Tables:
-    """By a cell's code. An edge is crossed if just one of its corners is in the mask."""
+    """Look-up tables, indexed by a cell's code. An edge is crossed if just one of its corners is in the mask."""
 
     sheet: Array
     """For each of the 12 edges: which of the cell's sheets crosses it, or -1."""
@@ -147,7 +155,7 @@ class _Net:
 
 
 def _unpinched(cells: Array, codes: Array, shape: tuple[int, ...]) -> Array:
-    """Two cells that both cross their common face twice would share an edge four times. Their complements do not."""
+    """Invert the codes of two cells that both cross their common face twice: four quads would share one edge."""
     pinch, codes = _tables().pinch.take(codes), codes.astype(np.intp)
     for axis, stride in enumerate((shape[1] * shape[2], shape[2], 1)):
         lower = np.flatnonzero(pinch == 2 * axis + 1)
@@ -183,10 +191,11 @@ def _relax(
     payback: Any,
     out: Array,
 ) -> None:
-    """One pass. A row of `state` is a position and a debt of volume, which spreads to the neighbours.
+    """One smoothing pass. A row of `state` is a vertex's position and the volume that it owes.
 
-    Debts of opposite sign, as on the steps between slices, cancel. Those of a thin tube do not, and push it out again.
-    A row of `rest` is the first position, the first area vector, and the swept volume that the debt already allows for.
+    What is owed spreads to the neighbours. Amounts of opposite sign, as on the steps between slices, cancel. Those of a
+    thin tube do not, and push it out again. A row of `rest` is the original position, the original area vector, and the
+    swept volume that has already been counted.
     """
     for vertex in items(crew, state.shape[0]):
         v = np.uint64(vertex)

@@ -19,7 +19,7 @@ _POINTS_PER_TEAM = {"cpu": 8192, "gpu": 128}
 
 @dataclass(frozen=True)
 class Points:
-    """Places in the fixed volume."""
+    """Sample points in the fixed volume, with its value at each."""
 
     rows: Array
     """float32, on the device: x, y and z in millimetres from `centre`, then the fixed volume's value there."""
@@ -81,11 +81,11 @@ def scatter(
     margin: float,
     seed: int,
 ) -> tuple[Points, Array]:
-    """One point at a random place in each cell, and the bodies that it lies in.
+    """Draw one random point in each cell of a lattice. Returns the points, and which bodies each lies in.
 
-    Each volume comes with its uint8 body mask, which may be coarser. The second result adds `FIXED_BODY` and
-    `MOVING_BODY`; it is 0 for a point that is not `margin` voxels inside the outer voxel centres of both volumes.
-    Points off the voxel centres keep interpolation from favouring any fraction of a voxel.
+    `fixed` and `moving` are each a volume and its uint8 body mask, which may be coarser. The second result is a sum of
+    `FIXED_BODY` and `MOVING_BODY`. It is 0 for a point that is not `margin` voxels inside the outer voxel centres of
+    both volumes. Random points keep interpolation from favouring any fraction of a voxel.
     """
     device, same = device_of(fixed[0].array), np.eye(4)
     nx, ny, nz = lattice.cells
@@ -122,6 +122,7 @@ def _jitter(cell: Any, bits: Any, step: Any, start: Any) -> Any:
 
 
 def project(m: Array, x: Any, y: Any, z: Any) -> tuple[Any, Any, Any]:
+    """Apply a 3×4 matrix, given as a row of twelve numbers, to a point."""
     k = m[0] * x + m[1] * y + m[2] * z + m[3]
     j = m[4] * x + m[5] * y + m[6] * z + m[7]
     return k, j, m[8] * x + m[9] * y + m[10] * z + m[11]
@@ -133,7 +134,7 @@ def _between(at: Any, ends: Array) -> bool:
 
 
 def _held(position: Any, count: int) -> Any:
-    """A position moved inside the outer voxel centres. NaN becomes 0."""
+    """Clamp a position to the outer voxel centres. NaN becomes 0."""
     position = position if position > np.float32(0) else np.float32(0)
     return position if position < np.float32(count - 1) else np.float32(count - 1)
 
@@ -196,7 +197,7 @@ def _values_at(crew: Crew, rows: Array, volume: Array, m: Array, window: Any, ou
 
 
 def fetch(volume: Array, at: Any) -> None:
-    """Start the four rows around an index on their way from memory."""
+    """Prefetch the four rows of voxels around an index."""
     _, height, width = volume.shape
     first = (np.int64(at[0]) * height + np.int64(at[1])) * width + np.int64(at[2])
     for plane in range(2):
@@ -205,7 +206,7 @@ def fetch(volume: Array, at: Any) -> None:
 
 
 def _cell(position: Any, count: int) -> tuple[Any, Any, Any, Any]:
-    """The voxels on either side, how far the position is towards the second, and 0 if it is outside or else 1."""
+    """Along one axis: the two voxels around it, the second's weight, and 1 if the position is inside or else 0."""
     held = _held(position, count)
     low = np.int64(held)
     inside = np.float32(1) if held == position else np.float32(0)
@@ -225,7 +226,7 @@ def _across(plane: Array, j: Any, i: Any) -> tuple[Any, Any, Any]:
 
 
 def interpolate(volume: Array, at: Any, window: Any) -> tuple[Any, Any, Any, Any]:
-    """The clipped value at an index, and its derivative along each array axis. The edge value holds outside."""
+    """The clipped value at an index, and its derivative along each array axis. Outside, the edge value repeats."""
     k, j, i = _cell(at[0], volume.shape[0]), _cell(at[1], volume.shape[1]), _cell(at[2], volume.shape[2])
     a, a_j, a_i = _across(volume[k[0]], j, i)
     b, b_j, b_i = _across(volume[k[1]], j, i)

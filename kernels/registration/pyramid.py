@@ -11,7 +11,7 @@ from ..backend.vocabulary import Array, Crew, kernel, lanes, prefetch, share, sy
 from ..resampling.intensity import IMAGE_TYPES
 
 Window = tuple[float, float]
-"""The lowest and highest value that count. Others are clipped to them."""
+"""The lowest and highest value that are compared. Others are clipped to them."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Level:
 
 
 def floats(*values: float) -> tuple[Any, ...]:
-    """Numbers as a kernel takes them."""
+    """Numbers as float32 scalars, to pass to a kernel."""
     return tuple(map(np.float32, values))
 
 
@@ -62,7 +62,7 @@ def _weight(tap: int, factor: int) -> Any:
 
 
 def _under(coarse: int, tap: int, factor: int, stride: int, count: int) -> Any:
-    """A fine voxel under a coarse one's tent."""
+    """The index of the fine voxel that one tap of a coarse voxel's filter reads."""
     return np.uint64(min(max(coarse * factor - factor // 2 + tap, 0), (count - 1) // stride) * stride)
 
 

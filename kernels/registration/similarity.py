@@ -1,8 +1,8 @@
-"""How alike two volumes are under a rigid pose, with the first and second derivatives.
+"""Similarity measures of two volumes under a rigid pose, with their first and second derivatives.
 
-Derivatives are with respect to a small motion of the points before the pose is applied: a rotation vector in
-radians about their centre, then a shift in millimetres. Sums are integers, or are taken over fixed blocks of
-points, so the number of threads changes no result.
+Derivatives are with respect to a small motion of the points before the pose is applied: a rotation vector in radians
+about their centre, then a shift in millimetres. Sums are integers, or are taken over fixed blocks of points, so the
+number of threads changes no result.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _FRACTION_BITS = 16
 _COUNT_SHIFT = 40
 _POINTS_AHEAD = 8
 _FLOOR = 1e-4
-"""Of the variance that stays unexplained, so that equal volumes have a finite value."""
+"""This share of the variance always counts as unexplained, so that equal volumes have a finite similarity."""
 _GPU_HISTOGRAMS = 32
 
 
@@ -38,7 +38,7 @@ class Similarity:
     curvature: Array
     """A positive semi-definite estimate of minus the Hessian."""
     count: Array
-    """The points that took part."""
+    """The number of points that were used."""
 
 
 def correlation(points: Points, moving: Level, poses: Array, window: Window, reach: float = np.inf) -> Similarity:
@@ -67,7 +67,7 @@ def correlation(points: Points, moving: Level, poses: Array, window: Window, rea
 
 
 def coefficient(value: float) -> float:
-    """The correlation r that has this value."""
+    """The correlation r, from the `value` that `correlation` returns."""
     return float(np.sign(value) * np.sqrt(min((1 + _FLOOR) * -np.expm1(-2 * abs(value)), 1)))
 
 
@@ -100,7 +100,7 @@ def mutual_information(points: Points, moving: Level, pose: Array, window: Windo
 
 @cache
 def _parzen(bins: int) -> Array:
-    """The share of each bin in a value that lies on each knot."""
+    """For a value on each knot, the weight that the Parzen window gives each bin."""
     distance = np.abs(np.arange(bins * SUBDIVISIONS + 1)[:, None] / SUBDIVISIONS - np.arange(-1, bins + 2))
     return np.where(distance < 1, 2 / 3 - distance**2 + distance**3 / 2, np.maximum(2 - distance, 0) ** 3 / 6)
 
@@ -119,7 +119,7 @@ def _symmetric(products: Array, columns: int) -> Array:
 
 
 def _put_motion(columns: Array, n: Any, point: Array, m: Array, dk: Any, dj: Any, di: Any) -> None:
-    """From a derivative along the moving array's axes, those for the six motions of the point."""
+    """Convert a gradient along the moving array's axes into the derivatives for the six rigid motions."""
     gx, gy = m[0] * dk + m[4] * dj + m[8] * di, m[1] * dk + m[5] * dj + m[9] * di
     gz, x, y, z = m[2] * dk + m[6] * dj + m[10] * di, point[0], point[1], point[2]
     columns[n], columns[n + BLOCK], columns[n + 2 * BLOCK] = y * gz - z * gy, z * gx - x * gz, x * gy - y * gx

@@ -26,12 +26,21 @@ from .separable import apply_tables
 
 
 def resample(array: Array, shape: Sequence[int], order: int = 1) -> Array:
-    """Resample a volume to `shape` over the same extent, as float32.
+    """Resample an image to another shape over the same extent. It is not smoothed before it shrinks.
 
-    Order 1 is linear, as torch's `interpolate(align_corners=False)`. Order 3 is the interpolating cubic
-    B-spline with mirrored edges, as SimpleITK's `sitkBSpline`. Neither smooths before it shrinks.
+    Order 1 equals torch's `interpolate(align_corners=False)`. Order 3 is the interpolating B-spline with mirrored
+    edges, like SimpleITK's `sitkBSpline`.
 
-    >>> half = resample(ct, (60, 256, 256))
+    Args:
+        array: A 3-D image, in HU or any other unit.
+        shape: The number of voxels along each axis of the result.
+        order: 1 for linear interpolation, or 3 for a cubic B-spline.
+
+    Returns:
+        A float32 image.
+
+    >>> resample(np.array([[[0, 10, 20, 30]]], np.float32), (1, 1, 2)).ravel().tolist()
+    [5.0, 25.0]
     """
     _, source = as_volume(array, IMAGE_TYPES, "float32")
     return sample_image(source, Sampling.same_extent(source.shape, shape), order)
@@ -40,9 +49,23 @@ def resample(array: Array, shape: Sequence[int], order: int = 1) -> Array:
 def sample_image(
     array: Array, sampling: Sampling, order: int = 1, knots: Knots | None = None, outside: float = 0.0
 ) -> Array:
-    """Interpolate a volume on any grid and map the values through `knots`, as float32.
+    """Interpolate an image on any grid, which may be oblique, and map its values in the same pass.
 
-    The source reaches half a voxel past its outer voxel centres. Beyond that its value is `outside`.
+    Args:
+        array: A 3-D image, in HU or any other unit.
+        sampling: The grid of the result, in the source's voxel indices.
+        order: 1 for linear interpolation, or 3 for a cubic B-spline.
+        knots: Two to four (HU, value) pairs, as for `map_intensity`. With None, values are not mapped.
+        outside: The source's value beyond its edge, before the map. The edge is half a voxel past the outer voxel
+            centres.
+
+    Returns:
+        A float32 image of the shape `sampling.shape`.
+
+    >>> image = np.array([[[0, 10, 20, 30]]], np.float32)
+    >>> shifted = np.array([[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0.5]])  # half a voxel along the last axis
+    >>> sample_image(image, Sampling((1, 1, 3), shifted)).ravel().tolist()
+    [5.0, 15.0, 25.0]
     """
     if order not in (1, 3):
         raise ValueError(f"order must be 1 (linear) or 3 (cubic), got {order}")

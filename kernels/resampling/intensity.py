@@ -52,9 +52,18 @@ def _map_rows(crew: Crew, source: Array, curve: Any, out: Array) -> None:
 
 
 def map_intensity(array: Array, knots: Knots) -> Array:
-    """Map a volume through two to four (HU, value) knots, clipped at both ends, to float32.
+    """Map an image's values through a piecewise-linear function, which is constant beyond its ends.
 
-    >>> soft_tissue = map_intensity(ct, [(-200, 0), (300, 1)])
+    Args:
+        array: A 3-D image, in HU or any other unit.
+        knots: Two to four (HU, value) pairs, in ascending order of HU.
+
+    Returns:
+        A float32 image of the same shape.
+
+    >>> ct = np.array([[[-1000, 0, 128, 900]]], np.int16)
+    >>> map_intensity(ct, [(-256, 0), (256, 1)]).ravel().tolist()
+    [0.0, 0.5, 0.75, 1.0]
     """
     device, source = as_volume(array, IMAGE_TYPES, "float32")
     rows = source.reshape(-1, source.shape[2])
@@ -81,9 +90,18 @@ def _to_int16(value: Any) -> Any:
 
 
 def histogram(array: Array, mask: Array | Bits | None = None) -> Array:
-    """Count a volume's voxels, or those under a mask, in one bin for each int16 value.
+    """Count an image's voxels in one bin for each int16 value. Values are rounded and clipped; NaN is not counted.
 
-    Bin 0 is -32768. Values are rounded and clipped to that range; NaN is not counted.
+    Args:
+        array: A 3-D image, in HU or any other unit.
+        mask: Count only the voxels where this array, of the same shape, is not zero.
+
+    Returns:
+        65,536 counts. Bin 0 is for -32768.
+
+    >>> counts = histogram(np.array([[[-1000, 40, 40]]], np.int16))
+    >>> int(counts[32768 + 40]), int(counts.sum())
+    (2, 3)
     """
     device, source = as_volume(array, IMAGE_TYPES, "float32")
     bits = mask if isinstance(mask, Bits) else Bits.of(device.xp.ones(source.shape, np.uint8) if mask is None else mask)

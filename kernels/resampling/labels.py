@@ -20,11 +20,20 @@ _WHOLE = 1 << _WEIGHT_BITS
 
 
 def resample_labels(labels: Array, shape: Sequence[int]) -> Array:
-    """Resample a label map to `shape` over the same extent, keeping its type.
+    """Resample a label map to another shape over the same extent.
 
-    Each voxel takes the label with the largest linear interpolation weight, the lowest label on a tie.
+    Each voxel takes the label with the largest linear interpolation weight, or the lowest label on a tie. That equals
+    resampling one-hot channels and taking their argmax.
 
-    >>> coarse = resample_labels(organs, (60, 256, 256))
+    Args:
+        labels: A 3-D map of whole numbers.
+        shape: The number of voxels along each axis of the result.
+
+    Returns:
+        A label map of the same type.
+
+    >>> resample_labels(np.array([[[0, 7]]], np.uint8), (1, 1, 4)).ravel().tolist()
+    [0, 0, 7, 7]
     """
     xp = device_of(labels).xp
     labels = xp.asarray(labels)
@@ -35,7 +44,20 @@ def resample_labels(labels: Array, shape: Sequence[int]) -> Array:
 
 
 def sample_labels(labels: Array, sampling: Sampling) -> Array:
-    """Resample a label map on any grid. Outside the source is 0."""
+    """Resample a label map on any grid, which may be oblique, by the rule of `resample_labels`.
+
+    Args:
+        labels: A 3-D map of whole numbers.
+        sampling: The grid of the result, in the source's voxel indices.
+
+    Returns:
+        A label map of the shape `sampling.shape`, with 0 outside the source.
+
+    >>> labels = np.array([[[1, 2, 3]]], np.uint8)
+    >>> shifted = np.array([[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 1.0]])  # one voxel along the last axis
+    >>> sample_labels(labels, Sampling((1, 1, 3), shifted)).ravel().tolist()
+    [2, 3, 0]
+    """
     device, source = as_volume(labels, LABEL_TYPES, "int64")
     xp = device.xp
     out = xp.empty(sampling.shape, source.dtype)

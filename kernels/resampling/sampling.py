@@ -26,18 +26,27 @@ HALF = ONE >> 1
 
 @dataclass(frozen=True)
 class Sampling:
-    """An output grid, seen from a source array.
+    """An output grid, given in the voxel indices of a source array.
 
-    `matrix` (3×4) takes an output index to a source index. If the source's slices are unevenly spaced,
-    `slices` holds their ascending positions, and the matrix's first row gives a position on that scale.
+    >>> Sampling.same_extent((4, 4, 4), (2, 2, 2)).matrix[0].tolist()
+    [2.0, 0.0, 0.0, 0.5]
     """
 
     shape: Shape
+    """The number of voxels along each axis of the output."""
     matrix: Array
+    """The 3×4 matrix from an output index, followed by 1, to a source index."""
     slices: Array | None = None
+    """The ascending positions of unevenly spaced source slices. The matrix's first row then gives such a position."""
 
     @staticmethod
     def same_extent(source: Sequence[int], shape: Sequence[int]) -> "Sampling":
+        """The grid that covers the same extent as the source, in another number of voxels.
+
+        Args:
+            source: The source's shape, in voxels.
+            shape: The output's shape, in voxels.
+        """
         if len(shape) != 3 or min(shape) < 1:
             raise ValueError(f"the new shape must be three positive integers, got {tuple(shape)}")
         step = np.divide(source, shape)
@@ -48,6 +57,9 @@ class Sampling:
         """For each source axis, the coordinates sampled on it and the output's stride along it.
 
         None if the grids are oblique or the output reaches outside the source.
+
+        Args:
+            source: The source's shape, in voxels.
         """
         linear, last = self.matrix[:, :3], np.array(self.shape) - 1
         axes = np.abs(linear).argmax(axis=1)
@@ -66,7 +78,11 @@ class Sampling:
         return lines, (strides[axes[0]], strides[axes[1]], strides[axes[2]])
 
     def fixed_point(self, xp: Any) -> tuple[tuple[int, ...], Array]:
-        """The arguments of `locate`."""
+        """The matrix and the slice positions as fixed-point integers, in the form that the oblique kernels take.
+
+        Args:
+            xp: The module of the device's arrays: NumPy or CuPy.
+        """
         slices = np.zeros(1) if self.slices is None else self.slices
         matrix = tuple(round(float(value) * ONE) for value in self.matrix.ravel())
         return matrix, xp.asarray(np.rint(slices * ONE).astype(np.int64))

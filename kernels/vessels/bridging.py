@@ -31,38 +31,60 @@ _TRIES = 2
 
 @dataclass(frozen=True)
 class Link:
-    """A link that was made or considered. Of each pair of values, the first is the stump's."""
+    """A join between two pieces of a vessel, made or rejected.
+
+    It starts at the end of one piece, the stump. In each pair of values, the first is the stump's.
+    """
 
     kind: Literal["end_to_end", "end_to_side"]
+    """Whether the stump meets the other piece's end or its side."""
     pieces: tuple[int, int]
-    """Numbered as `connected_components` numbers them."""
+    """The two pieces, numbered as `connected_components` numbers them."""
     start: tuple[int, ...]
+    """The index of a voxel of the stump, at the gap."""
     stop: tuple[int, ...]
-    """With `start`, the index of a voxel on either side of the gap."""
+    """The index of a voxel of the other piece, at the gap."""
     gap_mm: float
+    """The distance between the surfaces of the two pieces."""
     angles: tuple[float, float]
-    """Degrees between each end's direction and the chord. A side has none, and gets 0."""
+    """The degrees between each end's direction and the line across the gap. A side has none, and gets 0."""
     angle_tolerances: tuple[float, float]
+    """The degrees by which each angle may exceed its limit, to allow for the size of a voxel."""
     radii_mm: tuple[float, float]
+    """The estimated radius of each piece at the gap."""
     reason: str = ""
     """Why it was rejected; empty if it was made."""
     tube_radius_mm: float = 0.0
+    """The radius of the tube that was drawn."""
     added_mm3: float = 0.0
+    """The volume that it added."""
 
     @property
     def accepted(self) -> bool:
+        """Whether it was made."""
         return not self.reason
 
 
 def bridge_gaps(
     vessel: Array, spacing: ArrayLike, inside: Array | None = None, avoid: Array | None = None
 ) -> tuple[Array, list[Link]]:
-    """Join pieces of a vessel that face each other across at most 4 mm: the mended mask, and the links made.
+    """Mend a broken vessel: join pieces that face each other across a gap of at most 4 mm, or of two voxels.
 
-    A link keeps 95% of its voxels `inside` and has none in `avoid`. The result is boolean and contains `vessel`.
-    The search is many small steps, which a GPU is slower at, so it runs on the CPU for CuPy masks too.
+    Args:
+        vessel: A 3-D mask of one vessel tree.
+        spacing: The size of a voxel in millimetres: one number, or three in the array's axis order.
+        inside: A mask of the organ. At least 95% of a link's voxels must lie in it.
+        avoid: A mask of other structures. No voxel of a link may lie in it.
 
-    >>> mended, links = bridge_gaps(portal, (2.5, 0.8, 0.8), inside=liver, avoid=tumour | hepatic)
+    Returns:
+        A boolean mask that contains `vessel`, and a `Link` for each join.
+
+    >>> vessel = np.zeros((40, 12, 12), bool)
+    >>> vessel[2:38, 4:8, 4:8] = True
+    >>> vessel[19:21] = False
+    >>> mended, (link,) = bridge_gaps(vessel, (1.0, 0.8, 0.8))
+    >>> link.kind, link.gap_mm, bool(mended[20, 6, 6])
+    ('end_to_end', 2.0, True)
     """
     mended, links = audit_gaps(vessel, spacing, inside, avoid)
     return mended, [link for link in links if link.accepted]
@@ -71,7 +93,25 @@ def bridge_gaps(
 def audit_gaps(
     vessel: Array, spacing: ArrayLike, inside: Array | None = None, avoid: Array | None = None
 ) -> tuple[Array, list[Link]]:
-    """As `bridge_gaps`, with a link for every two pieces that were considered: those made first, in their order."""
+    """As `bridge_gaps`, and also list the links that were considered and rejected.
+
+    Args:
+        vessel: A 3-D mask of one vessel tree.
+        spacing: The size of a voxel in millimetres: one number, or three in the array's axis order.
+        inside: A mask of the organ. At least 95% of a link's voxels must lie in it.
+        avoid: A mask of other structures. No voxel of a link may lie in it.
+
+    Returns:
+        The mended mask, and a `Link` for each two pieces that were considered. Those made come first, in their order.
+
+    >>> vessel = np.zeros((40, 12, 12), bool)
+    >>> vessel[2:38, 4:8, 4:8] = True
+    >>> vessel[19:21] = False
+    >>> tumour = np.zeros_like(vessel)
+    >>> tumour[19:21] = True
+    >>> [link.reason for link in audit_gaps(vessel, (1.0, 0.8, 0.8), avoid=tumour)[1]]
+    ['it would cross a structure to avoid']
+    """
     bits, steps, xp = Bits.of(vessel), as_spacing(spacing), device_of(vessel).xp
     for name, mask in (("inside", inside), ("avoid", avoid)):
         if mask is not None and mask.shape != bits.shape:
@@ -99,7 +139,7 @@ def audit_gaps(
 
 
 def _pairings(components: Components, spacing: Array, seeds: Array) -> Pairings:
-    """An end is seen in dozens of ways, so only a block of ends is held before the best are picked."""
+    """The possible links. Each end gives dozens, so ends are taken in blocks and only each block's best are kept."""
     blocks = []
     for block in np.array_split(seeds, len(seeds) // _ENDS_AT_ONCE + 1):
         found = Pairings.of(meetings(components, spacing, block, _SEARCHED_MM), spacing)
@@ -108,7 +148,7 @@ def _pairings(components: Components, spacing: Array, seeds: Array) -> Pairings:
 
 
 def _shortlist(pairings: Pairings, count: int) -> list[int]:
-    """Best first, for every two pieces: a few sound pairings that differ, or else the one with fewest faults."""
+    """The rows to try, best first. For each two pieces: a few different faultless ones, or else the least faulty."""
     faults = pairings.faults.sum(axis=1)
     order = np.lexsort([pairings.cost.round(6), faults])
     pairs = pairings.pieces.min(axis=1).astype(np.int64) * (count + 1) + pairings.pieces.max(axis=1)
@@ -127,9 +167,11 @@ class _Linker:
     """Makes links one after another, and remembers which pieces and ends they have used."""
 
     def __init__(self, canvas: Canvas, corner: Array, count: int) -> None:
+        from scipy.cluster.hierarchy import DisjointSet
+
         self.added: list[Array] = []
         self._canvas, self._corner = canvas, corner
-        self._parents = list(range(count + 1))
+        self._joined = DisjointSet(range(count + 1))
         self._used: dict[int, Array] = defaultdict(lambda: np.empty((0, 2, 3)))
         """For each piece, the position and direction of every end that has a link."""
 
@@ -142,10 +184,9 @@ class _Linker:
         measures = round(float(pairing.gap), 3), pair(pairing.angles), pair(pairing.tolerances), pair(pairing.radii)
         link = Link(kind, pair(pairing.pieces), start, stop, *measures)
         sides = range(2 if pairing.to_end else 1)
-        roots = [self._root(piece) for piece in link.pieces]
         if pairing.faults.any():
             return replace(link, reason="; ".join(compress(FAULTS, pairing.faults)))
-        if roots[0] == roots[1]:
+        if self._joined.connected(*link.pieces):
             return replace(link, reason="other links already join the two")
         if any(self._is_used(pairing, side) for side in sides):
             return replace(link, reason="an end already has a better link")
@@ -153,7 +194,7 @@ class _Linker:
             tube = self._canvas.draw(pairing)
         except Refused as refusal:
             return replace(link, reason=str(refusal))
-        self._parents[max(roots)] = min(roots)
+        self._joined.merge(*link.pieces)
         self.added.append(tube.voxels + self._corner)
         for side in sides:
             end = [[pairing.points[side], pairing.axes[side]]]
@@ -162,11 +203,6 @@ class _Linker:
         return replace(
             link, gap_mm=round(tube.gap, 3), tube_radius_mm=round(tube.radius, 3), added_mm3=round(volume, 3)
         )
-
-    def _root(self, piece: int) -> int:
-        while (parent := self._parents[piece]) != piece:
-            self._parents[piece], piece = self._parents[parent], parent
-        return piece
 
     def _is_used(self, pairing: Pairings, side: int) -> bool:
         used = self._used[int(pairing.pieces[side])]

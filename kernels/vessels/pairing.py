@@ -1,4 +1,4 @@
-"""Which meetings of a stump and another piece look like one broken vessel. Lengths are millimetres."""
+"""Decide whether a stump and the piece ahead of it look like one broken vessel. Lengths are millimetres."""
 
 from dataclasses import dataclass
 
@@ -9,14 +9,14 @@ from .stumps import Meetings, Table, Views, dot, norm, thickness, unit
 
 MAX_GAP_MM = 4.0
 NEVER_ACROSS_MM = 8.0
-"""Voxel centres this far apart may have a gap of this width between them, however thick the slices are."""
+"""Voxels whose centres are this far apart are never linked, however thick the slices are."""
 MAX_ANGLE = 30.0
 MAX_ANGLE_TOLERANCE = 15.0
 MAX_BEND = 50.0
 MIN_BRANCHING_ANGLE = 20.0
 MIN_RADIUS_RATIO = 0.5
 _OVERHANG_MM = 1.5
-"""A parent goes on this far past both sides of its branch. If it does not, the two ends form a corner."""
+"""A parent vessel must continue this far past both sides of a branch. Otherwise the two only form a corner."""
 _ROUNDING_MM = 1e-6
 _LEAST_LEVER_MM = 1.5
 
@@ -84,9 +84,9 @@ class Pairings(Table):
 
 
 def measure_gaps(steps: Array, spacing: Array) -> tuple[Array, Array]:
-    """For voxels some steps apart: the distance between their surfaces, and whether that is too wide to bridge.
+    """For voxels that are `steps` indices apart: the gap between their surfaces, and whether it is too wide.
 
-    A cut can take two slices that are thinner than itself, so a gap may always be two voxels thick.
+    A thin break can remove two thick slices, so a gap of two voxels is allowed even if it exceeds `MAX_GAP_MM`.
     """
     gap, centres = norm(np.maximum(np.abs(steps) - 1, 0) * spacing), steps * spacing
     limit = np.maximum(MAX_GAP_MM, 2 * thickness(unit(centres), spacing))

@@ -1,4 +1,4 @@
-"""Questions about the surroundings of many points, answered from the runs of a mask's components."""
+"""Measure the pieces of a mask around many points at once: their moments, and their nearest voxels."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from ..masks.components import Components
 
 
 def moments(components: Components, spacing: Array, points: Array, owners: Array, radii: Array) -> tuple[Array, ...]:
-    """Of each owner's voxels within a radius of a voxel of its own: the count, mean and covariance, in mm."""
+    """The count, mean and covariance in mm of the voxels of piece `owners[n]` within `radii[n]` of `points[n]`."""
     sums = _ask(_sum_balls, components, spacing, np.column_stack([points, radii]), owners, 10)
     mean = sums[:, 1:4] / sums[:, :1]
     products = sums[:, [4, 5, 6, 5, 7, 8, 6, 8, 9]].reshape(-1, 3, 3) / sums[:, :1, None]
@@ -21,9 +21,10 @@ def moments(components: Components, spacing: Array, points: Array, owners: Array
 def nearest(
     components: Components, spacing: Array, points: Array, owners: Array, reach: Any, faces: bool = False
 ) -> tuple[Array, Array]:
-    """For fractional indices, the nearest voxel of an owner within `reach` mm, and its owner; 0 if there is none.
+    """For each fractional index, the nearest voxel within `reach` mm and its piece's number, or 0 if there is none.
 
-    Owner -n stands for any but n, and 0 for any at all. With `faces`, distances are between the voxels' surfaces.
+    `owners` says which piece to look in: n for piece n, -n for any other piece, and 0 for any piece. With `faces`,
+    distances are between the voxels' surfaces.
     """
     balls = np.column_stack([points, np.broadcast_to(reach, len(points))])
     found = _ask(_search_balls, components, spacing, balls, owners, 4, np.float32(faces))

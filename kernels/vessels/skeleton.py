@@ -38,13 +38,21 @@ _NO_SIDE = [((0, 0, 0), _AROUND)]
 
 
 def skeletonize(mask: Array) -> Array:
-    """The centrelines of a mask, one voxel thick, as booleans.
+    """Thin a mask to its centrelines, one voxel thick.
 
-    They have the mask's 26-connected components, its tunnels and its cavities; a cavity keeps a shell.
-    Thinning counts voxels, not millimetres, and everything beyond the volume is background. It is a long series
-    of small steps, which a GPU is slower at, so a CuPy mask is thinned on the CPU too.
+    They keep the mask's 26-connected pieces, tunnels and cavities; a cavity keeps a shell. Thinning counts voxels, not
+    millimetres, and everything beyond the volume is background.
 
-    >>> centrelines = skeletonize(portal_vein)
+    Args:
+        mask: A 3-D array, in which every voxel that is not zero counts.
+
+    Returns:
+        A boolean mask of the same shape.
+
+    >>> tube = np.zeros((20, 5, 5), bool)
+    >>> tube[:, 1:4, 1:4] = True
+    >>> np.argwhere(skeletonize(tube)[10]).tolist()
+    [[2, 2]]
     """
     bits = Bits.of(mask)
     if not (box := bits.box()):

@@ -1,7 +1,7 @@
-"""Where the pieces of a vessel tree end, and what each end points at. All lengths are millimetres.
+"""Find the stumps (free ends) of a vessel tree's pieces, and what each points at. Lengths are millimetres.
 
-Direction and radius come from the moments of a piece's own voxels within a ball, not from its skeleton, which
-retreats from a cut and has too few points on thick slices. The skeleton only says where to look.
+Direction and radius come from the moments of a piece's voxels within a ball. The skeleton only says where to look,
+because it stops short of a break and has too few points on thick slices.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -14,9 +14,11 @@ from ..masks.components import Components
 from .probes import moments, nearest
 
 _SCALES = np.array([4.0, 6.0, 9.0, 13.0])
-"""The radii of the balls in which a piece is looked at. Thin vessels bend, and thick ones need room."""
+"""The radii of the balls in which a piece is measured. Thin vessels bend within a large one, and thick ones fill a
+small one.
+"""
 _ELONGATED = 1.6
-"""A tube's length in the ball, over its greater width."""
+"""To count as a tube, a piece within the ball must be this many times as long as it is wide."""
 _PLAINLY_ELONGATED = 2.0
 _OFF_CENTRE = 0.6
 """An end is at least this many standard deviations along the tube from its middle."""
@@ -24,14 +26,14 @@ _WALL_MM = 0.5
 """A voxel this far outside a tube's radius is still part of its wall."""
 _AGREEMENT = np.cos(np.radians(25))
 _STUB_MM = 1.0
-"""A stub's voxel is at least this far from the middle of what lies around it."""
+"""To count as a stub, a voxel must be this far from the middle of its piece within the ball."""
 _LOOK_AHEAD = np.array([0.3, 0.6, 0.9])
 """Where another piece is looked for, as shares of the distance searched."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """Arrays with a row for each entry."""
+    """A dataclass of arrays with one row for each entry. Indexing it selects rows of them all."""
 
     def __getitem__(self, rows: Any) -> Self:
         return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
@@ -39,7 +41,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Views(Table):
-    """A piece as it looks within a ball around one of its voxels. Each voxel has a row for each scale."""
+    """The shape of a piece within a ball around one of its voxels. Each voxel has a row for each of `_SCALES`."""
 
     voxel: Array
     owner: Array
@@ -69,7 +71,7 @@ class Views(Table):
         return Views(voxels, owners, middle, covariance, volume, axis, length, radius, width, is_tube, is_end)
 
     def with_stubs(self, spacing: Array) -> "Views":
-        """Count as an end what only juts out of something thicker, and take the way it juts as its direction."""
+        """Also count stubs as ends: short bits that jut out of something thicker. They point the way that they jut."""
         outward = self.voxel * spacing - self.middle
         is_stub = ~self.is_end & (norm(outward) >= _STUB_MM) & ~_at_any_scale(self._in_plain_tube(spacing))
         axis = np.where(is_stub[:, None], unit(outward), self.axis)
@@ -78,7 +80,7 @@ class Views(Table):
         return replace(self, axis=axis, length=length, radius=radius, is_end=is_end)
 
     def can_be_joined(self, spacing: Array) -> Array:
-        """The views as an end and, unless the voxel is plainly at an end, the widest view as a tube's side."""
+        """Which views a stump may be linked to: ends, and unless the voxel is clearly an end, one view of a side."""
         is_tube = self.is_tube.reshape(-1, len(_SCALES))
         chosen = np.where(is_tube.any(axis=1), (is_tube * _SCALES).argmax(axis=1), 1)
         is_plain_end = self.is_end & (self.length >= _PLAINLY_ELONGATED * 2 * self.radius)
@@ -92,9 +94,9 @@ class Views(Table):
         return (self.is_end | (self.length >= _PLAINLY_ELONGATED * self.width)) & (norm(off_axis) <= self.radius + wall)
 
     def _is_overruled(self, spacing: Array) -> Array:
-        """Thick slices cut a slanting tube into flat ovals, which up close look like ends that point another way.
+        """Whether a view disagrees with a wider one that clearly shows a tube.
 
-        So a view must agree with every wider one that shows a plain tube.
+        Thick slices cut a slanting tube into flat ovals, which up close look like ends that point another way.
         """
         count = len(_SCALES)
         axes, is_end = self.axis.reshape(-1, count, 3), self.is_end.reshape(-1, count)
@@ -104,7 +106,7 @@ class Views(Table):
         return (differs & is_witness).any(axis=2).ravel()
 
     def _is_oval(self, spacing: Array) -> Array:
-        """Whether the whole piece is one such oval, whose vessel could run almost any way."""
+        """Whether the whole piece is a flat oval in one thick slice, so that its direction is unknown."""
         widest, thick = self[len(_SCALES) - 1 :: len(_SCALES)], spacing.argmax()
         is_flat = (widest.covariance[:, thick, thick] == 0) & (spacing[thick] > 2 * spacing.min())
         return (is_flat & (widest.length < _PLAINLY_ELONGATED * widest.width)).repeat(len(_SCALES))
@@ -115,7 +117,7 @@ class Views(Table):
 
 @dataclass(frozen=True)
 class Meetings(Table):
-    """Stumps, each with a piece that lies ahead of it. One gap is met several times, at different scales."""
+    """Stumps, each with a piece that lies ahead of it. One gap appears in several rows, at different scales."""
 
     stump: Views
     other: Views
@@ -128,7 +130,7 @@ class Meetings(Table):
 
 
 def meetings(components: Components, spacing: Array, seeds: Array, reach: float) -> Meetings:
-    """Look up to `reach` ahead of the stumps at the ends of a skeleton."""
+    """Find the stumps at `seeds`, the ends of the skeleton, and the pieces up to `reach` ahead of them."""
 
     def closest(points: Array, owners: Array, distance: Any, faces: bool = False) -> tuple[Array, Array]:
         return nearest(components, spacing, points / spacing, owners, distance, faces)

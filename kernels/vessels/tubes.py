@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
 from itertools import product
+from typing import cast
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Refused(Exception):
 
 
 class _TooThick(Refused):
+    """A thinner tube might still fit."""
+
     pass
 
 
@@ -40,19 +42,21 @@ class Tube:
 
 
 def volume_limit(radius: float, spacing: Array) -> float:
-    """The most that one link may add: the widest gap and its ragged edges, filled at the vessel's width."""
+    """The most mm³ that one link may add: the widest gap plus its ragged edges, filled at the vessel's width."""
     return max(LEAST_LIMIT_MM3, float(np.pi * (radius + spacing.min() / 2) ** 2 * (MAX_GAP_MM + spacing.max())))
 
 
 @dataclass
 class Canvas:
+    """The numbered pieces of a vessel, into which links are drawn one after another."""
+
     pieces: Array
     """The number of each voxel's piece, on the vessel's device. Tubes are drawn into it."""
     spacing: Array
     inside: Array | None
     avoid: Array | None
     budget: float
-    """The volume that may still be added."""
+    """The mm³ that may still be added."""
 
     def draw(self, pairing: Pairings) -> Tube:
         """Add a tube as thick as the thinner vessel or, if there is no room for that, a thinner one."""
@@ -122,7 +126,9 @@ def _line(ends: Array) -> Array:
 
 def _joining_part(tube: Array, pieces: Array, wanted: Array) -> tuple[Array, Array]:
     """The largest connected part of a tube that touches both pieces, and every occupied voxel that it touches."""
-    parts = import_module("scipy.ndimage").label(tube, _CUBE)[0].ravel()
+    from scipy import ndimage
+
+    parts = cast(tuple[Array, int], ndimage.label(tube, _CUBE))[0].ravel()
     around, sizes = _AROUND @ np.divide(pieces.strides, pieces.itemsize).astype(int), np.bincount(parts)[1:]
     for part in np.argsort(-sizes, kind="stable") + 1:
         voxels, is_near = np.flatnonzero(parts == part), np.zeros(pieces.size, bool)

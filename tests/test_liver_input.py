@@ -183,7 +183,8 @@ def test_an_export_measures_as_its_source_did(source, out, tmp_path):
     for name in ("lesions.csv", "bridges.csv"):
         assert table(tmp_path / "again" / name) == table(out / name) != []
     prepared = prepare(tmp_path / "nifti", tmp_path / "prepared", spacing="native")
-    assert ([o.case for o in prepared.outcomes], [case.name for case in prepared]) == (["b", "liver_1"], ["liver_1"])
+    assert [case.name for case in prepared] == ["liver_1"]
+    assert {o.reason.partition("/")[2] for o in prepared.quarantined} == {"b.nii.gz: this mask has no image"}
 
 
 def test_names_of_ones_own(source, out):
@@ -341,7 +342,8 @@ def test_each_fault_is_named_and_stops_no_other_case(source, out):
         "moved": "moved/tumor.nii.gz: it is off the grid of moved/liver.nii.gz",
         "moved_from_ct": "moved_from_ct/tumor.nii.gz: the mask does not lie on its image",
         "soft": "soft/tumor.nii.gz: it holds the value 0.6",
-        "two_scans": "one of several scans",
+        **dict.fromkeys(("two_scans_ct", "two_scans_hepatic", "two_scans_image"), "could be"),
+        **dict.fromkeys(("two_scans_liver", "two_scans_portal", "two_scans_tumor"), "could belong to 2 scans"),
         "typo": "'tumuor' is no known structure, but looks like tumor",
         "unnamed": "unnamed/labels.nii.gz: nothing says which structures its values are (1, 2, 3, 4)",
     }

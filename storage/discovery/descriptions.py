@@ -1,63 +1,108 @@
 """What a data set says of itself, in dataset.json and meta.csv."""
 
-from collections.abc import Iterator
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..cases import SPLITS, Split
-from ..errors import UsageError
+from ..cases import SPLIT_ORDER, SPLITS, Split
+from ..errors import CaseError, UsageError
 from ..files import read_json
 from ..formats.tables import CASE_HEADINGS, SPLIT_HEADINGS, read_table
+from .naming import bare_path, composed
 
 
-@dataclass(frozen=True)
+@dataclass
 class Description:
+    """A dataset.json of the Decathlon, MONAI, nnU-Net or our own export."""
+
+    path: Path | None = None
+    classes: dict[int, str] = field(default_factory=dict)
     channels: dict[int, str] = field(default_factory=dict)
     splits: dict[str, Split] = field(default_factory=dict)
-    """By case, as our own NIfTI export gives them."""
+    """By a case's name, or by its scan's path without the ending."""
+    images: dict[str, str] = field(default_factory=dict)
+    """The scan that is listed with each mask, likewise by their paths."""
+    problem: CaseError | None = None
 
 
-def read_description(path: Path, classes: dict[int, str]) -> Description:
-    """A Decathlon or nnU-Net dataset.json, if there is one. Its class names are added to `classes`."""
-    if not path.is_file():
-        return Description()
+class Descriptions:
+    """Each dataset.json speaks for the files under its folder. One with a problem costs only those."""
+
+    def __init__(self, paths: Iterable[Path], root: Path | None = None) -> None:
+        self._found, self.classes = {path.parent: _read(path) for path in paths}, dict[int, str]()
+        self._meta = _read_splits(root / "meta.csv") if root else {}
+        if root and (own := self.nearest(root / "x")).problem:
+            raise UsageError(f"{own.path}: {own.problem.cause}. {own.problem.remedy}")
+        uses = Counter(str(own.classes) for own in self._found.values())
+        for own in sorted(self._found.values(), key=lambda own: -uses[str(own.classes)]):
+            if n := next((n for n, name in own.classes.items() if self.classes.get(n, name) != name), None):
+                cause = f"it calls label {n} '{own.classes[n]}', and another one calls it '{self.classes[n]}'"
+                own.problem = CaseError("its dataset.json", cause, "Prepare each data set on its own.")
+            self.classes |= {} if own.problem else own.classes
+
+    def nearest(self, file: Path) -> Description:
+        return next((self._found[folder] for folder in file.parents if folder in self._found), Description())
+
+    def image_of(self, mask: Path) -> str | None:
+        return self.nearest(mask).images.get(bare_path(mask))
+
+    def split_of(self, image: Path, case: str) -> tuple[Split | None, CaseError | None]:
+        """The split that a case is listed in, and any problem with what is said of it."""
+        own, word = self.nearest(image), self._meta.get(case)
+        if word and word not in SPLITS:
+            return None, CaseError("meta.csv", f"'{word}' is not a split", "Write train, val or test.")
+        names = (bare_path(image), bare_path(image.parent / case), case) if own.splits else ()
+        return SPLITS[word] if word else next(filter(None, map(own.splits.get, names)), None), own.problem
+
+
+def _read(path: Path) -> Description:
     try:
         facts = read_json(path)
-        channels = {int(n): str(name) for n, name in facts.get("channel_names", {}).items()}
-        named, splits = list(_class_names(facts.get("labels", {}))), facts.get("splits")
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path} is not a valid data set description ({error}). Mend or remove it.") from None
-    for number, name in named:
-        if number and classes.setdefault(number, name) != name:
-            cause = f"{path} calls label {number} '{name}', but it is also called '{classes[number]}'"
-            raise UsageError(f"{cause}. Prepare each data set on its own.")
-    listed = splits.items() if isinstance(splits, dict) else ()
-    return Description(channels, {case: SPLITS[word] for case, word in listed if str(word) in SPLITS})
+        own = Description(path, {value: name for value, name in _class_names(facts.get("labels", {})) if value})
+        older = facts["modality"] if isinstance(facts.get("modality"), dict) and len(facts["modality"]) > 1 else {}
+        own.channels = {int(n): str(name) for n, name in facts.get("channel_names", older).items()}
+        listed = facts["splits"].items() if isinstance(facts.get("splits"), dict) else ()
+        own.splits = {case: SPLITS[word] for case, word in listed if str(word) in SPLITS}
+        lists = [(SPLITS[key.casefold()], rows) for key, rows in facts.items() if key.casefold() in SPLITS]
+        for split, rows in sorted(lists, key=lambda item: SPLIT_ORDER.index(item[0])):
+            for row in rows if isinstance(rows, list) else ():
+                images, label = (row.get("image", []), row.get("label")) if isinstance(row, dict) else (row, None)
+                for image in images if isinstance(images, list) else [str(images)]:
+                    own.splits[image] = own.splits[bare_path(path.parent / image)] = split
+                if isinstance(label, str) and isinstance(images, str):
+                    own.images[bare_path(path.parent / label)] = bare_path(path.parent / images)
+        return own
+    except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        cause = f"it is not a valid data set description ({getattr(error, 'strerror', error)})"
+        return Description(path, problem=CaseError("its dataset.json", cause, "Mend or remove it."))
 
 
 def _class_names(labels: dict[str, Any]) -> Iterator[tuple[int, str]]:
     """An nnU-Net region, such as "liver": [1, 2], names the one value that no smaller region has."""
     taken: set[int] = set()
     for key, value in sorted(labels.items(), key=lambda item: len(item[1]) if isinstance(item[1], list) else 0):
-        if not isinstance(value, list):
-            number, name = (int(key), str(value)) if key.isdigit() else (int(value), key)
-        elif len(own := {*map(int, value)} - taken) == 1:
-            number, name = own.pop(), key
-        else:
-            continue
-        taken.add(number)
-        yield number, name
+        is_region = isinstance(value, list)
+        own = {*map(int, value)} - taken if is_region else {int(key if key.isdigit() else value)}
+        taken |= own
+        name = str(value) if key.isdigit() and not is_region else key
+        yield from ((number, name if len(own) == 1 else str(number)) for number in sorted(own))
 
 
-def read_splits(path: Path) -> dict[str, Split]:
-    """Those in TotalSegmentator's meta.csv, if there is one."""
-    if not path.is_file():
+def _read_splits(path: Path) -> dict[str, str]:
+    """Each case's split as TotalSegmentator's meta.csv writes it. A table about something else gives none."""
+    try:
+        rows = read_table(path, {"case": ("imageid", *CASE_HEADINGS), "split": SPLIT_HEADINGS}, ["case", "split"])
+    except UsageError:
+        if (
+            path.is_file()
+            and os.access(path, os.R_OK)
+            and re.search(rb"(?i)image_id.*\bsplit\b", path.read_bytes()[:4096])
+        ):
+            raise
         return {}
-    splits: dict[str, Split] = {}
-    for row in read_table(path, {"case": ("imageid", *CASE_HEADINGS), "split": SPLIT_HEADINGS}, ["case"]):
-        if (split := row.cells["split"].casefold()) in SPLITS:
-            splits[row.cells["case"]] = SPLITS[split]
-        elif split:
-            raise UsageError(f"{path}, line {row.line}: '{split}' is not a split. Write train, val or test.")
-    return splits
+    splits = {composed(row.cells["case"]): row.cells["split"].casefold() for row in rows if row.cells["split"]}
+    return splits if SPLITS.keys() & splits.values() else {}

@@ -1,21 +1,26 @@
-"""A CSV file that lists the cases."""
+"""A CSV file that lists the cases: reading it, and writing what discovery found."""
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from ..cases import SPLITS, Case, Dataset, ImageFile, MaskFile, volume_stem, with_unique_names
+from ..cases import SPLITS, Case, Dataset, ImageFile, MaskFile, SetAside, volume_stem, with_unique_names
 from ..dicom.index import Index
+from ..dicom.labels.folders import MaskFolder, mask_folders
 from ..dicom.patients import with_patients
 from ..dicom.series import Series
 from ..dicom.studies import find_studies
 from ..errors import CaseError, UsageError
 from ..files import digest_json
-from ..formats.tables import CASE_HEADINGS, SPLIT_HEADINGS, Row, read_table
+from ..formats.tables import CASE_HEADINGS, SPLIT_HEADINGS, Row, read_table, write_table
+from .descriptions import Descriptions
 from .labelling import labelled, masks_at
-from .naming import IMAGE_WORDS, MASK_WORDS, role_of, words_of
+from .mask_sets import MaskSet
+from .naming import IMAGE_WORDS, MASK_WORDS, composed, plain_role, words_of
+from .pairing import File, Knows, is_structure, knows_none
 from .walking import walk
 
 
@@ -25,27 +30,60 @@ def headings(*roots: str) -> list[str]:
 
 _COLUMNS = {
     "case": CASE_HEADINGS,
-    "image": [
-        *headings("image", "ct", "scan", "volume", "img"),
-        "path",
-        "file",
-        "filename",
-        "filepath",
-        "dicom",
-        "folder",
-    ],
+    "image": [*headings("image", "ct", "scan", "volume", "img"), *headings("")[2:], "dicom", "folder"],
     "label": headings("label", "mask", "segmentation", "seg"),
+    "structure": ("structure",),
     "split": SPLIT_HEADINGS,
     "patient": ("patient", "patientid", "mrn"),
+    "dataset_json": ("datasetjson",),
+    "unresolved": ("unresolved",),
 }
 
 
-def read_manifest(path: Path, index: Index) -> Dataset:
-    rows = read_rows(path, _COLUMNS, ["image"])
-    listings = index.read([_dicom_files(path, row) for row in rows])
-    cases = [_case(path, row, find_studies(listing)) for row, listing in zip(rows, listings, strict=True)]
-    cases = [replace(case, patient=row.cells["patient"].casefold()) for case, row in zip(cases, rows, strict=True)]
-    return name_rows(path, rows, with_patients(cases, index.cache), "image")
+def read_manifest(path: Path, index: Index, knows: Knows = knows_none) -> Dataset:
+    """Rows with the same case and image add up to one case."""
+    groups: dict[object, list[Row]] = defaultdict(list)
+    for row in read_rows(path, _COLUMNS, ["image"]):
+        groups[row.cells["case"] or bool(row.cells["structure"]) or str(row.line), row.cells["image"]].append(row)
+    rows = [group[0] for group in groups.values()]
+    places = list(dict.fromkeys((row.cells["image"], row.cells["label"]) for row in rows))
+    studies = dict(zip(places, map(find_studies, index.read([_dicom_files(path, *p) for p in places])), strict=True))
+    told = Descriptions({locate(path, cell) for row in rows if (cell := row.cells["dataset_json"])})
+    cases = []
+    for row, group in zip(rows, groups.values(), strict=True):
+        case = _case(path, group, studies[row.cells["image"], row.cells["label"]], knows)
+        described = told.nearest(locate(path, cell)).problem if (cell := row.cells["dataset_json"]) else None
+        case = replace(case, problem=case.problem or described, is_named=case.is_named or bool(row.cells["case"]))
+        cases.append(replace(case, patient=row.cells["patient"].casefold()))
+    return replace(name_rows(path, rows, with_patients(cases, index.cache), "image"), classes=told.classes)
+
+
+def write_manifest(path: Path, dataset: Dataset) -> None:
+    """A row for each mask, or for each case without one. Reading it gives the same cases."""
+    if os.path.lexists(path):
+        raise UsageError(f"{path} exists, and may hold your corrections. Remove it, or choose another name.")
+    firsts = {case.patient: case.name for case in reversed(dataset.cases) if case.patient}
+
+    def cell(*files: Path) -> str:
+        return os.path.relpath(os.path.commonpath(files), os.path.realpath(path.parent)) if files else ""
+
+    def rows(case: Case) -> Iterator[dict[str, str]]:
+        usable = [scan for scan in case.scans if not isinstance(scan, SetAside)]
+        scans = [scan for scan in usable if scan.masks] or usable or case.scans
+        masks = [mask for scan in scans for mask in scan.masks]
+        images = cell(*(file for scan in scans for file in scan.files[: 1 if isinstance(scan, ImageFile) else None]))
+        row = {"case": case.name, "image": images, "split": case.split, "patient": firsts.get(case.patient, "")}
+        row |= {"dataset_json": cell(*filter(None, [case.description])), "unresolved": str(case.problem or "")}
+        own = [
+            {"label": cell(m.path), "structure": m.structure or ""}
+            for m in masks
+            if isinstance(m, MaskFile | MaskFolder)
+        ]
+        is_stray = not usable and volume_stem(os.path.basename(images))
+        labels = {"image": "", "label": images} if is_stray else {"label": cell(*(m.files[0] for m in masks))}
+        return (row | mask for mask in own or [labels])
+
+    write_table(path, list(_COLUMNS), (row for case in dataset.cases for row in rows(case)))
 
 
 def read_rows(path: Path, columns: Mapping[str, Sequence[str]], required: Sequence[str]) -> list[Row]:
@@ -94,44 +132,62 @@ def _telling_apart(path: Path, rows: Sequence[Row], column: str) -> tuple[list[s
 
 
 def locate(manifest: Path, cell: str) -> Path:
-    return manifest.parent / cell.replace("\\", "/")
+    """A list that was typed, or saved on macOS, may have its accents in another Unicode form than the files."""
+    paths = [manifest.parent / form.replace("\\", "/") for form in (cell, composed(cell), composed(cell, "NFD"))]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
-def _dicom_files(manifest: Path, row: Row) -> list[str]:
-    """The files of a row whose image is a DICOM folder or file, with those of its labels."""
-    if not row.cells["image"] or volume_stem(locate(manifest, row.cells["image"]).name):
+def _dicom_files(manifest: Path, image: str, label: str) -> list[str]:
+    """The files of a row whose image is a DICOM folder or file, with those of its SEG or RTSTRUCT."""
+    if not image or volume_stem(locate(manifest, image).name):
         return []
-    places = [locate(manifest, cell) for cell in (row.cells["image"], row.cells["label"]) if cell]
+    places = [locate(manifest, cell) for cell in (image, label) if cell]
     files = [file for place in places for file in (walk(place, []) if place.is_dir() else [str(place)])]
-    return [file for file in dict.fromkeys(files) if not volume_stem(Path(file).name) and Path(file).exists()]
+    files = [file for file in dict.fromkeys(files) if not volume_stem(Path(file).name) and os.path.exists(file)]
+    return mask_folders(files, lambda folder: bool(label) and Path(folder).is_relative_to(places[-1]))[1]
 
 
-def _case(manifest: Path, row: Row, studies: list[Case]) -> Case:
-    image, label, split = row.cells["image"], row.cells["label"], row.cells["split"].casefold() or "train"
-    path, where = locate(manifest, image), f"{manifest.name}, line {row.line}"
-    name = row.cells["case"] or volume_stem(path.name) or (studies[0].name if studies else f"line-{row.line}")
-    if not image:
-        return Case(name, (), problem=CaseError(where, "its image cell is empty", "Fill it in, or remove the row."))
-    if split not in SPLITS:
-        cause = f"'{row.cells['split']}' is not a split"
-        return Case(name, (), problem=CaseError(where, cause, "Write train, val or test."))
-    location = locate(manifest, label)
-    masks = masks_at(location, path) if label else []
+def _case(manifest: Path, rows: list[Row], studies: list[Case], knows: Knows) -> Case:
+    cells, where = rows[0].cells, f"{manifest.name}, line {rows[0].line}"
+    path, split = locate(manifest, cells["image"]), SPLITS.get(cells["split"].casefold() or "train")
+    studies = [study for study in studies if study.name == cells["case"]] or studies
+    name = composed(cells["case"] or volume_stem(path.name) or (studies[0].name if studies else f"line-{rows[0].line}"))
+
+    def refuse(cause: str, remedy: str) -> Case:
+        problem = CaseError(where, cause, remedy)
+        return Case(name, (SetAside(problem, (path,)),) * bool(cells["image"]), split or "train", problem)
+
+    if not cells["image"]:
+        return refuse("its image cell is empty", "Fill it in, or remove the row.")
+    if any(row.cells["unresolved"] for row in rows):
+        return refuse("it is marked as unresolved", "Correct the row, and empty its 'unresolved' cell.")
+    if not split or len({SPLITS.get(row.cells["split"].casefold()) for row in rows if row.cells["split"]}) > 1:
+        cause = "its rows give different splits" if split else f"'{cells['split']}' is not a split"
+        return refuse(cause, "Write train, val or test.")
+    masks = []
+    for row in (row for row in rows if row.cells["label"]):
+        location, shown = locate(manifest, row.cells["label"]), _shown(row.cells["label"], row, f"the label on {where}")
+        found = masks_at(location, path) or [MaskFile(location, "")] * bool(volume_stem(path.name))
+        for mask in found:
+            stem = volume_stem(mask.path.name) or ""
+            named = row.cells["structure"] * (len(found) == 1) or mask.structure or stem * is_structure(stem, knows)
+            masks.append(
+                replace(mask, structure=named or None, subject=f"{shown}/{named}" if mask.structure else shown)
+            )
+    if (maps := sum(not mask.structure for mask in masks)) and len(masks) > 1 and (maps > 1 or knows is knows_none):
+        return refuse("its rows give it a label map and further masks", "Keep one map, or name each mask's structure.")
     if volume_stem(path.name):
-        shown = _shown(label, row, f"the label on {where}")
-        masks = [replace(mask, subject=f"{shown}/{mask.structure}") for mask in masks if mask.structure]
-        masks = masks or [MaskFile(location, shown)] * bool(label)
-        return Case(name, (ImageFile(path, _shown(image, row, f"the image on {where}"), tuple(masks)),), SPLITS[split])
+        scan = ImageFile(path, _shown(cells["image"], rows[0], f"the image on {where}"), tuple(masks))
+        is_map = knows is not knows_none and not masks and File(path, path.parent.parts, name).role(knows) != "scan"
+        return Case(name, (MaskSet.of([MaskFile(path, scan.subject)], knows) if is_map else scan,), split)
     if len(studies) != 1:
         cause = f"its image and label cells lead to {len(studies) or 'no'} DICOM studies, and a row is one case"
-        return Case(name, (), problem=CaseError(where, cause, "Check the paths, and name the folder of one study."))
-    scans = studies[0].scans
-    if masks:
-        scans = tuple(labelled(scan, masks) if isinstance(scan, Series) else scan for scan in scans)
-    elif label and not any(scan.masks for scan in scans):
+        return refuse(cause, "Check the paths, and name the folder of one study.")
+    scans = tuple(labelled(scan, masks) if masks and isinstance(scan, Series) else scan for scan in studies[0].scans)
+    if cells["label"] and not any(scan.masks for scan in scans):
         cause = "its label cell leads to no mask, SEG or RTSTRUCT of a usable series"
-        return Case(name, scans, problem=CaseError(where, cause, "Check the path, or empty the cell."))
-    return replace(studies[0], name=name, scans=scans, split=SPLITS[split])
+        return refuse(cause, "Check the path, or empty the cell.")
+    return replace(studies[0], name=name, scans=scans, split=split)
 
 
 def _shown(cell: str, row: Row, place: str) -> str:
@@ -139,7 +195,7 @@ def _shown(cell: str, row: Row, place: str) -> str:
     known = {*words_of(row.cells["case"]), *IMAGE_WORDS, *MASK_WORDS, *SPLITS, "0000", "data"}
 
     def is_plain(part: str) -> bool:
-        return not row.cells["case"] or bool(role_of(part)[0]) or {*words_of(volume_stem(part) or part)} <= known
+        return not row.cells["case"] or bool(plain_role(part)) or {*words_of(volume_stem(part) or part)} <= known
 
     parts = cell.replace("\\", "/").split("/")
     return cell if all(map(is_plain, parts)) else f"{place} ({parts[-1]})" if is_plain(parts[-1]) else place

@@ -1,87 +1,116 @@
-"""What the names of folders and volume files say about them."""
+"""What the words in a file's or folder's name say: its role, its split and the case that it is named for."""
 
+import os
 import re
-from functools import cache
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from ..cases import SPLITS, Split, volume_stem
 
-IMAGE_WORDS = {"ct", "image", "images", "imaging", "img", "scan", "scans", "volume", "volumes", "vol"}
-MASK_WORDS = {"label", "labels", "mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt"}
-_ROLE, _SET = "|".join(IMAGE_WORDS | MASK_WORDS), "set|data|dataset|cases|split"
-_SPLIT = "|".join(word for word in SPLITS if len(word) > 2)
-_ROLE_FOLDER = re.compile(rf"(?:({_SPLIT})[ _-]?)?({_ROLE})[ _-]?({'|'.join(SPLITS)})?")
-_SPLIT_FOLDER = re.compile(rf"(?:(?:{_SET})[ _-]?)?({_SPLIT})(?:[ _-]?(?:{_SET}))?")
-_MODALITIES = {"pet", "suv", "mr", "mri", "dose", "rtdose"}
-NOT_STRUCTURES = {*IMAGE_WORDS, *SPLITS, *_MODALITIES, "phase", "arterial", "venous", "delayed"}
-_DERIVED = re.compile(r"(distance|instances)_\d+|.+_mended")
-OVERLAP = re.compile(r"overlap_\d+")
-"""With `_DERIVED`, the folders of an export that add no structure to its label maps."""
+Role = Literal["scan", "mask", ""]
+
+IMAGE_WORDS = {"ct", "image", "images", "imaging", "img", "imgs", "scan", "scans", "volume", "volumes", "vol"}
+MASK_WORDS = {"label", "labels", "mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt", "msk", "dseg"}
+MASK_WORDS |= {"labelmap", "annotation", "annotations", "structures", "truth"}
+_FILLERS = {"data", "rawdata", "derivatives", "dicom", "nifti", "nii", "nrrd", "anat", "desc"}
+_VERSION = re.compile(
+    r"((all|combined|manual|old|new|final|corrected|edited|fixed|copy|backup|v(?=\d)|rater|reader|annotator|observer"
+    r"|training|train|validation|val|test|part|batch|labell?ed)\d*)*"
+)
+PHASE = re.compile(r"(arterial|venous|portal|delayed|late|native|(non)?contrast|phase|cta|baseline|followup|pre|post)+")
+PREDICTION = re.compile(r"preds?|predict(ed|ions?)|infer(ence|red)?|outputs?|results?")
+_SPLIT_WORDS: dict[str, Split] = SPLITS | {"tuning": "val", "holdout": "test", "heldout": "test"}
+_LONG_SPLIT = "|".join(word for word in SPLITS if len(word) > 2)
+_WORD = re.compile(r"(?P<mask>(?i:ground[ _-]?truths?|mask_\d+label))|\d+|[^\W\d_](?:(?!(?<=[a-z])[A-Z])[^\W\d_])*")
+_GLUED = re.compile(
+    rf"({_LONG_SPLIT})?({'|'.join(IMAGE_WORDS | MASK_WORDS)}|set|data|dataset|predictions)({'|'.join(SPLITS)})?"
+)
+LAYER_FOLDER = re.compile(r"overlap_\d+")
+"""In an export: further label maps, with whole copies of the structures that the first one covers."""
+DERIVED_FOLDER = re.compile(r"(distance|instances)_\d+")
+"""In an export: volumes that are neither scans nor masks."""
 
 
-def split_of(root: Path, folder: Path) -> Split:
-    """The split that the nearest folder under `root` is named after."""
-    for part in reversed(folder.relative_to(root).parts):
-        if split := _named_split(part) or role_of(part)[1]:
-            return split
-    return "train"
+class Word(NamedTuple):
+    text: str
+    start: int
+    stop: int
 
 
-def _named_split(folder: str) -> Split | None:
-    match = _SPLIT_FOLDER.fullmatch(folder.casefold())
-    return SPLITS.get(match[1] if match else folder.casefold())
+def composed(text: str, form: Literal["NFC", "NFD"] = "NFC") -> str:
+    """Accents in one Unicode form. macOS saves the other."""
+    return unicodedata.normalize(form, text)
 
 
-def place_of(root: Path, file: Path) -> tuple[Path, str, Split | None]:
-    """A file's home, and the role and split that the folders between them give it: imagesTr/ or images/train/."""
-    folder, split = file.parent, None
-    if root not in (folder, folder.parent) and role_of(folder.parent.name)[0] and (split := _named_split(folder.name)):
-        folder = folder.parent
-    role, own = role_of(folder.name) if folder != root else ("", None)
-    return folder.parent if role else folder, role, split or own
+def bare_path(path: Path) -> str:
+    return composed(os.path.normpath(path.parent / (volume_stem(path.name) or path.name)))
 
 
-def names_modality(file: Path) -> bool:
-    return not (_MODALITIES.isdisjoint(words_of(stem_of(file))) or named_as_mask(file))
+@lru_cache(4096)
+def spans_of(name: str) -> tuple[Word, ...]:
+    """Numbers and lower-case words, with their places in a composed name. "imagesTr" and "testset" are two each."""
+    found = []
+    for match in _WORD.finditer(name):
+        word = "gt" if match["mask"] else match[0].casefold()
+        parts = glued.groups() if (glued := _GLUED.fullmatch(word)) else [word]
+        found += [Word(part, *match.span()) for part in parts if part]
+    return tuple(found)
 
 
-def stem_of(path: Path) -> str:
-    return volume_stem(path.name) or path.name
+def words_of(name: str) -> list[str]:
+    return [word.text for word in spans_of(composed(name))]
 
 
-def words_of(text: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+|\d+", text.casefold())
+def naming_words(name: str) -> list[Word]:
+    """The words that name a case or a structure: all but those such as "ct", "mask" and "data"."""
+    return [w for w in spans_of(name) if not any(w.text in plain for plain in (IMAGE_WORDS, MASK_WORDS, _FILLERS))]
 
 
-def key_of(stem: str) -> tuple[str, ...]:
-    """What an image's name and its mask's have in common."""
-    return tuple(word for word in words_of(stem) if word not in IMAGE_WORDS and word not in MASK_WORDS)
+def joined(words: Iterable[Word]) -> str:
+    return "".join(word.text + "." * word.text.isdigit() for word in words)
 
 
-def named_as_mask(path: Path) -> bool:
-    return not MASK_WORDS.isdisjoint(words_of(stem_of(path)))
+@lru_cache(4096)
+def key_of(name: str) -> str:
+    """What a scan's name and its mask's have in common: "p1." for both P1_ct and p-1_seg."""
+    return joined(naming_words(composed(name)))
 
 
-@cache
-def role_of(folder: str) -> tuple[str, Split | None]:
-    """Whether a folder's name says that it holds images or masks, and of which split."""
-    if match := _ROLE_FOLDER.fullmatch(folder.casefold()):
-        return "mask" if match[2] in MASK_WORDS else "image", SPLITS.get(match[1] or match[3])
-    return "", None
+def series_of(key: str) -> str:
+    """What numbered names such as p1 and p2 have in common: the words before the first number. Empty for others."""
+    return match[1] if (match := re.match(r"(\D+)\d", key)) else ""
 
 
-def without(name: str, part: str) -> str | None:
-    """What is left of a name that starts or ends with the words of `part`."""
-    pattern = r"[\W_]*".join(map(re.escape, words_of(part)))
-    match = pattern and re.fullmatch(rf"{pattern}(?!\d)[\W_]*(.*)|(.*?)[\W_]+{pattern}", name, re.IGNORECASE)
-    return (match[1] or match[2] or "") if match else None
+def is_version(name: str) -> bool:
+    """Whether a name tells at most which edition of the labels this is, as "seg_v2" and "rater1" do."""
+    return bool(_VERSION.fullmatch(key_of(name).replace(".", "")))
 
 
-def is_derived(file: Path) -> bool:
-    return bool(_DERIVED.fullmatch(file.parent.name))
+def role_of(name: str) -> Role:
+    words = set(words_of(name))
+    return "mask" if words & MASK_WORDS else "scan" if words & IMAGE_WORDS else ""
 
 
-def structure_in(mask: Path, case: str) -> str:
-    """What a mask's file name says that it holds; "" for a label map."""
-    is_map = key_of(stem_of(mask)) in ((), key_of(case), ("combined",), ("all",))
-    return "" if is_map else re.sub(rf"^{re.escape(case)}[\W_]+(?=[^\W\d_])", "", stem_of(mask), flags=re.IGNORECASE)
+@lru_cache(4096)
+def plain_role(name: str) -> Role:
+    """The role of a name that says nothing else but a split, such as "labelsTr"."""
+    return role_of(name) if key_of(name) in ("", *SPLITS) else ""
+
+
+def names_masks(folders: Sequence[str]) -> bool:
+    """Whether the last folder, or the one above it, is named like MASKS_DICOM or LABELLED_DICOM."""
+    return any(role_of(name) == "mask" or key_of(name) == "labelled" for name in folders[-2:])
+
+
+def split_of(names: Sequence[str]) -> Split | None:
+    """What the last of these names to state one split says. "Ts" needs a word like "images": it may be initials."""
+    for words in map(words_of, reversed(names)):
+        is_plain = not (IMAGE_WORDS | MASK_WORDS).isdisjoint(words)
+        stated = {_SPLIT_WORDS[w] for w in words[1:] if w in _SPLIT_WORDS and is_plain}
+        stated |= {_SPLIT_WORDS[w] for w in words if w in _SPLIT_WORDS and len(w) > 2}
+        if len(stated) == 1 and "retest" not in words:
+            return stated.pop()
+    return None

@@ -1,0 +1,247 @@
+"""The rule: each file is a scan or a mask, and a mask goes with the one scan that it is named for."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ..cases import Case, Scan, Split, is_binary, voxels_show
+from ..errors import CaseError
+from . import naming
+from .naming import PHASE, is_version, joined, key_of, naming_words, plain_role, role_of, series_of, words_of
+
+Knows = Callable[[str], int | None]
+"""For a job that works on certain structures: a number for each that a name can stand for; None for other names."""
+
+knows_none: Knows = lambda _: None  # noqa: E731
+_MODALITIES = {"pet", "suv", "mr", "mri", "dose", "rtdose"}
+_ROOT = "/"
+"""The key of INPUT itself."""
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    """A scan or a mask, as its path under INPUT names it."""
+
+    path: Path
+    folders: tuple[str, ...]
+    stem: str
+    subject: str = ""
+    """How messages name it. Empty for the place of a scan that is not there."""
+    links: tuple["File", ...] = ()
+    """Its other paths."""
+
+    @cached_property
+    def split(self) -> Split | None:
+        return naming.split_of((self.stem, *self.folders))
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """Of its folders."""
+        return [key for key in map(key_of, self.folders) if key]
+
+    @property
+    def folder(self) -> str:
+        return self.folders[-1] if self.folders else ""
+
+    @property
+    def home(self) -> tuple[str, ...]:
+        """Its folders, without a last one such as images/."""
+        return self.folders[:-1] if plain_role(self.folder) else self.folders
+
+    def role(self, knows: Knows) -> naming.Role:
+        """From this file alone. Empty if its name and its voxels leave it open."""
+        words, folder, named = words_of(self.stem), plain_role(self.folder), role_of(self.stem)
+        ends_as_mask = naming.MASK_WORDS & {*words[-1:]}
+        if (folder == "mask" and named != "scan") or (ends_as_mask and not folder) or self.path.is_dir():
+            return "mask"
+        if (shown := voxels_show(self.path)) == "ct":
+            return "scan"
+        if folder == "mask" or ends_as_mask or (not folder and (named == "mask" or knows(self.stem))):
+            return "mask"
+        if _MODALITIES & {*words, *words_of(self.folder)} and not is_binary(self.path):
+            return "scan"
+        if shown in ("labels", "blank"):
+            return "" if named or folder or shown == "blank" else "mask"
+        return "scan" if named or folder or shown else ""
+
+
+class Claim(NamedTuple):
+    """A mask, as the scan that it is named for sees it."""
+
+    file: File
+    structure: str | None = None
+    """None for a label map."""
+    case: str = ""
+    """The part of its path that names the case."""
+    is_filed: bool = False
+    """Whether a folder, and not its own name, gives the structure."""
+    may_be_map: bool = False
+    """Whether that name has a word like "mask"."""
+
+
+@dataclass(eq=False)
+class Owner:
+    """A scan, or the place where one would be, with its masks."""
+
+    file: File
+    name: str = ""
+    claims: list[Claim] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
+    problem: CaseError | None = None
+    patient: str = ""
+    scan: Any = None
+    """For DICOM."""
+    is_named: bool = False
+    is_wanted: bool = True
+    is_certain: bool = True
+    """If it may be no scan, it yields its name to any other case."""
+
+    def refuse(self, cause: str) -> None:
+        remedy = "Rename the files, give --images and --masks, or correct what 'ctprep inspect --manifest FILE' writes."
+        self.problem = CaseError(self.scan.subject if self.scan else self.file.subject or "the case", cause, remedy)
+
+    @staticmethod
+    def of(root: Path, study: Case, scan: Scan) -> "Owner":
+        folders = tuple(map(naming.composed, (path := scan.files[0]).parent.relative_to(root).parts))
+        return Owner(File(path, folders, ""), study.name, scan=scan)
+
+
+class _Reading(NamedTuple):
+    """A mask's path, read as the name of a case and a rest."""
+
+    by: Literal["start", "end", "folder"]
+    key: str
+    case: str
+    rest: str
+
+
+def is_structure(name: str, knows: Knows) -> bool:
+    """A number in a name may count cases, as in liver_31, so such a name proves nothing."""
+    return bool(knows(name)) and not (re.search(r"\d", name) and knows(re.sub(r"\d", "", name)))
+
+
+class Owners:
+    """An index of scans by the keys under which masks may name them.
+
+    A key has strength 2 if it is the scan's own, 1 if it is a folder that is evidently the scan's case, and 0 if it
+    only hints at the scan. A hint serves no mask with a further name, since that name may be another case's.
+    """
+
+    def __init__(self, owners: Collection[Owner], root: Path, knows: Knows, hint: int = 0) -> None:
+        self._knows, self._own, self._paths = knows, set(), {naming.bare_path(o.file.path): o for o in owners}
+        self._stems: dict[str, dict[Owner, int]] = defaultdict(dict)
+        self._folders: dict[str, dict[Owner, int]] = defaultdict(dict)
+        self._under: dict[str, set[Owner]] = defaultdict(set)
+        self._numbered: dict[str, set[Owner]] = defaultdict(set)
+        for owner in owners:
+            for file in (owner.file, *owner.file.links):
+                self._add(owner, file, key_of(root.name), hint)
+        self._series = {series_of(key) for key, named in self._stems.items() if 2 in named.values()} - {""}
+
+    def _add(self, owner: Owner, file: File, root: str, hint: int) -> None:
+        own, (*above, home) = key_of(file.stem), [root, *filter(None, map(key_of, file.home))]
+        is_case = own.startswith(home or _ROOT) or PHASE.fullmatch(own) or ("." in home and "." not in own and above)
+        strength = 2 if not own else 1 if is_case else 0
+        start = takewhile(lambda w: not (role_of(w.text) or PHASE.fullmatch(w.text)), naming.spans_of(file.stem))
+        hints = [joined(start), own[: own.rfind(".") + 1], re.sub(r"^dataset\d+\.", "", own)]
+        stems = dict.fromkeys([*hints, *(key for key in file.keys if "." in key)], hint)
+        stems |= {home: strength} if strength else {}
+        stems |= dict.fromkeys([own, own.removesuffix("0000."), home + own if own else "".join(above[-1:]) + home], 2)
+        folders = dict.fromkeys([_ROOT, *file.keys], hint) | stems | ({} if above else {_ROOT: strength})
+        for table, keys in ((self._stems, stems), (self._folders, folders)):
+            for key in filter(None, keys):
+                table[key][owner] = max(keys[key], table[key].get(owner, 0))
+        for key in (*file.keys, own):
+            self._under[key].add(owner)
+        for series in filter(None, map(series_of, file.keys)):
+            self._numbered[series].add(owner)
+        self._own.add(own)
+
+    def admitted(self, mask: File, owners: Collection[Owner]) -> set[Owner]:
+        """Those that the mask's place allows. A split, a folder with scans, and p2/ beside p1/ keep their own masks."""
+        fences = [owners, *(self._under[key] for key in mask.keys if key in self._under)]
+        others = [self._numbered.get(series_of(key), ()) for key in mask.keys if key not in self._under]
+        return {
+            owner
+            for owner in min(fences, key=len)
+            if all(owner in fence for fence in fences) and not any(owner in other for other in others)
+            if any(file.split in (None, mask.split or file.split) for file in (owner.file, *owner.file.links))
+        }
+
+    def named(self, mask: File, among: Collection[Owner] | None = None) -> dict[Owner, Claim]:
+        """The scans that a mask is named for: one, unless that is in doubt. `among` holds those with its grid."""
+        for file, reading in ((own, way) for own in (mask, *mask.links) for way in self._readings(own)):
+            strengths = (self._folders if reading.by == "folder" else self._stems).get(reading.key, {})
+            near = self.admitted(file, strengths)
+            fitting = near if among is None else near.intersection(among)
+            found = {o: claim for o in fitting if (claim := self._claim(file, o, reading, strengths[o]))}
+            if among is not None and (found or near - fitting):
+                return found
+            if merits := {owner: (strengths[owner], *_likeness(file, owner.file)) for owner in found}:
+                best = max(merits.values())
+                return {owner: claim for owner, claim in found.items() if merits[owner] == best}
+        return {}
+
+    def give(self, mask: File, listed: str | None = None) -> list[Owner] | None:
+        """Give a mask to the scan that it is `listed` with, or else named for. If that fails, return the candidates."""
+        found = {self._paths[listed]: Claim(mask)} if listed in self._paths else self.named(mask)
+        if len(found) != 1:
+            return list(found)
+        for owner, claim in found.items():
+            owner.claims.append(claim)
+
+    def _readings(self, mask: File) -> Iterator[_Reading]:
+        """Best first: by the start of its name as in p1_liver, by the end as in liver_001, and by its folders."""
+        stem = mask.stem
+        words = [] if is_structure(stem, self._knows) else naming_words(stem)
+        for n, last in reversed(list(enumerate(words, 1))):
+            if n == len(words) or not (words[n].text.isdigit() or len(joined(words[n:])) < 2):
+                yield _Reading("start", joined(words[:n]), stem[words[0].start : last.stop], stem[last.stop :])
+        for n, first in enumerate(words[1:], 1):
+            is_count = len(key := joined(words[n:])) < 4 and first.text.isdigit() and key in mask.keys  # 9/rib_9
+            if "." not in joined(words[:n]) and not is_count:
+                yield _Reading("end", key, stem[first.start : words[-1].stop], stem[: first.start])
+        yield from (_Reading("folder", key_of(folder), folder, stem) for folder in reversed(mask.folders))
+        yield _Reading("folder", _ROOT, "", stem)
+
+    def _claim(self, mask: File, owner: Owner, reading: _Reading, strength: int) -> Claim | None:
+        """What the mask would be to this scan. None if its path also names something that may be another case."""
+        by, key, case, rest = reading
+        is_worded = role_of(mask.stem) == "mask"
+        theirs = {key, *(key for file in (owner.file, *owner.file.links) for key in (*file.keys, key_of(file.stem)))}
+        spare = [name for name in mask.folders if key_of(name) not in theirs and not _only_files(name, is_worded)]
+        is_filed = by != "folder" and bool(spare) and is_version(rest)
+        if by != "start" and any("." in key_of(folder) or not strength for folder in spare):
+            return None
+        is_whole = by == "folder" or not key_of(owner.file.stem)
+        name = spare[-1] if is_filed else "" if is_version(rest) else _trimmed(rest, is_whole)
+        is_foreign = series_of(key_of(mask.stem if by == "end" and name else name)) in self._series
+        is_foreign |= bool(re.search("baseline|followup", key_of(name))) or (is_worded and key_of(name) in self._own)
+        if name and ((is_foreign and not self._knows(name)) or not (strength or is_structure(name, self._knows))):
+            return None
+        may_be_map = role_of(name) == "mask" if is_filed else is_worded and key_of(name) not in map(key_of, spare)
+        name = "" if naming.LAYER_FOLDER.fullmatch(name) or (is_filed and "dseg" in words_of(rest)) else name
+        return Claim(mask, name or None, case, is_filed, may_be_map or bool(owner.scan))
+
+
+def _only_files(folder: str, is_worded: bool) -> bool:
+    """Whether a folder's name says nothing of what its masks show, as labels_v2/ and seg-LUNA16/ do."""
+    is_batch = "." in key_of(folder) or naming.split_of([folder])
+    return is_version(folder) or bool(plain_role(folder) or (is_batch and (is_worded or role_of(folder) == "mask")))
+
+
+def _trimmed(rest: str, keeps_words: bool) -> str:
+    """A structure's name without separators around it and, in a name such as p1_liver_mask, without "mask"."""
+    words = [word for word in naming.spans_of(rest) if word.text == "gt" or word in naming_words(rest)]
+    return rest.strip(" _-.") if keeps_words else rest[words[0].start : words[-1].stop]
+
+
+def _likeness(mask: File, scan: File) -> tuple[bool, int, bool]:
+    """Between scans of one key: images/a goes before denoised/a, and ct_1_seg is for ct_1 and not for scan_1."""
+    shared = len({*words_of(mask.stem)} & {*words_of(scan.stem)})
+    return {*scan.keys} <= {*mask.keys}, shared, mask.stem.startswith(scan.stem)

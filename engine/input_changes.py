@@ -80,7 +80,7 @@ def _loss(before: Facts, after: Facts, counts_voxels: bool) -> str:
         return "its labels are gone"
     if lost := sorted(_structures(before) - _structures(after)):
         return f"it has lost the masks of {', '.join(lost[:5])}{' and more' * (len(lost) > 5)}"
-    if not all(before["masks"]) and all(after["masks"]) and len(after["masks"]) < len(before["masks"]):
+    if not all(before["masks"]) and all(after["masks"]):
         return "its label map is gone"
     return ""
 

@@ -80,6 +80,10 @@ class Rerun:
             self.roster = Roster({})
         return self.roster.admit(dataset, self.inputs, afresh=self.overwrite and not self._is_replay)
 
+    def outdate(self) -> None:
+        """Note that the job has decided anew for the whole cohort, though its options are the same."""
+        self._good = {}
+
     def guard(self, flow: Flow, cases: Sequence[Case]) -> Flow:
         """The flow to run. Input at another path is refused here, unless it holds each earlier case unchanged."""
         self._flow = flow = replace(flow, overwrite=self.overwrite, outdated=frozenset(self._stored - set(self._good)))

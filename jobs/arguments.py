@@ -47,8 +47,11 @@ Workers = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """Where a job runs, and who watches it. None of these changes a result."""
+    """Where a job runs, who watches it, and what it may replace. None of these is recorded with the results."""
 
+    overwrite: Annotated[
+        bool, Option("Replace results in OUT that have other options or input. They go to retired/.", role="run")
+    ] = False
     device: Device = "auto"
     workers: Workers = None
     memory_limit: Annotated[

@@ -2,20 +2,20 @@
 
 import shutil
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..engine.flow import Flow, Outcome, failed, quarantined
+from ..engine.committing import committed
+from ..engine.flow import Flow, Outcome, quarantined
+from ..engine.reruns import RUN_FILE, Rerun
 from ..engine.results_folder import ResultsFolder
 from ..storage.cache import DiskCache
 from ..storage.cases import Case, Dataset
 from ..storage.dicom.index import Index
-from ..storage.dicom.privacy import file_tag
 from ..storage.discovery.find import discover
 from ..storage.errors import CaseError, UsageError
 from ..storage.files import digest_json
@@ -23,7 +23,7 @@ from ..storage.formats.tables import write_table
 from .executors.indexing import header_readers
 from .executors.runner import Runner
 from .progress import CaseFinished, Display, Phase
-from .results.cohort import SOURCES_FILE, write_run
+from .results.cohort import read_run, write_run
 
 if TYPE_CHECKING:
     from .job import Job
@@ -60,10 +60,11 @@ class Tasks:
         """Start the largest cases first, and yield the outcomes as they come."""
         cases, display = self._largest_first, runner.display
         peaks, splits = [self._peak(case)[0] for case in cases], any(self._peak(case)[1] for case in cases)
+        folder = replace(folder, defers=phase == "run" and runner.memory is not None)  # only on this machine
+        results = committed(folder, runner.map(partial(_timed, self.work, folder), cases, peaks, splits))
         display.begin(phase)
         with display.progress(self.title, len(cases)) as advance:
-            for case, result in runner.map(partial(_timed, self.work, folder), cases, peaks, splits):
-                outcome, seconds = (failed(case, result), 0.0) if isinstance(result, Exception) else result
+            for outcome, seconds in runner.enter_context(closing(results)):
                 yield outcome
                 display.emit(CaseFinished(phase, outcome, seconds))
                 advance()
@@ -93,12 +94,9 @@ class Batch:
         self.notes: list[str] = []
         self.records: Mapping[str, Any] = {}
         """The linked records of the whole cohort, for run.json."""
-        self.earlier_records: Mapping[str, Any] = {}
-        """Those of the run that the folder already holds, if it had the same options."""
         self.started = time.time()
-        self.has_earlier_results = self.is_writing = False
+        self.is_writing = False
         self._next_save = 0.0
-        self._patients: dict[str, str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "runner"} | {"_next_save": 0.0}
@@ -110,7 +108,8 @@ class Batch:
     @property
     def index(self) -> Index:
         """Reads DICOM headers, on the workers if there are many, and remembers them for the next run."""
-        return Index(DiskCache(self.folder.cache / "headers"), header_readers(self.runner))
+        may_be_refused = self.rerun.has_other_input and not self.rerun.overwrite
+        return Index(DiskCache(None if may_be_refused else self.folder.cache / "headers"), header_readers(self.runner))
 
     @property
     def spare_bytes(self) -> int:
@@ -126,12 +125,17 @@ class Batch:
     def find_cases(self, source: Path) -> Dataset:
         return discover(source, self.index)
 
-    def read_earlier(self, run: Mapping[str, Any]) -> None:
-        """Take note of the run.json that the folder already holds."""
-        self.has_earlier_results = any(case["state"].startswith("complete") for case in run["cases"])
-        self.earlier_records = run["records"] if run["options"] == self.job.settings else {}
-        if self.original is not None and self.has_earlier_results and run.get("replay_of") != self._replay_of:
-            raise UsageError(f"{self.folder.root} holds other results, which a replay would replace. Choose another.")
+    @cached_property
+    def rerun(self) -> Rerun:
+        """The rules for what the folder already holds. Its first use refuses a job that would replace that."""
+        job, run = self.job, read_run(self.job.out) if (self.job.out / RUN_FILE).exists() else {}
+        is_guarded = not job.arguments.overwrite and self.folder.stored_cases()
+        if self.original is not None and is_guarded and run.get("replay_of") != self._replay_of:
+            raise UsageError(f"{job.out} holds other results, which a replay would replace. Choose another.")
+        rerun = Rerun(self.folder, run, job.settings, job.inputs, job.arguments.overwrite)
+        if self.original is not None:
+            rerun.borrow(ResultsFolder(self.original.path), self.original.outcomes, self.original.dealt)
+        return rerun
 
     @cached_property
     def _replay_of(self) -> str | None:
@@ -139,7 +143,7 @@ class Batch:
 
     def enrol(self, dataset: Dataset) -> None:
         """Make these the cohort's cases, all pending. A replay has the original's complete cases instead."""
-        self.dataset, self._patients = dataset, _patients(dataset.cases)
+        self.dataset = dataset = self.rerun.admit(dataset)
         self.notes += dataset.notes
         self.outcomes = {case.name: Outcome(case.name, "pending", split=case.split) for case in dataset.cases}
         if self.original is not None:
@@ -148,15 +152,13 @@ class Batch:
                 case.name: self.outcomes.get(case.name) or quarantined(Case(case.name, (), case.split), gone)  # type: ignore
                 for case in self.original
             }
-        if not self.has_earlier_results:
+        if not self.rerun.earlier:
             self.take_over()
 
     def take_over(self) -> dict[str, Any]:
         """From here on the tables are this run's. A run that stops sooner leaves the earlier one's as they were."""
         if not self.is_writing:
-            given = ({"file": path, "scan": name} for name, path in self.job.inputs.items())
-            rows = chain(given, _sources(self.dataset.cases))
-            write_table(self.folder.root / SOURCES_FILE, ["case", "file", "scan", "tag"], rows)
+            self.rerun.begin(self.dataset.cases, bool(self.pending))
         self.is_writing = True
         return self.save()
 
@@ -168,31 +170,13 @@ class Batch:
 
     def save(self) -> dict[str, Any]:
         """Write run.json and cases.csv. Returns what run.json says of the run as a whole."""
-        for name, patient in self._patients.items():
-            if name in self.outcomes and not self.outcomes[name].patient:
-                self.outcomes[name] = replace(self.outcomes[name], patient=patient)
-        start, root, outcomes = time.monotonic(), self.folder.root, self.outcomes.values()
+        start, root, outcomes = time.monotonic(), self.folder.root, self.rerun.listed(self.outcomes)
         run = {"job": self.job.spec.job, "options": self.job.settings, "notes": self.notes, "records": self.records}
-        run |= {"replay_of": self._replay_of, "seconds": round(time.time() - self.started, 2)}
+        run |= {"replay_of": self._replay_of, "seconds": round(time.time() - self.started, 2), **self.rerun.entries}
         write_run(root, run, outcomes)
         extra = dict.fromkeys(column for outcome in outcomes for column in outcome.columns)
-        extra |= {"patient": None} if self._patients else {}
+        extra |= {name: None for name in ("patient", "same_scan") if any(getattr(o, name) for o in outcomes)}
         rows = ({**vars(o), **o.columns, "notes": "; ".join(o.notes)} for o in outcomes)
         write_table(root / "cases.csv", ["case", "state", "reason", "remedy", "split", *extra, "notes"], rows)
         self._next_save = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - start) / _SAVE_SHARE)
         return run
-
-
-def _patients(cases: Sequence[Case]) -> dict[str, str]:
-    """For each case of a patient who has several, the name of the first."""
-    groups = defaultdict(list)
-    for case in cases:
-        groups[case.patient].append(case.name)
-    return {name: min(names) for patient, names in groups.items() if patient and len(names) > 1 for name in names}
-
-
-def _sources(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
-    for case in cases:
-        for scan in case.scans:
-            for file in (file for part in (scan, *scan.masks) for file in part.files):
-                yield {"case": case.name, "file": file, "scan": scan.subject, "tag": file_tag(file)}

@@ -26,7 +26,7 @@ from .executors.resources import Resources
 from .executors.runner import Runner
 from .job import Job
 from .progress import Display
-from .results.cohort import RUN_FILE, Cohort, read_run
+from .results.cohort import Cohort
 from .results.report.page import write_report
 from .results.slurm_state import Chain
 from .results.verify import check_records
@@ -38,6 +38,7 @@ def run(job: Job[Any], display: Display) -> Cohort:
         require_gpu()  # refuses before anything is read or written
     Chain(job.out).refuse_if_alive()
     with holding(Batch(job), display) as batch:
+        batch.rerun  # noqa: B018
         start_afresh(job.out)
         survey = index(batch)
         tasks = freeze(batch, survey.run("survey", batch.runner, batch.folder) if survey else ())
@@ -88,8 +89,6 @@ def index(batch: Batch) -> Tasks | None:
     """Find the cases, and return the survey that the job needs, if any."""
     job = batch.job
     batch.display.begin("index")
-    if (job.out / RUN_FILE).exists():
-        batch.read_earlier(read_run(job.out))
     dataset = job.discover(batch)
     batch.resources = resources_for(job, dataset.cases, batch.display, batch.is_remote)
     if not batch.is_remote:
@@ -105,14 +104,14 @@ def freeze(batch: Batch, surveyed: Iterable[Outcome]) -> Tasks | None:
     for outcome in surveyed:
         job.surveyed(batch, outcome) if outcome.is_complete else batch.record(replace(outcome, seal=""))
     batch.display.begin("freeze")
-    batch.flow = flow = job.freeze(batch)
-    if flow is None:
+    if (flow := job.freeze(batch)) is None:
         return None
+    batch.flow = flow = batch.rerun.guard(flow, batch.dataset.cases)
     resume(batch)
+    batch.take_over()
     for name in job.tables:  # an interrupted run must not leave an earlier one's rows
         (job.out / name).unlink(missing_ok=True)
     job.before_cases(batch)
-    batch.take_over()
     work = flow.run if job.original is None else partial(flow.replay, ResultsFolder(job.original.path))
     return Tasks(job.title, work, batch.pending, {case.name: job.peak(case) for case in batch.pending})
 
@@ -129,15 +128,16 @@ def resume(batch: Batch) -> None:
 
 
 def finalise(batch: Batch, outcomes: Iterable[Outcome]) -> Cohort:
-    """Take in the outcomes, retire the stores that this run does not stand behind, and write the tables and report."""
+    """Take in the outcomes, retire the stores that leave the cohort, and write the tables and report."""
     for outcome in outcomes:
         batch.record(outcome)
     batch.display.begin("finalise")
+    leaving, notes = batch.rerun.conclude(batch.outcomes)
+    batch.notes += notes
     batch.job.after_cases(batch)
-    kept = {name for name, outcome in batch.outcomes.items() if outcome.is_complete or outcome.state == "pending"}
-    if retired := sum(batch.folder.retire(name) for name in batch.folder.stored_cases() if name not in kept):
-        batch.notes.append(f"Moved to retired/: {retired} earlier results whose input is gone or now fails.")
-    cohort = Cohort(batch.folder.root, batch.take_over(), list(batch.outcomes.values()))
+    cohort = Cohort(batch.folder.root, batch.take_over(), batch.rerun.listed(batch.outcomes))
+    for name in leaving:
+        batch.folder.retire(name)
     _write_tables(batch.job, cohort)
     write_report(cohort)
     return cohort

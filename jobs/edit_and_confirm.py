@@ -9,12 +9,12 @@ from typing import Any
 from ..engine.resection.edits import Confirmation, SurfaceEdits
 from ..engine.resection.execute import SEQUENCE_FILE
 from ..engine.resection.plan import EDITED, Plan
+from ..engine.roster import SOURCES_FILE, recorded_inputs
 from ..storage.errors import CaseError, UsageError
 from ..storage.formats.scenes import SCENE_FILE
 from ..storage.output_folder import claim
 from .api import plan
-from .results.cohort import SOURCES_FILE, Cohort, StoredCase
-from .results.replay import recorded_inputs
+from .results.cohort import Cohort, StoredCase
 from .results.verify import check_records
 
 
@@ -69,7 +69,7 @@ def sequence(out: str | Path, case: str, **options: Any) -> Path:
     Args:
         out: The output folder of `plan`.
         case: The case's name, as in plans.csv.
-        **options: Keywords of `plan`, such as `ranker` or `workers`. By default those of the last run.
+        **options: Keywords of `plan`, such as `workers`. By default those of the last run.
 
     >>> steps = pandas.read_csv(sequence("planned", "liver_31"))
     """
@@ -96,8 +96,8 @@ def _planned(out: str | Path) -> Cohort:
 
 
 def _stored(cohort: Cohort, case: str) -> StoredCase:
-    if case not in cohort:
-        why = (f"has no plan: {o.reason or o.state}. {o.remedy}" for o in cohort.outcomes if o.case == case)
+    if not any(o.case == case and o.is_complete and not o.attempt for o in cohort.outcomes):
+        why = (f"has no plan: {o.reason or o.latest}. {o.remedy}" for o in cohort.outcomes if o.case == case)
         raise UsageError(f"{case!r} {next(why, 'is not a case of this run. See its cases.csv.')}".strip())
     if finding := check_records(cohort[case]):
         raise UsageError(f"{case!r} cannot be used: {finding}. Run 'ctprep plan' again.")

@@ -146,6 +146,6 @@ def test_added_cases_can_keep_the_frozen_recipe(source, out, tmp_path, inline):
     np.testing.assert_array_equal(elsewhere[0].image[:], after["second"].image[:])
     with pytest.raises(jobs.UsageError, match="made with task abdomen"):
         prepare(source, out, task="lung", recipe=out)
-    refitted = prepare(source, out, task="abdomen")
+    refitted = prepare(source, out, task="abdomen", overwrite=True)
     assert refitted.recipe["knots"] != before.recipe["knots"]
-    assert "--recipe" in refitted.notes[0]
+    assert "retired/" in refitted.notes[0]

@@ -65,33 +65,36 @@ def test_a_rerun_recomputes_exactly_what_changed(source, out):
     save(paths["a"][0], scan(7)[0])
     os.utime(paths["a"][0], ns=(before.st_atime_ns, before.st_mtime_ns))
     paths["b"][0].touch()
-    paths["c"][1].unlink()
+    save(paths["c"][1], scan()[1] // 2)
     (out / "cases/d.ome.zarr/0/c/0/0/0").write_bytes(b"damaged")
     assert recomputed(prepare(source, out, **PLAIN)) == ["a", "c", "d"]
     assert_true_to(out, "a", scan(7)[0])
     assert_true_to(out, "d", scan()[0])
-    assert stored(out, "c")[1] is None
-    assert recomputed(prepare(source, out, **PLAIN | {"spacing": 2})) == list("abcde")
+    assert stored(out, "c")[1].max() == 1
+    assert recomputed(prepare(source, out, **PLAIN | {"spacing": 2}, overwrite=True)) == list("abcde")
 
 
-def test_a_changed_calibration_recomputes_every_case(source, out):
+def test_only_overwriting_calibrates_again(source, out):
     add_case(source, "a")
     prepare(source, out)
-    add_case(source, "t", split="Ts")
-    assert recomputed(prepare(source, out)) == ["t"]
+    add_case(source, "t", seed=2, split="Ts")
+    assert recomputed(prepare(source, out, overwrite=True)) == ["t"]
     add_case(source, "b", seed=1)
-    assert recomputed(prepare(source, out)) == ["a", "b", "t"]
+    assert recomputed(prepare(source, out)) == ["b"]
+    assert recomputed(prepare(source, out, overwrite=True)) == ["a", "b", "t"]
 
 
-def test_results_whose_input_is_gone_or_bad_are_set_aside(source, out):
+def test_results_whose_input_is_gone_are_set_aside_and_overwriting_withdraws_bad_ones(source, out):
     paths = {name: add_case(source, name) for name in "abc"}
     prepare(source, out, **PLAIN)
     paths["a"][0].write_bytes(b"")
     for path in paths["b"]:
         path.unlink()
     prepare(source, out, **PLAIN)
-    assert sorted(os.listdir(out / "cases")) == ["c.ome.zarr"]
-    assert sorted(os.listdir(out / "retired")) == ["a.ome.zarr", "b.ome.zarr"]
+    assert os.listdir(out / "retired") == ["b.ome.zarr"]
+    prepare(source, out, **PLAIN, overwrite=True)
+    assert os.listdir(out / "cases") == ["c.ome.zarr"]
+    assert (out / "retired/a.ome.zarr").exists()
 
 
 def test_an_io_failure_leaves_nothing_and_is_retried(source, out, monkeypatch):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...storage.cases import Case, Scan
+from ...storage.discovery.prepared import StoredScan
 from ...storage.errors import CaseError
 from ...storage.files import Digests
 from ...storage.grid import Box
@@ -40,14 +41,22 @@ class Liver:
 
     @property
     def identity(self) -> dict[str, object]:
-        return {**settings(self.options), "classes": sorted(self.classes.items())}
+        return settings(self.options)
 
     def inspect(self, case: Case) -> Inspection:
         """The model is in the profile of only the cases that it segments, so changing it recomputes only those."""
         if not (self.model and lacks_masks(case)):
-            return inspect_series(case)
+            found = inspect_series(case)
+            return replace(found, profile=found.profile | {"meanings": self._meanings(case)})
         found = inspect_series(case, SeriesPreference("abdomen"))
         return replace(found, profile=found.profile | {"model": [self.model.segmenter.name, self.model.identity]})
+
+    def _meanings(self, case: Case) -> list[tuple[int, str]]:
+        """The structure that the data set makes of each value in a case's label map. A stored case names its own."""
+        masks = (mask for scan in case.scans if not isinstance(scan, StoredScan) for mask in scan.masks)
+        if self.options.numbers or all(mask.structures for mask in masks):
+            return []
+        return [(n, s) for n, name in sorted(self.classes.items()) if (s := self.options.structure_of(name))]
 
     def files(self, case: Case, choice: Choice) -> list[Path]:
         scan = chosen(case, choice)

@@ -1,4 +1,4 @@
-"""The cohort's decision: one spacing and one intensity map, frozen for every case."""
+"""Choose a cohort's recipe: the spacing, intensity map and label values that all its cases share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ PATCH_MM = 144
 PATCH_MULTIPLE = 16
 _SPACING_LIMITS_MM = {"abdomen": (0.8, 2.0), None: (0.7, 2.0)}
 _OTHER_TASKS_MM = (0.7, 1.5)
+_RENUMBER = "Renumber the labels, or make a new recipe: give --overwrite or another OUT, and no --recipe."
 
 
 class Recipe(BaseModel):
@@ -41,18 +42,23 @@ class Recipe(BaseModel):
     """The classes that get a signed distance map."""
     instances: tuple[int, ...] = ()
     map_values: int = 0
-    """The highest value that belongs to label maps."""
+    """The highest value that is reserved for label maps. Structures that come as binary masks follow it."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Everything but the classes, which more cases may add to."""
+        return self.model_dump(mode="json", exclude={"classes", "structures"})
 
     def extended(self, dataset: Dataset) -> "Recipe":
-        """For more cases. Every known class keeps its value, and new structures follow them."""
+        """The recipe for a data set with more cases. Known classes keep their values, and new structures follow."""
         known = {name.casefold(): value for value, name in self.classes.items()}
         for value, name in dataset.classes.items():
             if known.get(name.casefold(), value) != value:
                 cause = f"'{name}' is label {value} here, and {known[name.casefold()]} in the recipe."
-                raise UsageError(f"{cause} Renumber the labels, or drop --recipe.")
+                raise UsageError(f"{cause} {_RENUMBER}")
             if self.classes.get(value, name).casefold() != name.casefold():
                 cause = f"Label {value} is '{name}' here, and '{self.classes[value]}' in the recipe."
-                raise UsageError(f"{cause} Renumber the labels, or drop --recipe.")
+                raise UsageError(f"{cause} {_RENUMBER}")
         names = {**dataset.classes, **self.classes}
         added = number_structures(dataset.structure_values(), names, max(self.map_values, dataset.map_values))
         return self.model_copy(update={"classes": class_names(names, added), "structures": self.structures | added})
@@ -60,7 +66,7 @@ class Recipe(BaseModel):
 
 @dataclass
 class Profile:
-    """What the training cases have in common. No other case is ever added."""
+    """The spacings and foreground intensities of the training cases, from which the recipe is chosen."""
 
     spacings: list[list[float]] = field(default_factory=list)
     labelled: Foreground = field(default_factory=lambda: Foreground("labels"))
@@ -71,12 +77,20 @@ class Profile:
         if "histogram" in survey:
             (self.labelled if survey["labelled"] else self.unlabelled).add(*survey["histogram"])
 
+    def add_unless_held_out(self, surveys: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
+        """Given splits and surveys, add the training cases of which no other split has a copy, if that leaves any."""
+        held_out = {survey.get("voxels") for split, survey in surveys if split != "train"} - {None}
+        training = [survey for split, survey in surveys if split == "train"]
+        clean = [survey for survey in training if survey.get("voxels") not in held_out]
+        for survey in clean if clean or self.spacings else training:
+            self.add(survey)
+
     @property
     def foreground(self) -> Foreground:
         return self.labelled if self.labelled.cases else self.unlabelled
 
     def summary(self) -> dict[str, Any]:
-        """Aggregate numbers only, so that it is safe to show to a policy."""
+        """Percentiles over the cohort. They say nothing of one case, so a policy may see them."""
         summary: dict[str, Any] = {"training_cases": len(self.spacings)}
         if self.spacings:
             low, median, high = np.percentile(self.spacings, [10, 50, 90], axis=0).round(4).tolist()
@@ -87,7 +101,7 @@ class Profile:
 
 
 def inspect_cohort(options: Options, profile: Profile) -> Inspection:
-    """The user's flags narrow the catalog before any policy sees it."""
+    """The choices of geometry and intensity that the user's options leave open, and what a policy may see."""
     intensities = ("global_zscore", *PROFILES) if options.calibration else ("hu", *PROFILES)
     choices = {
         "geometry": ("requested",) if options.spacing else ("fixed", "planner_isotropic"),
@@ -169,7 +183,7 @@ def class_names(classes: Mapping[int, str], structures: Mapping[str, int]) -> di
 
 
 def class_values(asked: Sequence[str], names: Mapping[int, str]) -> tuple[int, ...]:
-    """Classes given by name, in any letter case, or by number."""
+    """The label values of classes that were given by name, in any letter case, or by number."""
     known = {name.casefold(): value for value, name in names.items()}
     for word in asked:
         if word not in known and not (word.isdecimal() and 0 < int(word[:9]) < 2**16):

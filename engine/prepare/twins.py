@@ -6,11 +6,11 @@ from itertools import permutations, product
 
 import numpy as np
 
-from ...kernels.backend.device import to_host
 from ...kernels.backend.vocabulary import Array
 from ...storage.cases import Case, Scan
 from ...storage.files import digest
 from ...storage.volume import AIR_HU
+from ..volumes.sample import gather
 
 _POINTS = 16
 """Along each half of an axis. The noise in 32×32×32 voxels tells any two scans apart."""
@@ -19,8 +19,9 @@ _POINTS = 16
 def voxel_digest(image: Array) -> str:
     """A digest of a scan's shape and of a lattice of its voxels in whole HU, the same for any flip or transposition."""
     halves = (np.linspace(0, (n - 1) // 2, _POINTS).round().astype(int) for n in image.shape)
-    lattice = np.ix_(*(np.union1d(half, n - 1 - half) for half, n in zip(halves, image.shape, strict=True)))
-    sample = np.nan_to_num(to_host(image[lattice])).clip(AIR_HU, 2**15 - 1).round().astype("<i2")
+    steps = (np.union1d(half, n - 1 - half) for half, n in zip(halves, image.shape, strict=True))
+    lattice = np.stack(np.meshgrid(*steps, indexing="ij"), axis=-1)
+    sample = np.nan_to_num(gather(image, lattice)).clip(AIR_HU, 2**15 - 1).round().astype("<i2")
     shape = sorted(image.shape)
     turns = [sample.transpose(axes) for axes in permutations(range(3)) if [image.shape[a] for a in axes] == shape]
     views = (turn[::z, ::y, ::x] for turn in turns for z, y, x in product((1, -1), repeat=3))

@@ -1,6 +1,6 @@
 """The steps of `register` for one pair, which `Flow` runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...storage.cases import Case
@@ -26,14 +26,17 @@ class Register:
     options: Options
     structures: dict[str, int]
     hardware: Hardware
+    has_template: bool = False
+    """Whether one fixed scan serves several moving ones, so that `--patients auto` takes them for different people."""
 
     @property
     def identity(self) -> dict[str, object]:
-        return {**settings(self.options), "structures": self.structures}
+        return settings(self.options)
 
     def inspect(self, case: Case) -> Inspection:
         assert isinstance(case, PairCase)
-        return inspect_pair(case, self.options)
+        classes = {**case.classes, **{value: name for name, value in self.structures.items()}}
+        return replace(inspect_pair(case, self.options), classes=classes)
 
     def files(self, case: Case, choice: Choice) -> list[Path]:
         assert isinstance(case, PairCase)
@@ -46,7 +49,10 @@ class Register:
         return Inputs.load(scans, case.classes, self.structures, hardware.device, digests, hardware.threads)
 
     def resolve(self, inputs: Inputs) -> Plan:
-        return resolve(inputs, self.options, self.structures)
+        is_different = self.options.patients == "auto" and self.has_template
+        return resolve(
+            inputs, replace(self.options, patients="different") if is_different else self.options, self.structures
+        )
 
     def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
         return execute(plan, inputs, store, self.hardware.threads)

@@ -38,7 +38,7 @@ def inspect_pair(case: PairCase, options: Options) -> Inspection:
         notes[choices["moving"][0]] = (*notes.get(choices["moving"][0], ()), "the two sides are one and the same scan")
     profile = {role: {**side.profile, "eligible": choices[role]} for role, side in sides.items()}
     return Inspection(
-        {**profile, "classes": {str(value): name for value, name in case.classes.items()}},
+        profile,
         {role: side.view for role, side in sides.items()},
         Catalog({role: tuple(names) for role, names in choices.items()}, excluded),
         notes,

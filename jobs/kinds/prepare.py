@@ -15,7 +15,7 @@ from ...engine.policy.custom import Absent, CustomPolicy, find_policy
 from ...engine.policy.guard import Choice
 from ...engine.policy.rules import POLICIES, Policy, Rules
 from ...engine.policy.series import candidates, every_series
-from ...engine.prepare.inputs import survey
+from ...engine.prepare.inputs import Inputs, survey
 from ...engine.prepare.kind import Prepare
 from ...engine.prepare.options import Options
 from ...engine.prepare.recipe import (
@@ -29,7 +29,9 @@ from ...engine.prepare.recipe import (
     resolve_recipe,
 )
 from ...engine.prepare.stash import Stash
+from ...engine.prepare.twins import lookalikes, voxel_digest
 from ...engine.records import link, versions
+from ...engine.reruns import RUN_FILE
 from ...engine.results_folder import ResultsFolder
 from ...engine.volumes.geometry import spacing_zyx
 from ...storage.cache import DiskCache
@@ -72,11 +74,15 @@ class PrepareJob(Job[PrepareArguments]):
                 raise UsageError(f"The recipe was made with the policy {name}. Give that --policy again.")
             policy = POLICIES[name]
         self.policy = contained(policy, ResultsFolder(self.out))
+        self.own = None if given.overwrite or spec.replay_of else _own_recipe(self.out, self.frozen)
+        if self.own is not None and (self.frozen is not None or not _fell_back(self.own.records)):
+            self.frozen = self.own  # if the policy failed last time, it is asked again instead
         self.surveys = self.frozen is None
         self.preview, self.stash = Preview({}, Profile()), None
         self.survey_cache: DiskCache | None = None
         """Set if the voxels are surveyed."""
-        self.profile = Profile()
+        self.profile, self.alike, self.unsure = Profile(), set[str](), list[tuple[str, dict[str, Any]]]()
+        """The surveys of cases that look `alike` across splits wait in `unsure`, since they may be copies."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -102,49 +108,53 @@ class PrepareJob(Job[PrepareArguments]):
         ):
             self.profile = self.preview.profile
             return None
-        training = [
-            case for case in batch.dataset.cases if case.split == "train" or case.name not in self.preview.scans
-        ]
+        self.alike = lookalikes(cases := batch.dataset.cases, self.preview.scans)
+        training = [c for c in cases if c.split == "train" or c.name in self.alike or c.name not in self.preview.scans]
         self.stash, self.survey_cache = _stash(batch, training, self.preview), DiskCache(batch.folder.cache / "survey")
         flow, todo = Flow(kind := self._kind(batch), self.policy), []
         for case in training:
             if not case.problem and (known := self.survey_cache.get(_survey_key(flow, options, case))):
-                self.profile.add(known)
+                self._measured(case.name, case.split, known)
             else:
                 todo.append(case)
         peaks = {case.name: self.preview.peak(case, kind, None) for case in todo}
         return Tasks("Surveying", partial(_survey_case, flow, options), todo, peaks)
 
     def surveyed(self, batch: Batch, outcome: Outcome) -> None:
-        if self.survey_cache and batch.outcomes[outcome.case].split == "train":
+        if self.survey_cache:
             self.survey_cache.put(outcome.seal, outcome.columns)
-            self.profile.add(outcome.columns)
+        self._measured(outcome.case, batch.outcomes[outcome.case].split, outcome.columns)
+
+    def _measured(self, name: str, split: str, facts: dict[str, Any]) -> None:
+        if name in self.alike:
+            self.unsure.append((split, facts))
+        elif split == "train":
+            self.profile.add(facts)
 
     def freeze(self, batch: Batch) -> Flow | None:
         if self.survey_cache and not batch.pending:
-            if batch.has_earlier_results and not batch.earlier_records:
+            if batch.rerun.earlier:
                 raise _explained("No case is usable with these options, so the earlier results were kept.", batch)
             return None
-        if self.frozen is None:
-            self.recipe, records = self._new_recipe(batch)
-            self.kind = replace(self._kind(batch), recipe=self.recipe)
-        else:
-            self.recipe, records = self._kept_recipe(batch, self.frozen)
-            self.preview = Preview.of(batch.dataset, kind := self._kind(batch))
-            self.kind = replace(kind, recipe=self.recipe, structures=self.recipe.structures)
+        if self.frozen is not None:
+            self.preview = Preview.of(batch.dataset, self._kind(batch))
+        self.recipe, records = self._new_recipe(batch) if self.frozen is None else self._kept_recipe(batch, self.frozen)
+        self.kind = replace(self._kind(batch), recipe=self.recipe, structures=self.recipe.structures)
         batch.records = link(records)
-        return Flow(self.kind, self.policy, after_fallback="fallback" in records["decision"]["run"]["transitions"])
+        return Flow(self.kind, self.policy, after_fallback=_fell_back(records))
 
     def _new_recipe(self, batch: Batch) -> tuple[Recipe, dict[str, Any]]:
         options, profile = self.options, self.profile
+        profile.add_unless_held_out(self.unsure)
         choice, trail = decide(options, self.policy, profile)
         if trail.fell_back:
-            again = (
-                "Run the command again to ask it afresh; to discard its earlier answers too, delete .cache/decisions."
-            )
-            batch.notes.append(
-                f"The expert rules decided, since the policy failed: {trail.failures[-1].cause}. {again}"
-            )
+            again = "Run the command again to ask it afresh; to discard its answers too, delete .cache/decisions."
+            cause = trail.failures[-1].cause
+            batch.notes.append(f"The expert rules decided, since the policy failed: {cause}. {again}")
+            if self.own is not None:
+                return self._kept_recipe(batch, self.own)
+        elif self.own is not None:
+            batch.rerun.outdate()
         try:
             recipe = resolve_recipe(options, choice, profile, batch.dataset)
         except UsageError as error:
@@ -153,21 +163,26 @@ class PrepareJob(Job[PrepareArguments]):
         decision = {"policy": options.policy, "choice": choice, **trail.audit}
         decision |= {"run": trail.record(trail.state), "patch_size": patch_size(typical)}
         decision["recipe"] = recipe.model_dump(mode="json")
-        earlier = batch.earlier_records.get("decision", {}).get("payload", decision)
-        if earlier["recipe"]["knots"] != decision["recipe"]["knots"]:
-            batch.notes.append(
-                "The training cases or the policy changed the recipe, so every case was redone. "
-                "--recipe OUT prevents that."
-            )
         return recipe, {"profile": inspect_cohort(options, profile).profile, "decision": decision}
 
     def _kept_recipe(self, batch: Batch, frozen: Cohort) -> tuple[Recipe, dict[str, Any]]:
         recipe = Recipe.model_validate(frozen.recipe).extended(batch.dataset)
         decision = frozen.records["decision"] | {"recipe": recipe.model_dump(mode="json")}
-        if self.original is None:
+        if self.original is None and not (frozen.counts["pending"] and frozen.path == self.out):
             with suppress(OSError):  # a recipe may travel without its cases
                 decision["inherited_classes"] = list(map(list, frozen.classes.items()))
         return recipe, frozen.records | {"decision": decision}
+
+    def before_cases(self, batch: Batch) -> None:
+        """The first release took no digest of the voxels. Take it now for those of its cases that could be a leak."""
+        members = {} if self.arguments.overwrite else batch.rerun.roster.members
+        lacking = {name for name, member in members.items() if member.was_stored and not member.voxels}
+        if batch.flow and lacking and (names := lacking & lookalikes(batch.dataset.cases, self.preview.scans)):
+            cases = [case for case in batch.dataset.cases if case.name in names]
+            work = partial(_survey_case, batch.flow, self.options)
+            tasks = Tasks("Looking for copies", work, cases, {case.name: self.peak(case) for case in cases})
+            for outcome in tasks.run("survey", batch.runner, batch.folder):
+                members[outcome.case].voxels = outcome.columns.get("voxels", "")
 
     def peak(self, case: Case) -> tuple[int, bool]:
         return self.preview.peak(case, self.kind, self.recipe.spacing)
@@ -268,6 +283,19 @@ def _with_recipe(folder: str | Path) -> Cohort:
     return cohort
 
 
+def _fell_back(records: Mapping[str, Any]) -> bool:
+    return "fallback" in records["decision"]["run"]["transitions"]
+
+
+def _own_recipe(out: Path, lender: Cohort | None) -> Cohort | None:
+    """The cohort in OUT, if it has results. Added cases get its recipe, and `lender`'s is refused if it is another."""
+    if not ((out / RUN_FILE).is_file() and ResultsFolder(out).stored_cases() and (own := Cohort(out)).recipe):
+        return None
+    if lender is not None and len({repr(Recipe.model_validate(c.recipe).settings) for c in (own, lender)}) > 1:
+        raise UsageError(f"{out} has another recipe than {lender.path}. Choose another OUT, or give --overwrite.")
+    return own
+
+
 def _survey_key(flow: Flow, options: Options, case: Case) -> str:
     masks = [[mask.structures for mask in scan.masks] for scan in case.scans]
     files = stamp(file for file in case.files if file.exists())
@@ -277,4 +305,8 @@ def _survey_key(flow: Flow, options: Options, case: Case) -> str:
 def _survey_case(flow: Flow, options: Options, _: ResultsFolder, case: Case) -> Outcome:
     """The key is taken first, so that a file which changes meanwhile is read again next time."""
     key = _survey_key(flow, options, case)
-    return replace(flow.survey(survey, case), seal=key)
+    return replace(flow.survey(_measure, case), seal=key)
+
+
+def _measure(inputs: Inputs) -> dict[str, Any]:
+    return survey(inputs) | {"voxels": voxel_digest(inputs.image.array)}

@@ -14,10 +14,11 @@ from ...engine.register.kind import Register
 from ...engine.register.options import Options
 from ...engine.register.pairing import every_phase, first_choice
 from ...engine.register.plan import peak_bytes
-from ...storage.cases import Case, Dataset
+from ...storage.cases import Case, Dataset, number_structures
 from ...storage.discovery.pairs import PairCase, pair_up, read_pairs
 from ...storage.errors import UsageError
 from ...storage.formats.transforms import holds_transform, transform_file, write_transform
+from ...storage.zarr.store import Store
 from ..arguments import RegisterArguments
 from ..batch import Batch
 from ..job import Job, Plot
@@ -35,14 +36,16 @@ class RegisterJob(Job[RegisterArguments]):
 
     def __init__(self, spec: JobSpec) -> None:
         super().__init__(spec)
-        self.options = narrowed(self.arguments, Options)
+        self.options, self.has_template = narrowed(self.arguments, Options), False
+        self.withdrawn: dict[str, Path] = {}
+        """Where in retired/ this run has put each case's earlier transform."""
 
     def discover(self, batch: Batch) -> Dataset:
         paths, options = {name: Path(path) for name, path in self.inputs.items()}, self.options
         if "pairs" in paths:
-            dataset, has_template = read_pairs(paths["pairs"], batch.index), False
+            dataset = read_pairs(paths["pairs"], batch.index)
         else:
-            dataset, has_template = pair_up(paths["fixed"], paths["moving"], paths.get("labels"), batch.index)
+            dataset, self.has_template = pair_up(paths["fixed"], paths["moving"], paths.get("labels"), batch.index)
             pairs = (case for case in dataset.cases if isinstance(case, PairCase))
             dataset = replace(dataset, cases=[part for case in pairs for part in every_phase(case, options)])
         stores, scans = self.out.resolve() / "cases", (scan for case in dataset.cases for scan in case.scans)
@@ -50,12 +53,14 @@ class RegisterJob(Job[RegisterArguments]):
             raise UsageError(
                 f"{self.out} holds some of the input, which the results would replace. Choose another OUT."
             )
-        if options.patients == "auto":
-            self.options = replace(options, patients="different" if has_template else "same")
         return dataset
 
     def freeze(self, batch: Batch) -> Flow:
-        kind = Register(self.options, batch.dataset.structure_values(), batch.resources.hardware)
+        dataset, known = batch.dataset, {}
+        if self.original or (batch.rerun.earlier and not self.arguments.overwrite):
+            known = (self.original or Cohort(self.out)).classes  # new structures must not renumber these
+        structures = number_structures(dataset.structure_values(), {**known, **dataset.classes}, dataset.map_values)
+        kind = Register(self.options, structures, batch.resources.hardware, self.has_template)
         return Flow(kind, POLICIES["auto"], CORRECT_ONLY)
 
     def peak(self, case: Case) -> tuple[int, bool]:
@@ -63,15 +68,18 @@ class RegisterJob(Job[RegisterArguments]):
         return peak_bytes(scans, self.options) if scans else 0, False
 
     def before_cases(self, batch: Batch) -> None:
-        """A transform goes before its case can change, and comes back once the case is complete."""
-        kept = {name for name, outcome in batch.outcomes.items() if outcome.is_complete}
-        for name in {*batch.folder.stored_cases(), *batch.outcomes} - kept:
-            transform_file(self.out, name).unlink(missing_ok=True)
+        """A transform is retired before its case can change, and so is one that the user has changed."""
+        for name in {*batch.folder.stored_cases(), *batch.outcomes}:
+            file, is_done = transform_file(self.out, name), name in batch.outcomes and batch.outcomes[name].is_complete
+            if file.exists() and not (is_done and holds_transform(file, _pose(batch.folder.store(name)))):
+                self.withdrawn[name] = file.rename(batch.folder.retired_path(file.name))
 
     def after_cases(self, batch: Batch) -> None:
-        for name in (name for name, outcome in batch.outcomes.items() if outcome.is_complete):
-            pose = unlink(batch.folder.store(name).records)["decision"]["plan"]["pose"]
-            write_transform(transform_file(self.out, name), np.array(pose))
+        for name in (outcome.case for outcome in batch.rerun.listed(batch.outcomes) if outcome.is_complete):
+            file, pose = transform_file(self.out, name), _pose(batch.folder.store(name))
+            if name in self.withdrawn and holds_transform(self.withdrawn[name], pose):
+                self.withdrawn[name].rename(file)
+            write_transform(file, pose)
 
     @staticmethod
     def summary(cohort: Cohort) -> Iterator[str]:
@@ -80,7 +88,10 @@ class RegisterJob(Job[RegisterArguments]):
 
     @staticmethod
     def check(case: StoredCase) -> str | None:
-        pose = np.array(case.records["decision"]["plan"]["pose"])
-        if holds_transform(transform_file(case.path.parents[1], case.name), pose):
+        if holds_transform(transform_file(case.path.parents[1], case.name), _pose(case.store)):
             return None
         return "its file in transforms/ is missing, or is not the transform that was verified"
+
+
+def _pose(store: Store) -> np.ndarray:
+    return np.array(unlink(store.records)["decision"]["plan"]["pose"])

@@ -14,6 +14,7 @@ import numpy as np
 from ...engine import splits
 from ...engine.flow import Outcome
 from ...engine.records import unlink
+from ...engine.reruns import RUN_FILE
 from ...engine.results_folder import ResultsFolder
 from ...storage.errors import UsageError
 from ...storage.files import Digests, Fingerprint, read_json, replacing
@@ -21,7 +22,7 @@ from ...storage.grid import Array
 from ...storage.zarr.store import FORMAT_VERSION, MAIN_LAYER, Store, check_format, derived_layer
 from .slurm_state import Chain
 
-RUN_FILE, SOURCES_FILE, REPORT_FILE = "run.json", "sources.csv", "report.html"
+REPORT_FILE = "report.html"
 
 
 def write_run(root: Path, run: Mapping[str, Any], outcomes: Iterable[Outcome]) -> None:
@@ -178,7 +179,7 @@ class Cohort:
             self.records = unlink(run["records"])
             """The cohort's own records: the profile of its training cases, and the decision."""
         except ValueError as error:
-            raise UsageError(f"In {self.path / RUN_FILE}, {error}. Restore it, or run the command again.") from None
+            raise UsageError(f"In {self.path / RUN_FILE}, {error}. Restore it, or delete it and run again.") from None
         if outcomes is None:
             entries = chain(run["cases"], Chain(self.path).outcomes("partitions"))
             outcomes = list({entry["case"]: Outcome(**entry) for entry in entries}.values())

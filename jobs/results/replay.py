@@ -1,14 +1,13 @@
 """Recover from an output folder the job that made it, in order to replay or repeat it."""
 
-import csv
 from collections.abc import Mapping
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from ...engine.roster import SOURCES_FILE, recorded_inputs
 from ...storage.errors import UsageError
 from ..spec import JobSpec
-from .cohort import SOURCES_FILE, Cohort
+from .cohort import Cohort
 
 
 def replay_spec(given: Mapping[str, Any]) -> JobSpec:
@@ -27,14 +26,3 @@ def replay_spec(given: Mapping[str, Any]) -> JobSpec:
     elif not inputs:
         raise UsageError(f"{original.path / SOURCES_FILE} is missing, so the input is unknown. Name it with --input.")
     return JobSpec(original.job, {**original.options, **inputs, "out": new_out, **rest}, str(original.path))
-
-
-def recorded_inputs(root: Path) -> dict[str, Any]:
-    """The paths that a job was given, by the names of their arguments. They are the first rows of sources.csv."""
-    try:
-        with (root / SOURCES_FILE).open(newline="", encoding="utf-8-sig") as file:
-            return {row["scan"]: row["file"] for row in takewhile(lambda row: not row["case"], csv.DictReader(file))}
-    except FileNotFoundError:
-        return {}
-    except (KeyError, UnicodeError, csv.Error):
-        raise UsageError(f"{root / SOURCES_FILE} is not as ctprep wrote it. Remove it, and give --input.") from None

@@ -47,7 +47,7 @@ def summarise(cohort: Cohort) -> Iterator[str]:
     yield from settings(cohort)
     yield from cohort.notes
     for state in ("quarantined", "failed_system"):
-        listed = [f"{o.case}: {o.reason}. {o.remedy}" for o in cohort.outcomes if o.state == state]
+        listed = [f"{o.case}: {o.reason}. {o.remedy}" for o in cohort.outcomes if o.latest == state]
         yield from section(_STATES[state].capitalize(), listed, "cases.csv")
     yield from section("Notes", [f"{o.case}: {note}" for o in cohort.outcomes for note in o.notes], "cases.csv")
     yield f"Results: {cohort.path}{f', with {REPORT_FILE}' * (cohort.path / REPORT_FILE).exists()}"

@@ -46,7 +46,7 @@ def check_records(case: StoredCase) -> str | None:
         unlink(records)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         return str(error) if isinstance(error, ValueError) else "its records have been changed"
-    return None if seal_of(records) == case.seal else "its records are not the ones that this run wrote"
+    return None if case.seal in ("", seal_of(records)) else "its records are not the ones that this run wrote"
 
 
 def _check(job: "type[Job[Any]] | None", case: StoredCase) -> str | None:
@@ -56,6 +56,6 @@ def _check(job: "type[Job[Any]] | None", case: StoredCase) -> str | None:
         if not case.is_intact({}):
             return "its files have changed since it was verified"
         case.store.grid()
-        return job.check(case) if job else None
+        return job.check(case) if job and case.seal else None  # it has no seal while a run may replace it
     except (OSError, UsageError, ValueError) as error:
         return f"it cannot be read ({getattr(error, 'strerror', None) or error})"

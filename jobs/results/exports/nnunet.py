@@ -13,6 +13,7 @@ import numpy as np
 from ....engine import splits
 from ....engine.prepare.anchors import sample_classes
 from ....engine.restore import IGNORE, VALUES_KEY, nnunet_classes
+from ....engine.roster import recorded_inputs
 from ....kernels import measure_labels
 from ....storage.destination import Destination
 from ....storage.errors import CaseError, UsageError
@@ -20,7 +21,6 @@ from ....storage.grid import Array
 from ....storage.zarr.store import MAIN_LAYER
 from ...progress import Display
 from ..cohort import Cohort, StoredCase
-from ..replay import recorded_inputs
 from .folder import Files, Writer, write_cases
 from .nnunet_plans import DATA_FOLDER, fingerprint, plans
 

@@ -80,6 +80,14 @@ class JobArguments(RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Patterns:
+    """Which files under INPUT are the scans and the masks, where their names do not tell."""
+
+    images: Annotated[str | None, Option("Scans under INPUT, as in '{case}/venous.nii.gz'.", "PATTERN")] = None
+    masks: Annotated[str | None, Option("Masks under INPUT, as in 'rois/{case}_{structure}'.", "PATTERN")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Preparing(PrepareOptions):
     recipe: Annotated[
         str | Path | None,
@@ -88,17 +96,18 @@ class _Preparing(PrepareOptions):
 
 
 @dataclass(frozen=True)
-class PrepareArguments(JobArguments, _Preparing):
+class PrepareArguments(JobArguments, _Preparing, Patterns):
     """Reorient, crop, resample, normalise, store and verify every scan. Run it again to resume."""
 
 
 @dataclass(frozen=True)
-class InspectArguments(RunOptions, PrepareOptions):
-    """Show what is there, what prepare would choose and what it would need. Writes nothing."""
+class InspectArguments(RunOptions, PrepareOptions, Patterns):
+    """Show what is there, what prepare would choose and what it would need."""
 
     input: Scans
     _: KW_ONLY
     paths: Annotated[bool, Option("Show where each DICOM series is. Paths may name patients.", role="run")] = False
+    manifest: Annotated[str | Path | None, _other_path("Write the cases as a new CSV file, to correct.", "FILE")] = None
 
 
 @dataclass(frozen=True)
@@ -130,7 +139,7 @@ def _segmenter(given: str | Path) -> str:
 
 
 @dataclass(frozen=True)
-class LiverArguments(JobArguments, LiverOptions):
+class LiverArguments(JobArguments, LiverOptions, Patterns):
     """Mend vessels, measure the liver and its lesions, and make slices, meshes and a scene to review."""
 
     input: Annotated[

@@ -16,7 +16,7 @@ from ..engine.results_folder import ResultsFolder
 from ..storage.cache import DiskCache
 from ..storage.cases import Case, Dataset
 from ..storage.dicom.index import Index
-from ..storage.discovery.find import discover
+from ..storage.discovery.find import Search, discover
 from ..storage.errors import CaseError, UsageError
 from ..storage.files import digest_json
 from ..storage.formats.tables import write_table
@@ -122,8 +122,8 @@ class Batch:
         """The cases that have no outcome yet."""
         return [c for c in self.dataset.cases if (known := self.outcomes.get(c.name)) and known.state == "pending"]
 
-    def find_cases(self, source: Path) -> Dataset:
-        return discover(source, self.index)
+    def find_cases(self, source: Path, search: Search | None = None) -> Dataset:
+        return discover(source, self.index, search)
 
     @cached_property
     def rerun(self) -> Rerun:

@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from ctprep.jobs import UsageError, export, inspect
+from ctprep.jobs import UsageError, export, inspect, replay
 from ctprep.storage.discovery.find import discover
 from helpers import AFFINE, PLAIN, add_case, prepare, save, scan, table
 
@@ -196,3 +196,30 @@ def test_label_maps_and_named_structures_never_share_a_value(inline, source, out
     cohort = prepare(source, out)
     assert (cohort["map"].classes, cohort["named"].classes) == ({1: "1", 2: "2", 3: "3"}, {256: "aorta"})
     assert "stands for aorta" in cohort.quarantined[0].reason
+
+
+def test_patterns_are_kept_for_replay_and_not_lent_with_a_recipe(source, out, tmp_path, inline):
+    image, labels = scan()
+    for name, array in {"x/p1/one": image, "x/p1/two": image + 1, "y/rater B/p1 liver": np.uint8(labels == 1)}.items():
+        save(source / f"{name}.nii.gz", array)
+    cohort = prepare(source, out, images="x/{case}/one", masks="y/*/{case} {structure}.nii.gz")
+    assert [(o.case, o.reason) for o in cohort.outcomes] == [("p1", "")]
+    assert cohort["p1"].classes == {1: "liver"}
+    assert replay(out, tmp_path / "again", progress=False).exit_code == 0
+    add_case(tmp_path / "more", "p2", seed=1)
+    assert [case.name for case in prepare(tmp_path / "more", tmp_path / "lent", recipe=out)] == ["p2"]
+
+
+@pytest.mark.parametrize(
+    ("patterns", "message"),
+    [
+        ({"images": "scans/{case}"}, "--images 'scans/{case}' matches no scan"),
+        ({"masks": "labelsTr/{case}_{structure}"}, "matches no mask"),
+        ({"images": "imagesTr/*"}, "must hold {case}"),
+        ({"masks": "{case}/{organ}"}, "must hold {case}"),
+    ],
+)
+def test_a_useless_pattern_is_refused(source, out, patterns, message):
+    add_case(source, "a")
+    with pytest.raises(UsageError, match=re.escape(message)):
+        prepare(source, out, **patterns)

@@ -36,10 +36,10 @@ from ...engine.results_folder import ResultsFolder
 from ...engine.volumes.geometry import spacing_zyx
 from ...storage.cache import DiskCache
 from ...storage.cases import Case, Dataset, Scan
-from ...storage.discovery.layouts import with_lone_masks_named
+from ...storage.discovery.find import Search
 from ...storage.errors import CaseError, UsageError
 from ...storage.files import digest_json, stamp
-from ..arguments import PrepareArguments
+from ..arguments import Patterns, PrepareArguments
 from ..batch import Batch, Tasks
 from ..job import Job
 from ..results.cohort import Cohort
@@ -68,7 +68,8 @@ class PrepareJob(Job[PrepareArguments]):
         """The cohort whose recipe is kept, if any."""
         if self.frozen is not None:
             series = {} if self.frozen.path.resolve() == self.out.resolve() else {"phase": None, "all_series": False}
-            self.options = self.options.under(checked(Options, self.frozen.options | series))
+            kept = {name: value for name, value in self.frozen.options.items() if name not in ("images", "masks")}
+            self.options = self.options.under(checked(Options, kept | series))
         if (name := str(self.options.policy)) != policy.name:
             if name not in POLICIES:
                 raise UsageError(f"The recipe was made with the policy {name}. Give that --policy again.")
@@ -86,10 +87,11 @@ class PrepareJob(Job[PrepareArguments]):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return settings(self.options)
+        return settings(self.options) | settings(narrowed(self.arguments, Patterns))
 
     def discover(self, batch: Batch) -> Dataset:
-        dataset = cases_to_prepare(super().discover(batch), self.options)
+        given = self.arguments
+        dataset = cases_to_prepare(batch.find_cases(Path(given.input), Search(given.images, given.masks)), self.options)
         if self.frozen is None:  # refuse a class that does not exist before any work is done
             names = class_names(dataset.classes, dataset.structure_values())
             class_values([*self.options.distances, *self.options.instances], names)
@@ -210,8 +212,7 @@ def describe_choices(
     yield f"  intensity    {choice['intensity']}"
 
 
-def cases_to_prepare(found: Dataset, options: Options) -> Dataset:
-    dataset = with_lone_masks_named(found)
+def cases_to_prepare(dataset: Dataset, options: Options) -> Dataset:
     return every_series(dataset, options.preference) if options.all_series else dataset
 
 

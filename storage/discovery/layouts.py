@@ -134,7 +134,3 @@ def _study(study: Case, owners: dict[int, Owner]) -> Case | None:
         study = replace(study, problem=study.problem or owner.problem, notes=(*study.notes, *owner.notes))
     split = max((owner.file.split or "train" for owner in series), key=SPLIT_ORDER.index, default="train")
     return replace(study, name=series[0].name, scans=tuple(scans), split=split, is_named=True) if series else None
-
-
-def with_lone_masks_named(dataset: Dataset) -> Dataset:
-    return dataset

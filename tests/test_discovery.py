@@ -206,7 +206,7 @@ def test_patterns_are_kept_for_replay_and_not_lent_with_a_recipe(source, out, tm
     assert [(o.case, o.reason) for o in cohort.outcomes] == [("p1", "")]
     assert cohort["p1"].classes == {1: "liver"}
     assert replay(out, tmp_path / "again", progress=False).exit_code == 0
-    add_case(tmp_path / "more", "p2", seed=1)
+    save(tmp_path / "more/p2.nii.gz", scan(1)[0])
     assert [case.name for case in prepare(tmp_path / "more", tmp_path / "lent", recipe=out)] == ["p2"]
 
 

@@ -5,11 +5,15 @@ import itertools
 import os
 from collections import defaultdict
 
+import imagecodecs
 import numpy as np
 import pydicom
 from ctprep.jobs import open_cohort
+from ctprep.storage.discovery.find import discover
 from helpers import prepare
+from pydicom import uid as syntaxes
 from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.encaps import encapsulate
 from pydicom.uid import CTImageStorage, EnhancedCTImageStorage, ExplicitVRLittleEndian, generate_uid
 
 AXIAL = (1, 0, 0, 0, 1, 0)
@@ -147,12 +151,45 @@ def enhanced(slices):
         item(
             PlanePositionSequence=[item(ImagePositionPatient=s.ImagePositionPatient)],
             PixelValueTransformationSequence=[item(RescaleSlope=s.RescaleSlope, RescaleIntercept=s.RescaleIntercept)],
-            FrameContentSequence=[item(TemporalPositionIndex=s.get("TemporalPositionIdentifier", 1))],
+            FrameContentSequence=[
+                item(
+                    TemporalPositionIndex=s.get("TemporalPositionIdentifier", 1), InStackPositionNumber=s.InstanceNumber
+                )
+            ],
         )
         for s in slices
     ]
     del d.ImagePositionPatient, d.ImageOrientationPatient, d.PixelSpacing, d.RescaleSlope, d.RescaleIntercept
     return d
+
+
+def encode(d, syntax):
+    """Signed values of 12 bits, which every codec but JPEG 2000 carries as unsigned."""
+    stored = d.pixel_array
+    d.BitsStored, d.HighBit = 12, 11
+    unsigned = stored.view(np.uint16) & 0xFFF
+    coders = {
+        syntaxes.JPEGLosslessSV1: lambda: imagecodecs.jpeg8_encode(unsigned, lossless=True, bitspersample=12),
+        syntaxes.JPEGLossless: lambda: imagecodecs.jpeg8_encode(unsigned, lossless=True, predictor=6, bitspersample=16),
+        syntaxes.JPEGLSLossless: lambda: imagecodecs.jpegls_encode(unsigned),
+        syntaxes.JPEG2000Lossless: lambda: imagecodecs.jpeg2k_encode(stored, reversible=True, codecformat="j2k"),
+        syntaxes.JPEG2000: lambda: imagecodecs.jpeg2k_encode(unsigned, codecformat="j2k", bitspersample=12),
+        syntaxes.HTJ2KLossless: lambda: imagecodecs.htj2k_encode(stored, reversible=True),
+    }
+    if syntax == syntaxes.RLELossless:
+        return d.compress(syntax, encoding_plugin="pydicom", generate_instance_uid=False)
+    d.file_meta.TransferSyntaxUID = syntax
+    if syntax in coders:
+        d.PixelData = encapsulate([bytes(coders[syntax]())], fragments_per_frame=2)
+    else:
+        d.PixelData = (unsigned | 0x5000).astype(">u2" if syntax == syntaxes.ExplicitVRBigEndian else "<u2").tobytes()
+    d["PixelData"].VR = "OB" if syntax in coders else "OW"
+
+
+def scans_in(source):
+    """The scans of a folder that holds one study."""
+    (case,) = discover(source).cases
+    return case.scans
 
 
 def only(source, out, **options):

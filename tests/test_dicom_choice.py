@@ -11,11 +11,12 @@ from ctprep.engine.policy.series import inspect_series
 from ctprep.storage.dicom import index
 from ctprep.storage.dicom.headers import words
 from ctprep.storage.discovery.find import discover
-from dicoms import NATIVE, only, put, series, uid, write
+from dicoms import NATIVE, item, only, put, series, uid, write
 from helpers import ctprep, prepare, table
 
 pytestmark = pytest.mark.usefixtures("inline")
 LONG = (2.5,) * 15
+VIRTUAL = ["ORIGINAL", "PRIMARY", "AXIAL", "MAT_REMOVED"]
 
 
 def study(source, *all_series):
@@ -41,6 +42,18 @@ def study(source, *all_series):
         ({"steps": LONG}, {"SeriesDescription": "Abd W/O"}, {"phase": "Non-Contrast"}, "phase is unknown"),
         ({"steps": LONG}, {"ContrastBolusStartTime": "235950", "AcquisitionTime": "000015"}, {"phase": "art"}, "phase"),
         ({"steps": LONG, "SeriesDescription": "PV VNC"}, {"SeriesDescription": "PV"}, {"task": "abdomen"}, "phase"),
+        ({"steps": LONG, "ImageType": ["ORIGINAL", "PRIMARY", "AXIAL", "VMI"]}, {}, {}, "spectral"),
+        ({"steps": LONG, "SeriesDescription": "MonoE 40keV"}, {"SeriesDescription": "ME 70 keV"}, {}, "energy"),
+        (
+            {"steps": LONG, "MultienergyCTCharacteristicsSequence": [item(MonoenergeticEnergyEquivalent=70)]},
+            {},
+            {},
+            "spectral",
+        ),
+        ({"steps": LONG}, {"ImageType": VIRTUAL, "RescaleType": "HU"}, {"phase": "native"}, "phase is unknown"),
+        ({"steps": LONG, "ImageType": VIRTUAL}, {"SeriesDescription": "Plain"}, {"phase": "native"}, "spectral"),
+        ({"steps": LONG, "ImageType": VIRTUAL, "SeriesDescription": "VNCa"}, {}, {}, "not HU"),
+        ({"steps": LONG, "ImageType": ["ORIGINAL", "PRIMARY", "AXIAL", "MAT_SPECIFIC"]}, {}, {}, "not HU"),
         ({"steps": LONG, "Modality": "MR"}, {}, {}, "not CT"),
         ({"steps": LONG, "ImageType": ["DERIVED", "SECONDARY", "MIP"]}, {}, {}, "projection"),
         ({"steps": LONG, "RescaleType": "MGML"}, {}, {}, "not HU"),

@@ -6,10 +6,9 @@ import imagecodecs
 import numpy as np
 import pydicom
 import pytest
-from dicoms import NATIVE, assert_is_the_field, enhanced, hu_of, joined, only, put, series, uid, write
+from dicoms import NATIVE, assert_is_the_field, encode, enhanced, hu_of, joined, only, put, series, uid, write
 from helpers import prepare
 from pydicom import uid as syntaxes
-from pydicom.encaps import encapsulate
 from pydicom.fileset import FileSet
 from scipy.spatial.transform import Rotation
 
@@ -83,6 +82,16 @@ def test_one_lost_slice_is_interpolated_and_recorded(source, out, lost):
     assert_is_the_field(case, slices, atol=1)
 
 
+def test_thin_and_thick_sections_are_one_volume(source, out):
+    slices = series((0.625,) * 15 + (5.3125,) + (10,) * 5 + (5.3125,) + (0.625,) * 15, SliceThickness=0.625)
+    for d in slices[16:22]:
+        d.SliceThickness = 10
+    write(source, slices)
+    outcome, case = only(source, out, spacing=1.5)
+    assert_is_the_field(case, slices)
+    assert outcome.review == []
+
+
 @pytest.mark.parametrize("lost", [(5, 6), (1, 2, 3), (8, 9, 10, 12, 13, 14), (3, 7, 11, 15)])
 def test_a_hole_is_quarantined(source, out, lost):
     write(source, [d for n, d in enumerate(series((2.5,) * 19)) if n not in lost])
@@ -132,29 +141,6 @@ def test_a_padding_value_of_water_spares_the_patient(source, out):
     write(source, slices)
     expected[:6, :, :2] = expected[:6, :, -2:] = -1000
     np.testing.assert_array_equal(only(source, out)[1].image[:], expected)
-
-
-def encode(d, syntax):
-    """Signed values of 12 bits, which every codec but JPEG 2000 carries as unsigned."""
-    stored = d.pixel_array
-    d.BitsStored, d.HighBit = 12, 11
-    unsigned = stored.view(np.uint16) & 0xFFF
-    coders = {
-        syntaxes.JPEGLosslessSV1: lambda: imagecodecs.jpeg8_encode(unsigned, lossless=True, bitspersample=12),
-        syntaxes.JPEGLossless: lambda: imagecodecs.jpeg8_encode(unsigned, lossless=True, predictor=6, bitspersample=16),
-        syntaxes.JPEGLSLossless: lambda: imagecodecs.jpegls_encode(unsigned),
-        syntaxes.JPEG2000Lossless: lambda: imagecodecs.jpeg2k_encode(stored, reversible=True, codecformat="j2k"),
-        syntaxes.JPEG2000: lambda: imagecodecs.jpeg2k_encode(unsigned, codecformat="j2k", bitspersample=12),
-        syntaxes.HTJ2KLossless: lambda: imagecodecs.htj2k_encode(stored, reversible=True),
-    }
-    if syntax == syntaxes.RLELossless:
-        return d.compress(syntax, encoding_plugin="pydicom", generate_instance_uid=False)
-    d.file_meta.TransferSyntaxUID = syntax
-    if syntax in coders:
-        d.PixelData = encapsulate([bytes(coders[syntax]())], fragments_per_frame=2)
-    else:
-        d.PixelData = (unsigned | 0x5000).astype(">u2" if syntax == syntaxes.ExplicitVRBigEndian else "<u2").tobytes()
-    d["PixelData"].VR = "OB" if syntax in coders else "OW"
 
 
 SYNTAXES = [
@@ -307,6 +293,14 @@ def test_passes_of_many_rotations_stay_apart_whatever_their_voltages(source, out
 def test_the_slice_where_the_couch_turns_goes_with_its_own_pass(source, out):
     there, back = stop(0, 8), stop(0.5, 8, 50)
     assert_passes(source, out, there + back[::-1], [there, back])
+
+
+@pytest.mark.parametrize("turn", ["first", "second", "unknown"])
+def test_a_slice_that_keeps_the_step_of_both_passes_goes_by_its_time_or_with_neither(source, out, turn):
+    there, back = stop(0, 8 + (turn != "second")), stop(0, 8 + (turn == "second"), 50)
+    for n, d in enumerate(there + back[::-1] if turn != "unknown" else ()):
+        d.AcquisitionTime = f"10{int(n >= len(there)):02}{n:02}"
+    assert_passes(source, out, there + back[::-1], [there[:8] if turn == "unknown" else there, back])
 
 
 def test_a_pass_that_covers_part_of_its_series_says_so(source, out):

@@ -1,30 +1,15 @@
-"""SEG objects are written by highdicom, and structure sets by hand around shapes with a known inside."""
+"""SEG objects and structure sets of shapes with a known inside, through a whole run."""
 
 import highdicom
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from dicoms import PATIENT, centres, item, joined, only, series, uid, write
+from dicom_labels import blocks, seg, squares, structure_set
+from dicoms import centres, item, joined, only, series, uid, write
 from helpers import prepare, save
 from pydicom import uid as uids
-from pydicom.dataset import FileMetaDataset
-from pydicom.sr.coding import Code
 
 pytestmark = [pytest.mark.usefixtures("inline"), pytest.mark.filterwarnings("ignore::UserWarning")]
-TISSUE = Code("85756007", "SCT", "Tissue")
-
-
-def blocks():
-    masks = np.zeros((12, 20, 26, 3), np.uint8)
-    masks[1:9, 3:15, 2:20, 0] = masks[4:7, 5:9, 15:24, 1] = masks[10, 0, 0, 2] = 1
-    return masks
-
-
-def seg(slices, masks, names=("Liver", "Tumor", "Dot"), kind="BINARY", **options):
-    described = [highdicom.seg.SegmentDescription(n, name, TISSUE, TISSUE, "MANUAL") for n, name in enumerate(names, 1)]
-    for d in slices:
-        d.ReferringPhysicianName = ""
-    return highdicom.seg.Segmentation(slices, masks.copy(), kind, described, uid(), 300, uid(), 1, *"abcd", **options)
 
 
 @pytest.mark.parametrize(
@@ -106,32 +91,6 @@ def test_a_seg_beside_its_image_is_quarantined(source, out):
     assert "outside the image" in only(source, out)[0].reason
 
 
-def structure_set(slices, regions):
-    """`regions` gives each name's contours, as arrays of LPS points."""
-    referred = item(RTReferencedSeriesSequence=[item(SeriesInstanceUID=slices[0].SeriesInstanceUID)])
-    space = item(FrameOfReferenceUID=slices[0].FrameOfReferenceUID, RTReferencedStudySequence=[referred])
-    d = item(**PATIENT, SOPClassUID=uids.RTStructureSetStorage, SOPInstanceUID=uid(), Modality="RTSTRUCT")
-    d.update({"StudyInstanceUID": uid(), "SeriesInstanceUID": uid(), "ReferencedFrameOfReferenceSequence": [space]})
-    d.StructureSetROISequence = [item(ROINumber=n, ROIName=name) for n, name in enumerate(regions, 1)]
-    d.ROIContourSequence = [
-        item(
-            ReferencedROINumber=n,
-            ContourSequence=[
-                item(
-                    ContourGeometricType="CLOSED_PLANAR" if len(points) > 1 else "POINT",
-                    NumberOfContourPoints=len(points),
-                    ContourData=points.round(4).ravel().tolist(),
-                )
-                for points in contours
-            ],
-        )
-        for n, contours in enumerate(regions.values(), 1)
-    ]
-    d.file_meta = FileMetaDataset()
-    d.file_meta.TransferSyntaxUID = uids.ImplicitVRLittleEndian
-    return d
-
-
 def circle(x, y, z, radius):
     angles = np.linspace(0, 2 * np.pi, 400, endpoint=False)
     return np.column_stack([x + radius * np.cos(angles), y + radius * np.sin(angles), np.full(400, z)])
@@ -184,7 +143,10 @@ def test_a_mask_file_beside_a_dicom_folder(source, out, ending):
     cohort = prepare(source, out, spacing="native", intensity="hu", crop=False)
     (labels,) = [case.labels for case in cohort if case.labels is not None]
     np.testing.assert_array_equal(labels[:], mask)
-    assert [o.reason.partition(" in ")[2] for o in cohort.quarantined] == ["sources.csv: this mask has no image"]
+    assert [o.reason.rpartition("sources.csv)")[2] for o in cohort.quarantined] == [
+        ": this mask has no image",
+        " could be its mask",
+    ]
 
 
 def test_a_file_on_a_series_grid_is_its_mask_by_any_name_unless_it_is_a_scan(source, out):
@@ -198,12 +160,6 @@ def test_a_file_on_a_series_grid_is_its_mask_by_any_name_unless_it_is_a_scan(sou
     (study,) = cohort = prepare(source, out, spacing="native", intensity="hu", crop=False)
     assert [outcome.case for outcome in cohort.quarantined] == ["windowed"]
     np.testing.assert_array_equal(study.labels[:], blocks()[..., 1])
-
-
-def squares(*planes, x=0.0):
-    """One on each of these slices of `series`, moving along x by `x` mm a slice."""
-    corners = np.array([[-7, -8, 0], [-4, -8, 0], [-4, -4, 0], [-7, -4, 0]]) + 0.1 * np.array([1, 1, 0])
-    return [corners + np.array([x * k, 0, -14 + 2.5 * k]) for k in planes]
 
 
 def labelled_slices(case, name):

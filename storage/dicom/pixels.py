@@ -120,7 +120,7 @@ def decode_frame(data: bytes, encoding: Encoding) -> Array:
     values = decode(data)
     if values.shape != (encoding.rows, encoding.columns):
         raise Damaged("its compressed image has another size than its header says")
-    if codec == "jpeg8" and not jpeg.is_whole(data, values):
+    if (codec == "jpeg8" and not jpeg.is_whole(data, values)) or (codec == "jpeg2k" and jpeg.has_blank(data)):
         raise Damaged("its JPEG data has bytes missing or overwritten")
     return stored_values(values, data, encoding)
 

@@ -60,6 +60,7 @@ _MONTHS = {
 }
 _ROMAN = {name: number for number, name in enumerate("i ii iii iv v vi vii viii ix x xi xii".split(), 1)}  # noqa: SIM905
 _FILLERS = {"st", "nd", "rd", "th", "er", "of", "de", "年", "月", "日", "년", "월", "일"}
+_ENDING = re.compile(r"(?:st|nd|rd|th)(?![^\W_])|[日일]")
 _DD, _MM, _YEAR = r"(?:0[1-9]|[12]\d|3[01])", "(?:0[1-9]|1[0-2])", r"(?:19|20)\d\d"
 _D = rf"(?:{_DD}|[1-9])"
 _ANY_DATE = re.compile(
@@ -214,7 +215,8 @@ def _date_fields(text: str) -> Iterator[tuple[Span, list[str]]]:
         for last in range(first, min(first + 3, len(words))):
             if not (re.fullmatch(r"\d{1,20}", fields[last]) or fields[last] in _MONTHS or fields[last] in _ROMAN):
                 break
-            yield (words[first][0], words[last][1]), fields[first : last + 1]
+            ending = _ENDING.match(text, stop := words[last][1])
+            yield (words[first][0], ending.end() if ending else stop), fields[first : last + 1]
 
 
 def _plain_dates(text: str) -> Iterator[Span]:

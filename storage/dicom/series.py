@@ -20,6 +20,7 @@ from ..files import Digests, digest
 from ..grid import Array, Grid
 from ..volume import Collector, Spots, Volume
 from . import jpeg2000
+from .jpeg import has_blank
 from .parts import Encoding, signature
 from .pixels import IN_PLACE, Damaged, NoDecoder, codec_of, compressed_frames, open_frames, read_frame, to_hu
 from .privacy import name_file, scrub_for
@@ -133,6 +134,8 @@ class Series:
                         files[file] = compressed_frames(data, int(frame["offset"]), self.encodings[int(frame["part"])])
             streams = [files[int(frame["file"])][int(frame["frame"])] for frame in self.frames]
         except (CaseError, IndexError):
+            return None
+        if any(map(has_blank, streams)):
             return None
         collector, step = None, max(1, _GPU_VOXELS_AT_ONCE * len(streams) // self.grid.voxels)
         kinds = [(n // step, self.encodings[int(f["part"])], _rescaling(f)) for n, f in enumerate(self.frames)]

@@ -119,7 +119,8 @@ def _frames(
     size, in_place = os.fstat(file.fileno()).st_size, encoding.syntax in pixels.IN_PLACE
     offset = 0 if encoding.syntax == pixels.DEFLATED else offset
     length = pixels.native_bytes(encoding) if in_place else size - offset
-    damaged = length > min(declared, size - offset) or not 0 < encoding.rows * encoding.columns <= _MAX_PIXELS
+    is_short = in_place and length > min(declared, size - offset)
+    damaged = is_short or not 0 < encoding.rows * encoding.columns <= _MAX_PIXELS
     samples = [b""] * len(frames)
     for n in range(0 if damaged else len(frames)):
         file.seek(offset + (2 * n + 1) * length // (2 * len(frames)) // 4 * 4)

@@ -146,8 +146,9 @@ class Matcher:
         named = [candidate for key in region.series for candidate in self._by_key.get(key, [])]
         named = [candidate for candidate in named if candidate.study == study] or named
         is_on_ct = any(isinstance(c.scan, Series) or c.scan.problem.category != "modality_mismatch" for c in named)
-        around = self._by_key.get(study, []) if is_on_ct else self._in_space(region.space, path, study)
-        pool = usable([*named, *around, *self._by_key.get(study, [])])
+        around = [] if is_on_ct else self._in_space(region.space, path, study)
+        studies = dict.fromkeys([study, *(candidate.study for candidate in named)])
+        pool = usable([*named, *around, *(candidate for key in studies for candidate in self._by_key.get(key, []))])
         drawn = {key for other in file.regions for key in other.instances}
         if hit := [candidate for candidate in pool if candidate.shared(region.instances)]:
             main = [c for c in _best(pool, lambda c: (c.shared(drawn), c in named)) if c in hit]

@@ -174,6 +174,11 @@ class Outcome:
         return Outcome(**record.model_dump(exclude=set(record.details)), resumed=resumed, seal=seal)
 
     @property
+    def findings(self) -> list[str]:
+        """Everything for the `review` column: the doubts on the input, then what the job itself found."""
+        return [*self.review, *filter(None, [self.columns.get("review")])]
+
+    @property
     def is_complete(self) -> bool:
         return self.state.startswith("complete")
 
@@ -291,9 +296,11 @@ class Flow:
 
         return self.resume(workspace, case, rehash=True) or self._contain(case, attempt)
 
-    def foresee(self, case: Case) -> Outcome:
-        """Choose as `run` would from the headers alone, and return the choice as the columns."""
-        return self._settle(case, lambda trail, _, choice: Outcome(case.name, trail.state, columns=choice))
+    def foresee(self, case: Case, check: Callable[[Case, Choice], dict[str, Any]] = lambda *_: {}) -> Outcome:
+        """Choose as `run` would, from the headers and `check` alone. The columns are the choice and what that found."""
+        return self._settle(
+            case, lambda trail, _, choice: Outcome(case.name, trail.state, columns=choice | check(case, choice))
+        )
 
     def survey(self, measure: Callable[[Any], dict[str, Any]], case: Case) -> Outcome:
         """Choose and load a case as `run` would, store nothing, and return `measure` of it as the columns."""

@@ -176,6 +176,8 @@ def _places(inputs: Inputs) -> dict[str, str]:
 def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Each difference in words. An option that the cohort's release did not have counts as not given."""
     now = json.loads(json.dumps(now))
+    if not before.get("orientation"):  # giving one changes no result: it only admits files that were quarantined
+        now.pop("orientation", None)
     changed = (name for name, value in now.items() if (before[name] != value if name in before else value))
     return [f"{_words(name, before.get(name))}, and this run has {_words(name, now[name])}" for name in changed]
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, ParamSpec, TypeVar
 from ..engine.liver.options import Options as LiverOptions
 from ..engine.options import Option, absolute, parameters
 from ..engine.prepare.options import Options as PrepareOptions
+from ..engine.prepare.options import Orientation
 from ..engine.register.options import Options as RegisterOptions
 from ..engine.resection.options import Options as PlanOptions
 from ..storage.errors import UsageError
@@ -106,6 +107,10 @@ class InspectArguments(RunOptions, PrepareOptions, Patterns):
 
     input: Scans
     _: KW_ONLY
+    voxels: Annotated[
+        int,
+        Option("Read this many scans, to check their voxels and find the body region.", "N", (0, math.inf), role="run"),
+    ] = 20
     paths: Annotated[bool, Option("Show where each DICOM series is. Paths may name patients.", role="run")] = False
     manifest: Annotated[str | Path | None, _other_path("Write the cases as a new CSV file, to correct.", "FILE")] = None
 
@@ -146,6 +151,7 @@ class LiverArguments(JobArguments, LiverOptions, Patterns):
         str | Path, input_path("A folder of masks for each case, label maps, DICOM with SEG, or a prepared cohort.")
     ]
     _: KW_ONLY
+    orientation: Orientation = None
     segmenter: Annotated[
         str | Path | None,
         Option(
@@ -174,6 +180,7 @@ class RegisterArguments(RunOptions, RegisterOptions):
     moving: Annotated[str | Path | None, input_path("What is aligned to it, in any of those forms.", "MOVING")] = None
     out: Annotated[str | Path | None, _NEW_OUT] = None
     _: KW_ONLY
+    orientation: Orientation = None
     pairs: Annotated[
         str | Path | None,
         input_path(

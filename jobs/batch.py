@@ -174,9 +174,11 @@ class Batch:
         run = {"job": self.job.spec.job, "options": self.job.settings, "notes": self.notes, "records": self.records}
         run |= {"replay_of": self._replay_of, "seconds": round(time.time() - self.started, 2), **self.rerun.entries}
         write_run(root, run, outcomes)
-        extra = dict.fromkeys(column for outcome in outcomes for column in outcome.columns)
+        extra = dict.fromkeys(column for outcome in outcomes for column in outcome.columns if column != "review")
         extra |= {name: None for name in ("patient", "same_scan") if any(getattr(o, name) for o in outcomes)}
-        rows = ({**vars(o), **o.columns, "notes": "; ".join(o.notes)} for o in outcomes)
-        write_table(root / "cases.csv", ["case", "state", "reason", "remedy", "split", *extra, "notes"], rows)
+        rows = (
+            {**vars(o), **o.columns, "review": "; ".join(o.findings), "notes": "; ".join(o.notes)} for o in outcomes
+        )
+        write_table(root / "cases.csv", ["case", "state", "reason", "remedy", "split", *extra, "review", "notes"], rows)
         self._next_save = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - start) / _SAVE_SHARE)
         return run

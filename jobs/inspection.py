@@ -1,12 +1,13 @@
-"""`inspect`: what `prepare` would do, from headers alone."""
+"""`inspect`: what `prepare` would do, from the headers, and from the voxels of the first few scans."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..engine.flow import Flow
+from ..engine.flow import Flow, Outcome
 from ..engine.options import checked, narrowed
 from ..engine.policy.custom import find_policy
 from ..engine.policy.series import candidates, chosen
@@ -18,6 +19,7 @@ from ..storage.cases import Case, ImageFile, Scan
 from ..storage.dicom.index import Index
 from ..storage.discovery.find import discover
 from ..storage.errors import UsageError
+from ..storage.formats.volume_files import assuming_orientation
 from .arguments import InspectArguments, by_name, takes
 from .executors.indexing import header_readers
 from .executors.resources import Resources
@@ -38,7 +40,7 @@ class Forecast:
     """What `inspect` found, and what `prepare` would choose and need."""
 
     cases: list[dict[str, Any]]
-    """For each case: name, split, and its grid and masks, or its problem. A study also lists its candidates."""
+    """For each case: name, split, and its grid, masks and body region, or its problem. A study lists its candidates."""
     notes: tuple[str, ...]
     policy: str
     choice: dict[str, str]
@@ -65,9 +67,14 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
     policy = contained(find_policy(given.policy, given.llm_url, given.llm_model), None)
     asked = replace(narrowed(given, Options), policy=policy.name)
     with Runner(replace(resources, device="cpu"), Display(given.progress, given.cancel)) as runner:
-        dataset = cases_to_prepare(discover(Path(given.input), Index(spread=header_readers(runner))), asked)
+        with assuming_orientation(given.orientation):
+            dataset = cases_to_prepare(discover(Path(given.input), Index(spread=header_readers(runner))), asked)
+        kind = Prepare(dataset.structure_values(), replace(resources, device="cpu").hardware, asked.preference)
+        look = partial(Flow(kind, policy).foresee, check=kind.glance)
+        first = [case for case in dataset.cases if not case.problem][: given.voxels]
+        seen = {case.name: found for case, found in runner.map(look, first) if isinstance(found, Outcome)}
     resources = resources.for_job("prepare", dataset.cases)[0]
-    kind = Prepare(dataset.structure_values(), resources.hardware, asked.preference)
+    kind = replace(kind, hardware=resources.hardware)
     preview = Preview.of(dataset, kind)
     choice = decide(asked, policy, preview.profile)[0]
     spacing, notes = None, dataset.notes
@@ -78,7 +85,7 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
     rows, seconds, disk = [], 0.0, 0.0
     for case in dataset.cases:
         row: dict[str, Any] = {"case": case.name, "split": case.split}
-        outcome = Flow(kind, policy).foresee(case)
+        outcome = seen.get(case.name) or Flow(kind, policy).foresee(case)
         taken = chosen(case, outcome.columns) if outcome.is_complete else None
         if any(not isinstance(scan, ImageFile) for scan in case.scans):
             row["candidates"] = _candidates(kind, case, taken, given.paths)
@@ -86,6 +93,8 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
             grid, masks = taken.header()[0], taken.masks
             target = uncropped(grid, spacing or "native")
             row |= {"source": grid.describe(), "target": target.describe()}
+            row |= {"region": ", ".join(taken.traits.regions), "review": []} | outcome.columns
+            del row["series"]
             row["masks"] = sum(max(len(mask.structures), 1) for mask in masks)
             reads = 2 if needs_voxels(asked, choice) and case.split == "train" else 1
             seconds += reads * grid.voxels * _SOURCE_VOXEL_SECONDS + target.voxels * _TARGET_VOXEL_SECONDS
@@ -133,8 +142,8 @@ def describe(forecast: Forecast) -> Iterator[str]:
     splits = ", ".join(f"{n} {split}" for split, n in Counter(row["split"] for row in forecast.cases).items())
     yield f"{counted(len(forecast.cases), 'case')} ({splits}); {sum(row['masks'] > 0 for row in usable)} with labels."
     yield from forecast.notes
-    lines = [f"{r['case']}: {r['source']} to {r['target']}, {counted(r['masks'], 'mask')}{_series(r)}" for r in usable]
-    yield from section("Usable, going by their headers", lines, "--json")
+    yield from section("Usable", list(map(_usable, usable)), "--json")
+    yield from section("For review", [f"{r['case']}: {doubt}" for r in usable for doubt in r["review"]], "--json")
     lines = [f"{r['case']}: {_failure(r)}" for r in forecast.cases if "reason" in r]
     yield from section("Would be quarantined", lines, "--json")
     if forecast.spacing:
@@ -146,6 +155,11 @@ def describe(forecast: Forecast) -> Iterator[str]:
         yield f"  time         {_duration(forecast.seconds)} on {workers}"
         yield f"  memory       {_size(forecast.memory_bytes)} a worker"
         yield f"  disk         {_size(forecast.disk_bytes)} before cropping"
+
+
+def _usable(row: Mapping[str, Any]) -> str:
+    facts = filter(None, [f"{row['source']} to {row['target']}", counted(row["masks"], "mask"), row["region"]])
+    return f"{row['case']}: {', '.join(facts)}{_series(row)}"
 
 
 def _failure(row: Mapping[str, Any]) -> str:

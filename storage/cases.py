@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
-from types import ModuleType
 from typing import Literal, NoReturn, Protocol
 
 import numpy as np
 
 from .errors import CaseError
 from .files import Digests, digest
-from .formats import itk, nifti
+from .formats import itk
+from .formats.volume_files import VolumeFile, reader_of
 from .grid import Array, Grid
 from .volume import Volume
 
@@ -104,21 +104,17 @@ class Scan(Protocol):
         ...
 
 
-def _reader(path: Path) -> ModuleType:
-    return itk if path.suffix.casefold() in itk.ENDINGS else nifti
-
-
 def starts_with_air(path: Path) -> bool:
     """Whether a volume file plainly holds a CT, and so is no mask."""
     with suppress(CaseError, OSError):
-        return bool(next(_reader(path).blocks(path, path.name)).min() < _AIR_BELOW_HU)
+        return bool(next(reader_of(path).blocks(path, path.name)).min() < _AIR_BELOW_HU)
     return False
 
 
 def voxels_show(path: Path) -> Shown | None:
     """What the first slices of a volume file look like. None if they cannot be read."""
     with suppress(CaseError, OSError):
-        return show_of(_reader(path).blocks(path, path.name))
+        return show_of(reader_of(path).blocks(path, path.name))
     return None
 
 
@@ -137,7 +133,7 @@ def is_binary(path: Path) -> bool:
     """Whether a volume file holds nothing but 0 and one higher value. A scan soon shows that it does not."""
     value = 0
     with suppress(CaseError, OSError):
-        for block in _reader(path).blocks(path, path.name):
+        for block in reader_of(path).blocks(path, path.name):
             value = value or block.max()
             if value < 0 or ((block != 0) & (block != value)).any():
                 return False
@@ -146,18 +142,12 @@ def is_binary(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class MaskFile:
-    path: Path
-    subject: str
+class MaskFile(VolumeFile):
     structure: str | None = None
     lone_name: str | None = None
     """For a label map that may really be one structure: what that would be called."""
     segments: tuple[itk.Segment, ...] = ()
     """If it names its own structures."""
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return _reader(self.path).files_of(self.path)
 
     @property
     def is_one_layer(self) -> bool:
@@ -169,33 +159,24 @@ class MaskFile:
 
     def read(self, image: Grid, digests: Digests) -> Iterator[MaskVolume]:
         if self.segments:
-            volumes = itk.read_segments(self.path, self.subject, self.segments)
+            volumes = itk.read_segments(self.path, self.subject, self.segments, self.orientation)
             for segment, volume in zip(self.segments, volumes, strict=True):
+                self.check_unchanged()
                 yield MaskVolume(self.subject, segment.name, volume, is_from_map=self.is_one_layer)
         else:
-            volume = _reader(self.path).read_volume(self.path, self.subject, "labels", digests)
-            yield MaskVolume(self.subject, self.structure, volume)
+            yield MaskVolume(self.subject, self.structure, self.read_as("labels", digests))
 
 
 @dataclass(frozen=True)
-class ImageFile:
-    path: Path
-    subject: str
+class ImageFile(VolumeFile):
     masks: tuple[Mask, ...] = ()
 
     @property
     def traits(self) -> Traits:
-        return Traits(held_bytes=4 if _reader(self.path) is itk else 0)
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return _reader(self.path).files_of(self.path)
-
-    def header(self) -> tuple[Grid, tuple[str, ...]]:
-        return _reader(self.path).read_header(self.path, self.subject)
+        return Traits()
 
     def read(self, digests: Digests, threads: int = 1) -> Volume:
-        return _reader(self.path).read_volume(self.path, self.subject, "image", digests)
+        return self.read_as("image", digests)
 
 
 @dataclass(frozen=True)

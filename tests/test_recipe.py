@@ -136,4 +136,5 @@ def test_a_case_is_decoded_again_only_if_it_changed_or_the_disk_is_slow(
     cohort = prepare(source, tmp_path / "stashed", task="abdomen")
     assert sorted(reads) == sorted(f"{name}.nii.gz" for name in "ab" + again)
     monkeypatch.undo()
-    assert [o.columns["replay"] for o in jobs.replay(cohort.path, tmp_path / "again").outcomes] == ["identical"] * 2
+    assert [o.columns["replay"] for o in jobs.replay(cohort.path, tmp_path / "again").outcomes] == ["identical"]
+    assert "has changed" in cohort.quarantined[0].reason

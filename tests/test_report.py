@@ -30,7 +30,7 @@ def test_the_page_shows_the_run_and_keeps_names_as_text(inline, source, out, vis
     assert set(NAMES) < set(cells(page, "list"))
     assert "'=1+1" in [row["case"] for row in table(out / "cases.csv")]
     assert (cells(page, "stopped"), cells(page, "stopped", 3)) == (["empty"], ["Copy or export the file again."])
-    assert "taken in a tie" in cells(page, "ties", 1)[0]
+    assert "taken in a tie" in cells(page, "doubts", 1)[0]
     assert cells(page, "classes")[0] == "</script><b>liver"
     assert page.locator("figure h3").all_inner_texts()[-1] == "Mean time for each stage"
     assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [336] * 7

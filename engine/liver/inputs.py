@@ -16,9 +16,9 @@ from ...storage.grid import Box, Grid, whole, widened
 from ...storage.volume import Volume
 from ...storage.zarr.spill import allocate, discard
 from ..hardware import Hardware
+from ..quality.reading import read_scan
 from ..segmenting.segmenter import Model
 from ..volumes.geometry import union
-from ..volumes.quality import check_hu
 from .options import Options
 from .parts import Part, boxes_of, merged, parts_of
 from .reading import Admit, Reader
@@ -74,10 +74,12 @@ def load(
             for volume in mask.read(grid, digests):
                 reader.add(volume)
         parts = reader.finish()
-    if not isinstance(scan, MaskSet) and (not isinstance(scan, StoredScan) or scan.store.has_image):
-        image = scan.read(digests, hardware.threads).array
-        if not isinstance(scan, StoredScan):
-            check_hu(image, scan.subject, may_be_windowed=not model)  # with masks, it is only shown
+    if isinstance(scan, StoredScan):
+        image = scan.read(digests, hardware.threads).array if scan.store.has_image else None
+    elif not isinstance(scan, MaskSet):
+        checked = read_scan(scan, digests, hardware.threads, may_be_windowed=not model)  # with masks, it is only shown
+        image = checked.volume.array
+        notes += checked.notes
     if grid.slices is not None:
         grid, picks = _evened(grid)
         parts = {name: [_picked(part, picks) for part in found] for name, found in parts.items()}

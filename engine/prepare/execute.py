@@ -12,7 +12,7 @@ from ...kernels.backend.vocabulary import Array
 from ...kernels.codecs.blosc import encode_chunks
 from ...kernels.resampling.images import sample_spline
 from ...kernels.resampling.sampling import SPLINE_TAPS
-from ...storage.errors import CaseError
+from ...storage.errors import CaseError, Doubt
 from ...storage.files import Digests
 from ...storage.grid import Box, corner, within
 from ...storage.volume import AIR_HU, Volume
@@ -57,7 +57,7 @@ def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution
         parts = samples[entry["value"]] or [(1, np.array([entry["rescued_at"]]))]
         entry["anchors"] = anchors.merge(parts, plan.target.shape)
     if rescued := [entry["name"] for entries in layers.values() for entry in entries if "rescued_at" in entry]:
-        notes.append(f"too small for this spacing, and kept as one voxel each: {', '.join(rescued)}")
+        notes.append(Doubt(f"too small for this spacing, and kept as one voxel each: {', '.join(rescued)}"))
     columns = {
         **grid_columns(plan.target),
         "classes": len({value for classes in names.values() for value in classes}),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...kernels import histogram, measure_labels
-from ...kernels.backend.device import Device, to_host
+from ...kernels.backend.device import Device
 from ...kernels.backend.vocabulary import Array
 from ...kernels.masks.body import CLOSING_REACH, closed_body, large_box, tissue
 from ...kernels.masks.regions import Regions
@@ -22,9 +22,9 @@ from ...storage.volume import Volume
 from ...storage.zarr.spill import Spill, slabs
 from ...storage.zarr.store import MAIN_LAYER
 from ..hardware import each
+from ..quality.reading import read_scan
 from ..volumes.geometry import spacing_zyx
 from ..volumes.masks import gather
-from ..volumes.quality import check_hu
 from .intensity import Foreground, encode_histogram
 
 
@@ -38,6 +38,8 @@ class Inputs:
     """Label maps on the image's grid."""
     notes: list[str]
     device: Device
+    region: str = ""
+    """The parts of the body that the scan shows."""
 
     @staticmethod
     def load(
@@ -47,16 +49,16 @@ class Inputs:
         digests: Digests,
         threads: int = 1,
         decoder: Decoder | None = None,
+        task: str | None = None,
     ) -> "Inputs":
         """With a `decoder`, the scan and a label map stay on its GPU. Separate structures are merged on the host."""
-        notes = list(scan.header()[1])
         with decoding_with(decoder):
-            image = scan.read(digests, threads)
-        check_hu(to_host(image.array), scan.subject)
+            checked = read_scan(scan, digests, threads, task)
+        image, notes = checked.volume, [*scan.header()[1], *checked.notes]
         masks = (volume for mask in scan.masks for volume in mask.read(image.grid, digests))
         with decoding_with(None if any(mask.structures for mask in scan.masks) else decoder):
             layers = gather(masks, image.grid, structures, notes)
-        return Inputs(scan.subject, image, layers, notes, device)
+        return Inputs(scan.subject, image, layers, notes, device, checked.region)
 
     @property
     def is_spilled(self) -> bool:

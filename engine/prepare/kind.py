@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...storage.cases import Case, Scan
-from ...storage.errors import CaseError
+from ...storage.errors import CaseError, Doubt
 from ...storage.files import Digests
 from ...storage.zarr.spill import spilling
 from ...storage.zarr.store import MAIN_LAYER, Store
@@ -15,6 +15,7 @@ from ..flow import Execution, Inspection
 from ..hardware import SITE, Hardware
 from ..policy.guard import Choice
 from ..policy.series import SeriesPreference, chosen, chosen_files, inspect_series
+from ..quality.reading import read_scan
 from .execute import execute
 from .inputs import Inputs
 from .plan import Plan, peak_bytes, resolve, uncropped
@@ -80,17 +81,27 @@ class Prepare:
             return inputs
         start = time.perf_counter()
         with spilling(SITE.get().scratch() if is_spilled else None):
-            inputs = Inputs.load(scan, self.structures, hardware.device, digests, hardware.threads, decoder)
+            task = self.preference.task
+            inputs = Inputs.load(scan, self.structures, hardware.device, digests, hardware.threads, decoder, task)
         if slot and not self.recipe:
             put(slot, inputs, digests, time.perf_counter() - start)
         return inputs
+
+    def glance(self, case: Case, choice: Choice) -> dict[str, Any]:
+        """For `inspect`: check the chosen scan's voxels as `load` would, unless it is too large to hold."""
+        if self.peak(scan := chosen(case, choice), None)[1]:
+            return {}
+        checked = read_scan(scan, {}, self.hardware.threads, self.preference.task)
+        doubts = [str(note) for note in (*scan.header()[1], *checked.notes) if isinstance(note, Doubt)]
+        return {"region": checked.region, "review": doubts}
 
     def resolve(self, inputs: Inputs) -> Plan:
         assert self.recipe is not None
         return resolve(self.recipe, inputs)
 
     def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
-        return replace(execute(plan, inputs, store, self.hardware.threads), voxels=voxel_digest(inputs.image.array))
+        done = execute(plan, inputs, store, self.hardware.threads)
+        return replace(done, columns={"region": inputs.region, **done.columns}, voxels=voxel_digest(inputs.image.array))
 
     def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
         return verify(plan, inputs.subject, inputs.image, inputs.layers, execution, store)

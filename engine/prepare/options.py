@@ -20,6 +20,23 @@ def _listed(given: Any) -> tuple[str, ...]:
     return tuple(word for word in (str(word).strip().casefold() for word in words) if word)
 
 
+def _axis_code(given: str) -> str:
+    code = str(given).strip().upper()
+    if sorted("LRPASI".find(letter) // 2 for letter in code) != [0, 1, 2]:
+        raise UsageError(f"{given!r} is not an orientation. Give L or R, P or A, and S or I in the order of the axes.")
+    return code
+
+
+Orientation = Annotated[
+    str | None,
+    Option(
+        "For volume files that state no orientation: where their three axes point, fastest first, such as LPS or RAS.",
+        "CODE",
+        parse=_axis_code,
+    ),
+]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     task: Annotated[
@@ -58,6 +75,7 @@ class Options:
         ),
     ] = None
     all_series: Annotated[bool, Option("Make a case of every eligible DICOM series, not just the best.")] = False
+    orientation: Orientation = None
     distances: Annotated[
         Sequence[str] | str,
         Option("Also store signed distance maps, in mm, of these classes.", "CLASS,...", parse=_listed),
@@ -84,10 +102,10 @@ class Options:
         return SeriesPreference(self.task, self.phase)
 
     def under(self, frozen: "Options") -> "Options":
-        """The options of a frozen recipe. Of these ones, only those that pick the series may differ from them."""
+        """The options of a frozen recipe. Of these ones, only those on reading the input may differ from them."""
         given = {name: getattr(self, name) for name in settings(self) if getattr(self, name) != getattr(Options, name)}
         for name, value in given.items():
-            if name not in ("phase", "all_series") and value != getattr(frozen, name):
+            if name not in ("phase", "all_series", "orientation") and value != getattr(frozen, name):
                 raise UsageError(
                     f"The recipe was made with {name} {getattr(frozen, name)}. Drop that option or --recipe."
                 )

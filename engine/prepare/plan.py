@@ -12,6 +12,7 @@ from ...storage.volume import MAX_VOXELS
 from ...storage.zarr.shards import SHARD_VOXELS
 from ...storage.zarr.spill import SLAB_VOXELS
 from ..hardware import PROCESS_BYTES
+from ..quality.result_size import check_result_size
 from ..volumes.geometry import covering, spacing_zyx, union, upright
 from ..volumes.resampling import PIECE_BYTES
 from .inputs import Inputs
@@ -69,4 +70,5 @@ def resolve(recipe: Recipe, inputs: Inputs) -> Plan:
     if math.prod(target.shape) > MAX_VOXELS:
         cause = f"the result would be {target.describe()}, and the limit is {MAX_VOXELS:,} voxels"
         raise CaseError(inputs.subject, cause, "Choose a coarser --spacing.", "resources")
+    check_result_size(source, target, inputs.subject)
     return Plan(recipe=recipe, source=source, target=target, resampled=resampled)

@@ -21,6 +21,8 @@ PATCH_MM = 144
 PATCH_MULTIPLE = 16
 _SPACING_LIMITS_MM = {"abdomen": (0.8, 2.0), None: (0.7, 2.0)}
 _OTHER_TASKS_MM = (0.7, 1.5)
+_MICRO_CT_MM = 0.2001
+_MICRO_CT_PATCH = 128
 _RENUMBER = "Renumber the labels, or make a new recipe: give --overwrite or another OUT, and no --recipe."
 
 
@@ -118,19 +120,22 @@ def is_calibrated(options: Options, choice: Choice) -> bool:
 def planner_spacing(spacings: ArrayLike, task: str | None) -> float:
     """The geometric mean of the median spacings, to 0.1 mm, within the task's limits.
 
-    An axis over three times coarser than the others counts with its 10th percentile.
+    An axis over three times coarser than the others counts with its 10th percentile. Micro-CT keeps its own
+    spacing, to two digits.
     """
     spacings = np.asarray(spacings)
     typical = np.median(spacings, axis=0)
     coarsest = typical.argmax()
     if typical[coarsest] > 3 * np.delete(typical, coarsest).max():
         typical[coarsest] = np.percentile(spacings[:, coarsest], 10)
-    low, high = _SPACING_LIMITS_MM.get(task, _OTHER_TASKS_MM)
-    return min(max(round(float(np.cbrt(typical.prod())), 1), low), high)
+    mean, (low, high) = float(np.cbrt(typical.prod())), _SPACING_LIMITS_MM.get(task, _OTHER_TASKS_MM)
+    return float(f"{mean:.2g}") if typical.max() <= _MICRO_CT_MM else min(max(round(mean, 1), low), high)
 
 
 def patch_size(spacing: ArrayLike) -> list[int]:
-    """Voxels along z, y and x for a field of 144 mm, to a multiple of 16."""
+    """Voxels along z, y and x for a field of 144 mm, to a multiple of 16. Micro-CT has no such field."""
+    if np.max(spacing) <= _MICRO_CT_MM:
+        return [_MICRO_CT_PATCH] * 3
     multiples = np.floor(PATCH_MM / np.broadcast_to(spacing, 3) / PATCH_MULTIPLE + 0.5)
     return (np.maximum(multiples, 1).astype(int) * PATCH_MULTIPLE).tolist()
 

@@ -12,6 +12,7 @@ import numpy as np
 from ...kernels.backend.device import Device
 from ...kernels.backend.vocabulary import Array
 from ...storage.cases import Scan
+from ...storage.errors import Doubt
 from ...storage.files import Digests, digest_json, read_json, stamp, write_json
 from ...storage.volume import Volume
 from .inputs import Inputs
@@ -49,7 +50,8 @@ def put(slot: Path, inputs: Inputs, digests: Digests, seconds: float) -> None:
         if all(_write(slot / str(number), array, allowed) for number, array in enumerate(arrays)):
             read = [(str(path), value) for path, value in digests.items()]
             facts = {"layers": list(inputs.layers), "types": [array.dtype.str for array in arrays]}
-            return write_json(slot / "facts.json", facts | {"notes": inputs.notes, "digests": read})
+            facts |= {"notes": [(note, isinstance(note, Doubt)) for note in inputs.notes], "region": inputs.region}
+            return write_json(slot / "facts.json", facts | {"digests": read})
     shutil.rmtree(slot, ignore_errors=True)
 
 
@@ -77,4 +79,5 @@ def take(slot: Path, scan: Scan, device: Device, digests: Digests) -> Inputs | N
         shutil.rmtree(slot, ignore_errors=True)
     digests |= {Path(path): value for path, value in facts["digests"]}
     named = dict(zip(facts["layers"], layers, strict=True))
-    return Inputs(scan.subject, Volume(image, grid), named, facts["notes"], device)
+    notes = [Doubt(note) if is_doubt else note for note, is_doubt in facts["notes"]]
+    return Inputs(scan.subject, Volume(image, grid), named, notes, device, facts["region"])

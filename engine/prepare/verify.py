@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...storage.errors import CaseError
 from ...storage.files import Digests, digest
 from ...storage.grid import ZYX_TO_LPS, Array, Box, Grid, corner, shape_of, within
 from ...storage.volume import AIR_HU, Volume
@@ -41,12 +42,13 @@ def verify(
     with verifying(subject):
         grid, knots = _geometry(plan, store, None), plan.recipe.knots
         require(store.attributes["knots"] == (knots and [list(knot) for knot in knots]), "the stored map differs")
-        stored, errors = Shards(store.array_path()), []
+        stored, errors, levels = Shards(store.array_path()), [], set[float]()
         check = partial(_image, plan, source, stored, grid, seed)
-        for read, samples, error in each(source.array, check, stored.layout.slabs):
+        for read, samples, error, extremes in each(source.array, check, stored.layout.slabs):
             digests |= read
             findings["image_samples"] += samples
             errors.append(error)
+            levels.update(extremes)
         if plan.whole:
             _coverage(plan, source, grid, np.random.default_rng(seed))
         require(store.layers == list(layers), "a label layer is missing")
@@ -61,7 +63,14 @@ def verify(
         for claim in execution.record.get("derived", ()):
             verify_derived(claim, source.array, store, digests)
         require(digests == execution.digests, "the stored bytes are not the ones that were written")
+    if len(levels) == 1 and all(_is_filled(stored, slab, min(levels)) for slab in stored.layout.slabs):
+        cause = f"every voxel of the result would be {min(levels):.3g}: the intensity map leaves nothing of this scan"
+        raise CaseError(subject, cause, "Check that it suits the --task, or choose another --intensity.")
     return {"label_samples": 0, **findings, "largest_error": max(errors), **_describe(source, seed)}
+
+
+def _is_filled(image: Shards, slab: Box, level: float) -> bool:
+    return all((chunk == level).all() for _, chunk in image.chunks(slab, {}))
 
 
 def _describe(source: Volume, seed: int) -> dict[str, Any]:
@@ -84,8 +93,10 @@ def _geometry(plan: Plan, store: Store, layer: str | None) -> Grid:
     return grid
 
 
-def _image(plan: Plan, source: Volume, image: Shards, grid: Grid, seed: int, slab: Box) -> tuple[Digests, int, float]:
-    """Check one shard. Return its digest, the number of samples and the largest error."""
+def _image(
+    plan: Plan, source: Volume, image: Shards, grid: Grid, seed: int, slab: Box
+) -> tuple[Digests, int, float, tuple[float, float]]:
+    """Check one shard. Return its digest, the number of samples, their largest error, and their range."""
     rng, digests = np.random.default_rng([seed, slab[0].start]), Digests()
     method = plan.recipe.interpolation if plan.resampled else "linear"
     count = int(SAMPLES[method] // np.prod(np.ceil(np.divide(grid.shape, image.layout.chunk)))) + 1
@@ -113,7 +124,12 @@ def _image(plan: Plan, source: Volume, image: Shards, grid: Grid, seed: int, sla
         f"{wrong.sum()} of {len(wrong)} sampled voxels differ from the source; "
         f"voxel {points[n].tolist()} is {stored[n]:.6g}, not {expected[n]:.6g}",
     )
-    return digests, int(decided.sum()), float(np.abs(stored - expected)[decided].max(initial=0))
+    return (
+        digests,
+        int(decided.sum()),
+        float(np.abs(stored - expected)[decided].max(initial=0)),
+        (stored.min(), stored.max()),
+    )
 
 
 def _is_covered(source: Grid, index: Array, grid: Grid) -> Array:

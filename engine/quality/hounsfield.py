@@ -14,6 +14,8 @@ TISSUE_HU = -500
 FAT_HU = -20
 """Every CT holds fat, air or noise below this."""
 _LUNG_HU = -800
+_FEWEST = 1000
+"""Fewer values than this have no distribution to judge."""
 _LIFE_SIZE_MM = 150
 """A field this wide cannot lie within a lung."""
 
@@ -54,7 +56,7 @@ class Values:
         low = self.ordered[0]
         rest = self.ordered[np.searchsorted(self.ordered, low, "right") :]
         count = len(self.ordered) - len(rest)
-        is_lone = len(rest) > max(count // 20, 1000) and rest[count // 20] - low > 0.15 * abs(low)
+        is_lone = len(rest) > max(count // 20, _FEWEST) and rest[count // 20] - low > 0.15 * abs(low)
         return Values(rest, (), 0) if is_lone and count > len(rest) // 200 else None
 
     @cached_property
@@ -63,7 +65,7 @@ class Values:
         floor, top = self.ordered[[len(self.ordered) // 100, -1 - len(self.ordered) // 100]]
         tissue = self.median(floor + 0.4 * (top - floor))
         gas, valley, slope = (floor + part * (tissue - floor) for part in (0.25, 0.4, 0.65))
-        if self.share(-np.inf, gas) <= max(0.07, 2 * self.share(valley, slope)):
+        if len(self.ordered) < _FEWEST or self.share(-np.inf, gas) <= max(0.07, 2 * self.share(valley, slope)):
             return None
         return Levels(floor, self.median(-np.inf, valley), tissue)
 
@@ -102,7 +104,7 @@ def not_hu(subject: str, objection: str) -> CaseError:
 
 
 def _has_many_levels(values: Values) -> bool:
-    return len(values.ordered) > 1000 and np.count_nonzero(np.diff(values.ordered)) > 50
+    return len(values.ordered) > _FEWEST and np.count_nonzero(np.diff(values.ordered)) > 50
 
 
 def _windowed(values: Values, is_life_size: bool) -> str | None:
@@ -141,7 +143,7 @@ def _misplaced_air(values: Values) -> str | None:
     is_doubled_air = any(abs(level - 2 * AIR_HU) < 60 for level in values.padding)
     if is_doubled_air and values.padded > 0.35 and not share(PADDING_HU, -700):
         return f"its air is near {values.padding[-1]:.0f}, not {AIR_HU}"
-    if share(850, 1020) > max(0.04, 2 * share(450, 620), 10 * share(1150, 1900), 4 * share(-1020, -850)):
+    if share(850, 1020) > max(0.04, 2 * share(450, 620), 10 * share(1150, 1450), 4 * share(-1020, -850)):
         return "its air is near +1000, so they have been negated"
     return None
 
@@ -150,7 +152,7 @@ def _misplaced_levels(values: Values, is_life_size: bool) -> str | None:
     share = values.share
     if is_life_size and share(-250, 300) < 0.03 * share(-700) and share(TISSUE_HU) > 0.05:
         return f"it has no soft tissue near 0, and most of its tissue is near {values.median(-700):.0f}"
-    if is_life_size and share(600, 1400) > 0.25 and share(-np.inf, -700) < 0.001:
+    if is_life_size and share(600, 1400) > max(0.25, 2 * share(1400, 2200)) and share(-np.inf, -700) < 0.001:
         return f"it has no air, and its tissue is near {values.median(600):.0f}"
     if values.levels is None:
         return None
@@ -167,6 +169,7 @@ def _misplaced_levels(values: Values, is_life_size: bool) -> str | None:
 
 def _misplaced_within_padding(values: Values) -> str | None:
     rest = values.without_lone_floor()
+    rest = rest and (rest.without_lone_floor() or rest)  # a second conversion may have added a second padding
     if rest is None or rest.levels is None or not _has_many_levels(rest):
         return None
     if rest.levels.floor > -250 and rest.share(700, 1300) > 0.25:

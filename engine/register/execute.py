@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...storage.errors import Doubt
 from ...storage.volume import Volume
 from ...storage.zarr.store import Store
 from ..flow import Execution
@@ -34,5 +35,6 @@ def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution
     if lost := sorted({value for regions in source.regions.values() for value in regions.present.tolist()} - stored):
         names = ", ".join(plan.moved.recipe.classes.get(value, str(value)) for value in lost)
         notes.append(f"labels outside the fixed scan's field of view: {names}")
-    notes += [f"it was turned by {turn:.0f}°, so one header has the wrong orientation"] if turn > _ODD_DEGREES else []
+    if turn > _ODD_DEGREES:
+        notes.append(Doubt(f"it was turned by {turn:.0f}°, so one header has the wrong orientation"))
     return replace(execution, columns=columns | execution.columns, notes=tuple(notes))

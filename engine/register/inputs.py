@@ -18,8 +18,8 @@ from ...storage.errors import CaseError
 from ...storage.files import Digests
 from ...storage.volume import Volume
 from ..prepare.intensity import Knots
+from ..quality.reading import read_scan
 from ..volumes.masks import gather
-from ..volumes.quality import check_hu
 from .pairing import notes_in_role
 from .pyramids import Pair, value_range
 from .rigid.optimiser import Climb
@@ -58,7 +58,9 @@ class Inputs:
             note for role, scan in zip(ROLES, scans, strict=True) for note in notes_in_role(role, scan.header()[1])
         ]
         with ThreadPoolExecutor(min(threads, 2)) as pool:
-            fixed, moving = pool.map(lambda role, scan: _read(role, scan, digests, -(-threads // 2)), ROLES, scans)
+            read = pool.map(lambda role, scan: _read(role, scan, digests, -(-threads // 2)), ROLES, scans)
+        (fixed, on_fixed), (moving, on_moving) = read
+        notes += [*on_fixed, *on_moving]
         with _blaming("moving"):
             masks = (volume for mask in scans[1].masks for volume in mask.read(moving.grid, digests))
             layers = gather(masks, moving.grid, structures, notes)
@@ -106,17 +108,19 @@ def _blaming(role: str) -> Iterator[None]:
         raise in_role(role, error) from None
 
 
-def _read(role: str, scan: Scan, digests: Digests, threads: int) -> Volume:
+def _read(role: str, scan: Scan, digests: Digests, threads: int) -> tuple[Volume, list[str]]:
+    """A scan, and the notes on its voxels."""
     with _blaming(role):
         if min((grid := scan.header()[0]).shape) < _FEWEST_VOXELS:
             cause = f"it is too thin to fix a rotation ({grid.describe()}; each axis needs {_FEWEST_VOXELS} voxels)"
             raise CaseError(scan.subject, cause, "Supply the whole volume.")
-        volume = scan.read(digests, threads)
+        if not isinstance(scan, StoredScan):
+            checked = read_scan(scan, digests, threads)
+            return checked.volume, list(notes_in_role(role, checked.notes))
+        volume = scan.read(digests, threads)  # checked when it was prepared, and perhaps windowed since
         if _blankness(*value_range(volume.array)) and (how := _blankness(np.min(volume.array), np.max(volume.array))):
             raise CaseError(scan.subject, f"it is blank: {how}", _OTHER_SCAN)
-        if not isinstance(scan, StoredScan):  # checked when it was prepared, and perhaps windowed since
-            check_hu(volume.array, scan.subject)
-    return volume
+    return volume, []
 
 
 def _blankness(low: float, high: float) -> str | None:

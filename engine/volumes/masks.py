@@ -15,6 +15,7 @@ from ...storage.grid import Box, Grid, placed, shape_of, whole, within
 from ...storage.zarr.spill import allocate, discard, keep, slabs, split
 from ...storage.zarr.store import MAIN_LAYER
 from .resampling import resampled
+from .verify_reader import verify_reader
 
 ROUNDING_VOXELS = 0.25
 """A mask this close to its image's voxels, in units of the finest spacing, differs only by rounding."""
@@ -22,6 +23,8 @@ ROUNDING_VOXELS = 0.25
 
 def align(mask: MaskVolume, image: Grid, notes: list[str]) -> tuple[Box, Array]:
     """The box of the image that a mask covers, and the mask's voxels in the image's axis order."""
+    if mask.volume.spots:
+        verify_reader(mask.volume, mask.subject, is_mask=True)
     volume, everything = mask.volume, whole(image.shape)
     grid = image if volume.grid == image else volume.grid.reorient(image.steps)
     box = image.window(grid, ROUNDING_VOXELS * image.spacing.min())

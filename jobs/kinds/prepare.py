@@ -67,7 +67,8 @@ class PrepareJob(Job[PrepareArguments]):
         self.frozen = self.original if given.recipe is None else _with_recipe(given.recipe)
         """The cohort whose recipe is kept, if any."""
         if self.frozen is not None:
-            series = {} if self.frozen.path.resolve() == self.out.resolve() else {"phase": None, "all_series": False}
+            is_own = self.frozen.path.resolve() == self.out.resolve()
+            series = {} if is_own else {"phase": None, "all_series": False, "orientation": None}
             kept = {name: value for name, value in self.frozen.options.items() if name not in ("images", "masks")}
             self.options = self.options.under(checked(Options, kept | series))
         if (name := str(self.options.policy)) != policy.name:

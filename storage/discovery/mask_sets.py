@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-from ..cases import Dataset, ImageFile, MaskFile, Traits
+from ..cases import Dataset, MaskFile, Traits
 from ..errors import CaseError
 from ..files import Digests
 from ..grid import Grid
@@ -31,7 +31,7 @@ class MaskSet:
         def merit(mask: MaskFile) -> tuple[bool, int, int]:
             number = knows(mask.structure or "") or 0
             with suppress(CaseError, OSError):
-                return number > 0, ImageFile(mask.path, mask.subject).header()[0].voxels, -number
+                return number > 0, mask.header()[0].voxels, -number
             return False, 0, 0
 
         return MaskSet(max(masks, key=merit), tuple(masks))
@@ -41,7 +41,7 @@ class MaskSet:
         return self.reference.subject
 
     def header(self) -> tuple[Grid, tuple[str, ...]]:
-        return ImageFile(self.reference.path, self.subject).header()
+        return self.reference.header()
 
     def read(self, digests: Digests, threads: int = 1) -> NoReturn:
         raise CaseError(self.subject, "it is a mask, and has no scan", "Add the scan.")

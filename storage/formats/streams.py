@@ -7,7 +7,6 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import permutations, product
 from pathlib import Path
 from typing import Protocol
 
@@ -23,8 +22,6 @@ AGAIN = "Copy or export the file again."
 MAX_DEFLATE_RATIO = 1032
 SPOTS = 1024
 """The number of voxels that the second reader checks in each file."""
-ORIENTATIONS = frozenset("".join(code) for axes in permutations(("LR", "PA", "SI")) for code in product(*axes))
-"""A letter for each of a file's axes, the fastest first, that says which way its index rises."""
 
 _BLOCK_VOXELS = 1 << 18
 _BLOCK_BYTES = 1 << 18

@@ -173,6 +173,7 @@ function stages() {
 document.title = `${run.name} · ctprep ${run.job}`;
 for (const row of cases) row.unusual = [];
 const tile = (number, words, isAlert) => make("div", { class: isAlert ? "tile alert" : "tile" }, make("b", {}, number), words);
+const doubted = cases.filter((row) => row.review.length);
 const counts = Object.entries(STATES).map(([state, words]) => [cases.filter((row) => row.state === state).length, words]);
 main.append(
   make("h1", {}, document.title),
@@ -180,19 +181,22 @@ main.append(
     "div",
     { class: "tiles" },
     counts.filter(([n]) => n).map(([n, words]) => tile(n.toLocaleString("en"), words, !words.startsWith("complete"))),
+    doubted.length ? tile(doubted.length.toLocaleString("en"), "to review", true) : null,
     tile(run.seconds < 120 ? `${run.seconds.toFixed(1)} s` : `${Math.round(run.seconds / 60)} min`, "last run"),
   ),
   make("pre", {}, [...run.settings.map((line) => line.trim()), ...run.notes].join("\n")),
 );
 if (["liver", "plan"].includes(run.job)) main.append(make("p", { class: "faint" }, "Engineering measurements, not clinical advice."));
 
+if (doubted.length) {
+  const findings = ["what to check", (row) => row.review.join("; ")];
+  section("doubts", "Complete, but to review", table(doubted, [caseColumn, findings], 10));
+}
 const stopped = cases.filter((row) => row.reason);
 if (stopped.length) {
   const columns = ["reason", "remedy"].map((key) => [key, (row) => row[key]]);
   section("stopped", "Quarantined and failed", table(stopped, [caseColumn, ["state", (row) => STATES[row.state]], ...columns], 15));
 }
-const ties = cases.flatMap((row) => row.notes.filter((note) => note.includes("taken in a tie")).map((note) => ({ case: row.case, note })));
-if (ties.length) section("ties", "Ties that were broken", table(ties, [caseColumn, ["choice", (row) => row.note]], 10));
 
 const column = (key) => [heading(key), (row) => row.columns[key]];
 const plotted = (key, tolerance) => [...column(key), tolerance === null ? null : () => tolerance];
@@ -218,7 +222,7 @@ if (run.classes.length) {
 }
 
 const keysOf = (objects) => [...new Set(objects.flatMap(Object.keys))];
-const own = keysOf(cases.map((row) => row.columns));
+const own = keysOf(cases.map((row) => row.columns)).filter((key) => key !== "review");
 const remarks = (row) => [row.reason, ...row.unusual.map((what) => `outlier: ${what}`), ...row.notes].filter(Boolean).join("; ");
 const listed = [
   ["case", (row) => row.case],
@@ -228,9 +232,10 @@ const listed = [
   ...own.map(column),
   ...(run.classes.length ? [["label change, %", (row) => row.change && Math.abs(row.change), (row) => show(row.change)]] : []),
   ["seconds", (row) => +sum(Object.values(row.seconds)).toFixed(2)],
+  ...(doubted.length ? [["review", (row) => row.review.join("; "), (row) => make("span", { class: "alert" }, row.review.join("; "))]] : []),
   ["notes", remarks],
 ];
-const everything = (row) => [row.case, STATES[row.state], row.split, remarks(row), ...Object.values(row.columns)].join(" ");
+const everything = (row) => [row.case, STATES[row.state], row.split, remarks(row), ...row.review, ...Object.values(row.columns)].join(" ");
 
 // A case's files stay in its store, so the page does not grow with them and loads only those in view.
 const address = (row, file) => ["cases", `${row.case}.ome.zarr`, "review", file].map((part) => encodeURIComponent(part.toWellFormed())).join("/");
@@ -251,7 +256,7 @@ function lesionsOf(row) {
   const cell = (key) => (entry) => (entry[key] == null ? "" : show(+entry[key].toFixed(key === "volume_ml" ? 2 : 1)));
   const columns = keys.map((key) => [heading(key), (entry) => entry[key], cell(key)]);
   const none = row.columns.lesions === 0 ? "No lesions." : "No tumour mask.";
-  return [make("div", { class: "scroll" }, rows.length ? table(rows, columns, 100) : none), make("p", { class: "alert" }, row.columns.review)];
+  return [make("div", { class: "scroll" }, rows.length ? table(rows, columns, 100) : none), make("p", { class: "alert" }, row.review.join("; "))];
 }
 
 const reviewed = cases.filter((row) => row.files?.length);
@@ -259,7 +264,7 @@ if (reviewed.length) {
   const isLiver = run.job === "liver";
   const columns = [caseColumn, [isLiver ? "key slices and files" : "files", (row) => row.files.length, slicesAndFiles]];
   if (isLiver) columns.push(["lesions", (row) => row.columns.lesions, lesionsOf]);
-  section("review", "Review", table(reviewed, columns, isLiver ? 4 : 15, everything));
+  section("review", "Slices, scenes and files", table(reviewed, columns, isLiver ? 4 : 15, everything));
 }
 
 for (const name of keysOf(cases.map((row) => row.tables ?? {}))) {

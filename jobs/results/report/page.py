@@ -47,7 +47,7 @@ def write_report(cohort: Cohort) -> Path:
 
 def _case(cohort: Cohort, outcome: Outcome, listed: Sequence[str], changes: Changes) -> dict[str, Any]:
     row = {key: getattr(outcome, key) for key in ("case", "state", "reason", "remedy", "split", "notes", "columns")}
-    row["seconds"] = outcome.run.get("seconds", {})
+    row |= {"review": outcome.findings, "seconds": outcome.run.get("seconds", {})}
     if not outcome.is_complete:
         return row
     with suppress(OSError, ValueError, LookupError, TypeError):  # `verify` is the one to report damage

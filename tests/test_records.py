@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from ctprep import jobs
 from ctprep.engine.prepare.kind import Prepare
-from ctprep.engine.records import BrokenRecords, CaseRecords, link, unlink
+from ctprep.engine.records import BrokenRecords, CaseRecords, History, link, unlink
 from ctprep.engine.register.pairing import notes_in_role
 from ctprep.storage.errors import Doubt
 from helpers import PLAIN, add_case, prepare
@@ -33,6 +34,15 @@ def test_typed_records_hold_all_that_is_stored(source, out):
     records, seal = CaseRecords.read(case.store)
     assert (records.model_dump(), seal) == (case.records, case.seal)
     assert records.execution.details["labels"] == case.records["execution"]["labels"]
+
+
+def test_the_docs_describe_every_field_of_the_records(source, out):
+    add_case(source, "c")
+    records = prepare(source, out, **PLAIN)[0].records
+    del records["profile"]
+    page = (Path(__file__).parents[1] / "docs/format.md").read_text()
+    names = [*records, *History.model_fields, *(name for record in records.values() for name in record)]
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 def without_tried(group):
@@ -65,13 +75,15 @@ def test_a_case_with_damaged_records_is_computed_again(source, out, damage):
 
 
 def test_a_fault_while_resuming_is_reported_and_not_taken_for_a_changed_case(source, out, monkeypatch):
-    def is_untouched(*_):
-        raise TypeError("planted")
+    def files(kind, case, choice, real=Prepare.files):
+        if case.name == "c":
+            raise TypeError("planted")
+        return real(kind, case, choice)
 
     add_case(source, "c")
     prepare(source, out, **PLAIN)
-    monkeypatch.setattr("ctprep.storage.files.Fingerprint.is_untouched", is_untouched)
-    add_case(source, "d")
+    monkeypatch.setattr(Prepare, "files", files)
+    add_case(source, "d", seed=1)
     stored, new = prepare(source, out, **PLAIN).outcomes
-    assert (stored.state, stored.reason, new.state) == ("failed_system", "TypeError: planted", "complete_agent")
+    assert (stored.attempt, stored.reason, new.state) == ("failed_system", "TypeError: planted", "complete_agent")
     assert "in resume" in "".join(stored.run["traceback"])

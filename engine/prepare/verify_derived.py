@@ -1,7 +1,6 @@
 """Check stored distance maps and instance labels against the stored class, without the kernels."""
 
 from functools import partial
-from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +11,7 @@ from ...storage.grid import Array, Box, corner, widened
 from ...storage.zarr.shards import Shards
 from ...storage.zarr.store import Store, derived_layer
 from ..hardware import each
-from ..volumes.reference import Runs, require
+from ..volumes.reference import Runs, label_pieces, require
 
 _SAMPLES = 24
 _WINDOW = 5
@@ -64,7 +63,7 @@ def _instances(stored: Shards, labels: Shards, value: int, slab: Box) -> tuple[D
     box = (slice(slab[0].start, min(slab[0].stop + 1, stored.shape[0])), *slab[1:])
     values, mask = stored[box], labels[box] == value
     require(np.array_equal(values > 0, mask), "the instances do not cover their class")
-    pieces, count = import_module("scipy.ndimage").label(mask, np.ones((3, 3, 3)))
+    pieces, count = label_pieces(mask, 3)
     owners = np.zeros(count + 1, np.int64)
     owners[pieces[mask]] = values[mask]
     require(np.array_equal(owners[pieces[mask]], values[mask]), "a connected piece is split between instances")
@@ -72,8 +71,10 @@ def _instances(stored: Shards, labels: Shards, value: int, slab: Box) -> tuple[D
 
 
 def _one_piece_each(slabs: list[list[Array]], count: int) -> None:
+    from scipy.cluster.hierarchy import DisjointSet
+
     starts = np.cumsum([0, *(len(owners) for owners, _, _ in slabs)])
-    joined = import_module("scipy.cluster.hierarchy").DisjointSet(range(starts[-1]))
+    joined = DisjointSet(range(starts[-1]))
     for n, (above, below) in enumerate(pairwise(slabs)):
         for a, b in np.unique([above[2] + starts[n], below[1] + starts[n + 1]], axis=1).T.tolist():
             joined.merge(a, b)

@@ -15,7 +15,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from ..errors import UsageError
-from ..files import Fingerprint, read_json, write_json
+from ..files import Fingerprint, read_json, sync, write_json
 from .store import FORMAT_VERSION, Store, check_format
 
 EDITS = "edits"
@@ -108,22 +108,15 @@ class EditHistory:
             time, digest = datetime.now(UTC).isoformat(timespec="seconds"), Fingerprint.of(draft.files, "", {}).digest
             record = VersionRecord(format_version=FORMAT_VERSION, base=base, time=time, note=note, digest=digest)
             write_json(draft.path / _RECORD, record.model_dump())
-            _flush(*draft.path.rglob("*"), draft.path)
+            for path in (*draft.path.rglob("*"), draft.path):
+                sync(path)
             try:
                 draft.path.rename(target)  # fails if the target holds anything
             except OSError:
                 if target.exists():
                     raise outdated from None
                 raise
-            _flush(self.folder, *self.folder.parents[:3])
+            for folder in target.parents[:4]:  # up to OUT, since each may be new
+                sync(folder)
         finally:
             shutil.rmtree(draft.path, ignore_errors=True)
-
-
-def _flush(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

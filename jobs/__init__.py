@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from .arguments import JobArguments
     from .benchmark import Throughput, bench
     from .edit_and_confirm import confirm, edit, sequence
+    from .exports.exporting import export
     from .inspection import Forecast, inspect
     from .job import Job, Plot
     from .progress import Advanced, Cancelled, CaseFinished, Message, PhaseStarted
     from .results.cohort import Cohort, StoredCase, open_cohort
-    from .results.exports.exporting import export
     from .results.report.page import report
     from .results.restore import restore
     from .results.verify import verify
@@ -35,7 +35,7 @@ _MODULES = {
     ".job": "Job Plot",
     ".progress": "Advanced Cancelled CaseFinished Message PhaseStarted",
     ".results.cohort": "Cohort StoredCase open_cohort",
-    ".results.exports.exporting": "export",
+    ".exports.exporting": "export",
     ".results.report.page": "report",
     ".results.restore": "restore",
     ".results.verify": "verify",

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ....storage.grid import Array
+from ...storage.grid import Array
 
 DATA_FOLDER = "nnUNetPlans_3d_fullres"
 _SMALLEST_MAP = 4

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from ....engine import splits
-from ....engine.prepare.anchors import sample_classes
-from ....engine.restore import IGNORE, VALUES_KEY, nnunet_classes
-from ....engine.roster import recorded_inputs
-from ....kernels import measure_labels
-from ....storage.destination import Destination
-from ....storage.errors import CaseError, UsageError
-from ....storage.grid import Array
-from ....storage.zarr.store import MAIN_LAYER
-from ...progress import Display
-from ..cohort import Cohort, StoredCase
+from ...engine import splits
+from ...engine.prepare.anchors import sample_classes
+from ...engine.restore import IGNORE, VALUES_KEY, nnunet_classes
+from ...engine.roster import recorded_inputs
+from ...engine.stored.nnunet_plans import DATA_FOLDER, fingerprint, plans
+from ...kernels import measure_labels
+from ...storage.destination import Destination
+from ...storage.errors import CaseError, UsageError
+from ...storage.grid import Array
+from ...storage.zarr.store import MAIN_LAYER
+from ..progress import Display
+from ..results.cohort import Cohort, StoredCase
 from .folder import Files, Writer, write_cases
-from .nnunet_plans import DATA_FOLDER, fingerprint, plans
 
 _DESCRIPTIONS = ("dataset.json", "splits_final.json")
 _LOCATIONS = 10_000
@@ -105,7 +105,7 @@ def _plain(cohort: Cohort, folder: Path, display: Display) -> Cohort:
         remedy = f"Put them back, or correct the first row of {cohort.path / 'sources.csv'}."
         raise UsageError(f"The raw format needs the source scans, and {inputs['input']} is gone. {remedy}")
     options = {name: cohort.options[name] for name in ("task", "phase", "all_series")}
-    prepare = import_module("...api", __package__).prepare
+    prepare = import_module("..api", __package__).prepare
     return prepare(
         **inputs, out=folder, spacing="native", intensity="hu", crop=False, **options, progress=display.enabled
     )

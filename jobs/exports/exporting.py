@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from ....storage.destination import Destination, open_destination
-from ....storage.errors import UsageError
-from ....storage.zarr.store import MAIN_LAYER
-from ...progress import Display
-from ..cohort import Cohort, StoredCase
+from ...storage.destination import Destination, open_destination
+from ...storage.errors import UsageError
+from ...storage.zarr.store import MAIN_LAYER
+from ..progress import Display
+from ..results.cohort import Cohort, StoredCase
 from . import nnunet
 from .folder import Files, Writer, write_cases
 

@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ....storage.destination import Destination
-from ....storage.errors import CaseError
-from ....storage.files import Digests
-from ....storage.formats import nifti
-from ....storage.grid import Array
-from ....storage.zarr.shards import DamagedStore, Shards, read_array
-from ...executors.resources import usable_cores
-from ...progress import Display
-from ..cohort import Cohort, StoredCase
+from ...storage.destination import Destination
+from ...storage.errors import CaseError
+from ...storage.files import Digests
+from ...storage.formats import nifti
+from ...storage.grid import Array
+from ...storage.zarr.shards import DamagedStore, Shards, read_array
+from ..executors.resources import usable_cores
+from ..progress import Display
+from ..results.cohort import Cohort, StoredCase
 
 Files = Mapping[str, str | None]
 """A case's files, relative to DEST, each with the layer that it holds. None is the image."""

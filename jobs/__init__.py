@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..engine.options import Option
+    from ..engine.stored.case import StoredCase
     from ..storage.errors import UsageError
     from .api import liver, plan, prepare, register, replay, run, schema, specify
     from .arguments import JobArguments
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from .inspection import Forecast, inspect
     from .job import Job, Plot
     from .progress import Advanced, Cancelled, CaseFinished, Message, PhaseStarted
-    from .results.cohort import Cohort, StoredCase, open_cohort
+    from .results.cohort import Cohort, open_cohort
     from .results.report.page import report
     from .results.restore import restore
     from .results.verify import verify
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "..engine.options": "Option",
+    "..engine.stored.case": "StoredCase",
     "..storage.errors": "UsageError",
     ".api": "liver plan prepare register replay run schema specify",
     ".arguments": "JobArguments",
@@ -34,7 +36,7 @@ _MODULES = {
     ".inspection": "Forecast inspect",
     ".job": "Job Plot",
     ".progress": "Advanced Cancelled CaseFinished Message PhaseStarted",
-    ".results.cohort": "Cohort StoredCase open_cohort",
+    ".results.cohort": "Cohort open_cohort",
     ".exports.exporting": "export",
     ".results.report.page": "report",
     ".results.restore": "restore",

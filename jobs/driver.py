@@ -17,6 +17,7 @@ from ..engine.flow import Outcome, quarantined
 from ..engine.gpu.install import require_gpu
 from ..engine.policy.custom import forget_failures
 from ..engine.results_folder import ResultsFolder
+from ..engine.stored.case import check_records
 from ..storage.cases import Case
 from ..storage.errors import CaseError, UsageError
 from ..storage.formats.tables import table_writer
@@ -29,7 +30,6 @@ from .progress import Display
 from .results.cohort import Cohort
 from .results.report.page import write_report
 from .results.slurm_state import Chain
-from .results.verify import check_records
 
 
 def run(job: Job[Any], display: Display) -> Cohort:

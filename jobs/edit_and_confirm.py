@@ -2,23 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ..engine.resection.edits import Confirmation, SurfaceEdits
-from ..engine.resection.execute import SEQUENCE_FILE
-from ..engine.resection.plan import EDITED, Plan
+from ..engine.resection.edits import SurfaceEdits
 from ..engine.roster import SOURCES_FILE, recorded_inputs
+from ..engine.stored.case import StoredCase, check_records
+from ..engine.stored.surfaces import Surface, confirm_surface, sequence_file, start_edit
 from ..storage.errors import CaseError, UsageError
-from ..storage.formats.scenes import SCENE_FILE
 from ..storage.output_folder import claim
 from .api import plan
-from .results.cohort import Cohort, StoredCase
-from .results.verify import check_records
+from .results.cohort import Cohort
 
 
-def edit(out: str | Path, case: str, surface: str | None = None) -> Path:
+def edit(out: str | Path, case: str, surface: Surface | None = None) -> Path:
     """Copy a surface's control points to a file that is yours to change, and return its path. Nothing is replaced.
 
     Args:
@@ -28,12 +25,11 @@ def edit(out: str | Path, case: str, surface: str | None = None) -> Path:
 
     >>> edit("planned", "liver_31", "second")
     """
-    with _deciding(out, case) as (_, planned, edits):
-        edits.start_edit(planned.surfaces[_named(planned, surface)])
-        return edits.edit
+    with _deciding(out, case) as (stored, edits):
+        return start_edit(stored, edits, surface)
 
 
-def confirm(out: str | Path, case: str, surface: str | None = None, *, force: bool = False) -> dict[str, Any]:
+def confirm(out: str | Path, case: str, surface: Surface | None = None, *, force: bool = False) -> dict[str, Any]:
     """Release a surface for sequencing, as `plan` last checked it, and return its row of surfaces.csv.
 
     Args:
@@ -44,21 +40,8 @@ def confirm(out: str | Path, case: str, surface: str | None = None, *, force: bo
 
     >>> confirm("planned", "liver_31", "edited")
     """
-    with _deciding(out, case) as (stored, planned, edits):
-        if (edited := edits.read_edit()) != planned.surfaces.get(EDITED):
-            raise UsageError(
-                f"{edits.edit} has changed since it was checked. Run 'ctprep plan' again, and look at the result."
-            )
-        name = _named(planned, surface)
-        (row,) = (row for row in stored.records["execution"]["surfaces"] if row["surface"] == name)
-        if row["admissible"] != "yes" and not force:
-            raise UsageError(
-                f"The {name} surface of {case} is not admissible: {row['review']}. Edit it, or give --force."
-            )
-        time, patch = datetime.now(UTC).isoformat(timespec="seconds"), planned.surfaces[name]
-        word = Confirmation(name=name, patch=patch, masks=planned.masks, rules=planned.rules, edit=edited, time=time)
-        edits.confirm(word)
-        return row | {"confirmed": "yes"}
+    with _deciding(out, case) as (stored, edits):
+        return confirm_surface(stored, edits, surface, force)
 
 
 def sequence(out: str | Path, case: str, **options: Any) -> Path:
@@ -78,15 +61,7 @@ def sequence(out: str | Path, case: str, **options: Any) -> Path:
         _stored(cohort, case)
     if not (inputs := recorded_inputs(cohort.path)):
         raise UsageError(f"{cohort.path / SOURCES_FILE} is missing, so the input is unknown. Run 'ctprep plan' again.")
-    stored = _stored(plan(**inputs, out=out, **cohort.options | options), case)
-    if (planned := _plan_of(stored)).refusal:
-        remedy = (
-            "Confirm another"
-            if planned.is_confirmed
-            else f"Look at {stored.store.attachment(SCENE_FILE)}, then run 'ctprep confirm'"
-        )
-        raise UsageError(f"{case} is not sequenced: {planned.refusal}. {remedy}.")
-    return stored.store.attachment(SEQUENCE_FILE)
+    return sequence_file(_stored(plan(**inputs, out=out, **cohort.options | options), case))
 
 
 def _planned(out: str | Path) -> Cohort:
@@ -104,23 +79,12 @@ def _stored(cohort: Cohort, case: str) -> StoredCase:
     return cohort[case]
 
 
-def _plan_of(case: StoredCase) -> Plan:
-    return Plan.model_validate(case.records["decision"]["plan"])
-
-
-def _named(planned: Plan, surface: str | None) -> str:
-    name = planned.selected if surface is None else surface.strip().casefold()
-    if name not in planned.surfaces:
-        raise UsageError(f"This case has no surface {surface!r}. Choose from {', '.join(planned.surfaces)}.")
-    return name
-
-
 @contextmanager
-def _deciding(out: str | Path, case: str) -> Iterator[tuple[StoredCase, Plan, SurfaceEdits]]:
+def _deciding(out: str | Path, case: str) -> Iterator[tuple[StoredCase, SurfaceEdits]]:
     """No run may change the folder meanwhile."""
     with claim(root := _planned(out).path, "plan"):
         stored = _stored(Cohort(root), case)
         try:
-            yield stored, _plan_of(stored), SurfaceEdits(root, case)
+            yield stored, SurfaceEdits(root, case)
         except CaseError as error:
             raise UsageError(str(error)) from None

@@ -8,11 +8,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from ..engine.flow import Flow, Outcome
 from ..engine.options import checked, parameters, settings
+from ..engine.stored.case import StoredCase
 from ..storage.cases import Case, Dataset
 from .arguments import JobArguments, RunOptions
 from .batch import Batch, Tasks
 from .executors.resources import Resources
-from .results.cohort import Cohort, StoredCase
+from .results.cohort import Cohort
 from .spec import JobSpec
 
 Given = TypeVar("Given", bound=RunOptions)

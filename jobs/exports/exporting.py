@@ -2,17 +2,20 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
+from ...engine.stored.writer import Writer, nifti_files
 from ...storage.destination import Destination, open_destination
 from ...storage.errors import UsageError
-from ...storage.zarr.store import MAIN_LAYER
 from ..progress import Display
-from ..results.cohort import Cohort, StoredCase
+from ..results.cohort import Cohort
 from . import nnunet
-from .folder import Files, Writer, write_cases
+from .folder import write_cases
+
+Format = Literal["nifti", "nnunet-raw", "nnunet"]
 
 
-def export(out: str | Path, dest: str | Path, format: str = "nifti", *, progress: bool = True) -> dict[str, str]:
+def export(out: str | Path, dest: str | Path, format: Format = "nifti", *, progress: bool = True) -> dict[str, str]:
     """Write the complete cases of `out` into `dest`. Returns the reason for each case that could not be.
 
     Args:
@@ -37,12 +40,7 @@ def export(out: str | Path, dest: str | Path, format: str = "nifti", *, progress
 
 
 def _nifti(cohort: Cohort, folder: Destination, display: Display) -> dict[str, str]:
-    def files(case: StoredCase) -> Files:
-        layers = [*[None] * case.store.has_image, *case.store.layers, *case.store.derived]
-        plain = {None: "images", MAIN_LAYER: "labels"}
-        return {f"{plain.get(k) or str(k).rpartition('/')[2]}/{case.name}.nii.gz": k for k in layers}
-
-    problems = write_cases(folder, cohort, files, Writer.niftis, display, ["dataset.json"])
+    problems = write_cases(folder, cohort, nifti_files, Writer.niftis, display, ["dataset.json"])
     written = [case for case in cohort if case.name not in problems]
     classes = {value: name for case in written for value, name in case.classes.items()}
     labels, splits = {0: "background", **dict(sorted(classes.items()))}, {case.name: case.split for case in written}

@@ -1,48 +1,19 @@
 """Write the files of every case in parallel, from stores that are checked as they are read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 
+from ...engine.stored.case import StoredCase
+from ...engine.stored.writer import Files, Writer
 from ...storage.destination import Destination
 from ...storage.errors import CaseError
-from ...storage.files import Digests
-from ...storage.formats import nifti
-from ...storage.grid import Array
-from ...storage.zarr.shards import DamagedStore, Shards, read_array
+from ...storage.zarr.shards import DamagedStore
 from ..executors.resources import usable_cores
 from ..progress import Display
-from ..results.cohort import Cohort, StoredCase
+from ..results.cohort import Cohort
 
-Files = Mapping[str, str | None]
-"""A case's files, relative to DEST, each with the layer that it holds. None is the image."""
 _UNUSABLE = (DamagedStore, FileNotFoundError, ValueError, CaseError)
-
-
-@dataclass
-class Writer:
-    """Writes the files of one case."""
-
-    case: StoredCase
-    files: Files
-    path: Callable[[str], Path]
-    """Where to write one of `files`. They are moved into DEST together once the case has been checked."""
-    threads: int
-    digests: Digests = field(default_factory=dict)
-
-    def array(self, layer: str | None) -> Array:
-        return read_array(self.case.store.array_path(layer), self.digests)
-
-    def niftis(self, table: Array | None = None) -> None:
-        """Write each of `files` that is a NIfTI file. With a `table`, labels are looked up in it."""
-        for name, layer in self.files.items():
-            if name.endswith(".nii.gz"):
-                shards = Shards(self.case.store.array_path(layer))
-                slabs = (shards.read(slab, self.digests) for slab in shards.layout.slabs)
-                slabs = slabs if table is None or layer is None else (table[slab] for slab in slabs)
-                nifti.write_slabs(self.path(name), self.case.store.grid(layer), slabs, self.threads)
 
 
 def write_cases(

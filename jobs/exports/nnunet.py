@@ -1,32 +1,29 @@
 """nnU-Net 2.8's raw and preprocessed folders."""
 
-import pickle
 import re
 from collections.abc import Iterable, Sequence
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ...engine import splits
-from ...engine.prepare.anchors import sample_classes
-from ...engine.restore import IGNORE, VALUES_KEY, nnunet_classes
+from ...engine.restore import VALUES_KEY, nnunet_classes
 from ...engine.roster import recorded_inputs
-from ...engine.stored.nnunet_plans import DATA_FOLDER, fingerprint, plans
-from ...kernels import measure_labels
+from ...engine.stored.case import StoredCase
+from ...engine.stored.nnunet_case import training_files, write_training_case
+from ...engine.stored.nnunet_plans import fingerprint, plans
+from ...engine.stored.writer import Files, Writer
 from ...storage.destination import Destination
 from ...storage.errors import CaseError, UsageError
 from ...storage.grid import Array
 from ...storage.zarr.store import MAIN_LAYER
+from ..api import prepare
 from ..progress import Display
-from ..results.cohort import Cohort, StoredCase
-from .folder import Files, Writer, write_cases
+from ..results.cohort import Cohort
+from .folder import write_cases
 
 _DESCRIPTIONS = ("dataset.json", "splits_final.json")
-_LOCATIONS = 10_000
-_BLOCK, _CHUNK = (1, 16, 32, 32), (1, 64, 128, 128)
 
 
 def check(cohort: Cohort, root: Path, is_raw: bool) -> None:
@@ -105,7 +102,6 @@ def _plain(cohort: Cohort, folder: Path, display: Display) -> Cohort:
         remedy = f"Put them back, or correct the first row of {cohort.path / 'sources.csv'}."
         raise UsageError(f"The raw format needs the source scans, and {inputs['input']} is gone. {remedy}")
     options = {name: cohort.options[name] for name in ("task", "phase", "all_series")}
-    prepare = import_module("..api", __package__).prepare
     return prepare(
         **inputs, out=folder, spacing="native", intensity="hu", crop=False, **options, progress=display.enabled
     )
@@ -122,39 +118,12 @@ def write_preprocessed(cohort: Cohort, folder: Destination, display: Display) ->
     shapes, samples = {}, {}
 
     def files(case: StoredCase) -> Files:
-        if case.name not in training:
-            return {f"imagesTs/{case.name}_0000.nii.gz": None}
-        others = (f"{DATA_FOLDER}/{case.name}{ending}" for ending in (".b2nd", "_seg.b2nd", ".pkl"))
-        return {f"gt_segmentations/{case.name}.nii.gz": MAIN_LAYER, **dict.fromkeys(others)}
+        return training_files(case.name) if case.name in training else {f"imagesTs/{case.name}_0000.nii.gz": None}
 
     def write(writer: Writer) -> None:
-        name, grid = writer.case.name, writer.case.store.grid()
         writer.niftis(table)
-        if name not in training:
-            return
-        image, labels = writer.array(None), table[writer.array(MAIN_LAYER)]
-        stem, found = f"{DATA_FOLDER}/{name}", sample_classes(labels, measure_labels(labels), _LOCATIONS)
-        _write_b2nd(writer.path(f"{stem}.b2nd"), image)
-        _write_b2nd(writer.path(f"{stem}_seg.b2nd"), labels.astype(np.int8 if len(classes) < 128 else np.int16))
-        direction = tuple((grid.steps / grid.spacing)[:, ::-1].ravel().tolist())
-        spacing, origin = grid.spacing.tolist(), tuple(grid.origin.tolist())
-        places: dict[Any, Array | None] = {n: found.get(n) for n in range(1, len(classes) + 1)}
-        if IGNORE in classes.values():  # patches are then drawn only around annotated voxels
-            annotated = (labels != len(classes)).view(np.uint8)
-            del places[len(classes)]
-            places[-1, 0, *places] = sample_classes(annotated, measure_labels(annotated), _LOCATIONS).get(1)
-        locations = {key: [] if at is None else np.pad(at, ((0, 0), (1, 0))) for key, at in places.items()}
-        properties = {
-            "sitk_stuff": {"spacing": tuple(spacing[::-1]), "origin": origin, "direction": direction},
-            "spacing": spacing,
-            "shape_before_cropping": grid.shape,
-            "bbox_used_for_cropping": [[0, n] for n in grid.shape],
-            "shape_after_cropping_and_before_resampling": grid.shape,
-            "class_locations": locations,
-        }
-        writer.path(f"{stem}.pkl").write_bytes(pickle.dumps(properties))
-        shapes[name] = grid.shape
-        samples[name] = np.concatenate([image[tuple(at[:100].T)] for at in found.values()] or [image.ravel()[:1]])
+        if (name := writer.case.name) in training:
+            shapes[name], samples[name] = writer.case.shape, write_training_case(writer, classes, table)
 
     if clashing := [name for name in training if name.endswith("_seg")]:
         raise UsageError(f"nnU-Net would take the case {clashing[0]} for a label map. Rename it in a manifest.")
@@ -167,10 +136,3 @@ def write_preprocessed(cohort: Cohort, folder: Destination, display: Display) ->
         folder.write_json("nnUNetPlans.json", plans(folder.root.name, facts, cohort.patch_size or []))
         _write_description(folder, cohort, [training[name] for name in written], "noNorm")
     return problems
-
-
-def _write_b2nd(path: Path, array: Array) -> None:
-    blosc2: Any = import_module("blosc2")
-    blocks, chunks = (tuple(map(min, limit, (1, *array.shape))) for limit in (_BLOCK, _CHUNK))
-    settings = {"codec": blosc2.Codec.LZ4, "clevel": 5, "nthreads": 1}
-    blosc2.asarray(array[None], urlpath=str(path), mode="w", chunks=chunks, blocks=blocks, cparams=settings)

@@ -12,6 +12,7 @@ from ...engine.resection.edits import SurfaceEdits
 from ...engine.resection.inputs import peak_bytes
 from ...engine.resection.kind import Planner
 from ...engine.resection.options import Options
+from ...engine.stored.case import StoredCase
 from ...storage.cases import Case, Dataset
 from ...storage.discovery.prepared import find_prepared
 from ...storage.errors import CaseError, UsageError
@@ -19,7 +20,7 @@ from ...storage.files import replacing
 from ..arguments import PlanArguments
 from ..batch import Batch
 from ..job import Job, Plot, Row
-from ..results.cohort import Cohort, StoredCase
+from ..results.cohort import Cohort
 from ..results.summary import counted, for_review
 
 _SURFACE_COLUMNS = [

@@ -14,6 +14,7 @@ from ...engine.register.kind import Register
 from ...engine.register.options import Options
 from ...engine.register.pairing import every_phase, first_choice
 from ...engine.register.plan import peak_bytes
+from ...engine.stored.case import StoredCase
 from ...storage.cases import Case, Dataset, number_structures
 from ...storage.discovery.pairs import PairCase, pair_up, read_pairs
 from ...storage.errors import UsageError
@@ -22,7 +23,7 @@ from ...storage.zarr.store import Store
 from ..arguments import RegisterArguments
 from ..batch import Batch
 from ..job import Job, Plot
-from ..results.cohort import Cohort, StoredCase
+from ..results.cohort import Cohort
 from ..spec import JobSpec
 
 

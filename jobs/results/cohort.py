@@ -1,25 +1,21 @@
 """Read an output folder."""
 
-import importlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from ...engine import splits
 from ...engine.flow import Outcome
 from ...engine.records import unlink
 from ...engine.reruns import RUN_FILE
 from ...engine.results_folder import ResultsFolder
+from ...engine.stored.case import StoredCase
 from ...storage.errors import UsageError
-from ...storage.files import Digests, Fingerprint, read_json, replacing
-from ...storage.grid import Array
-from ...storage.zarr.store import FORMAT_VERSION, MAIN_LAYER, Store, check_format, derived_layer
+from ...storage.files import read_json, replacing
+from ...storage.zarr.store import FORMAT_VERSION, check_format
 from .slurm_state import Chain
 
 REPORT_FILE = "report.html"
@@ -43,119 +39,6 @@ def read_run(root: Path) -> dict[str, Any]:
         raise UsageError(f"{root / RUN_FILE} is damaged. Delete it and run the command that made it again.") from None
     check_format(version, root)
     return run
-
-
-@dataclass(frozen=True)
-class StoredCase:
-    """One complete case. Arrays are lazy Zarr arrays with axes z, y, x: index them to read."""
-
-    name: str
-    """The case's name, as in cases.csv."""
-    split: str
-    """Whether it is for "train", "val" or "test", as the input says."""
-    store: Store
-    """Its OME-Zarr folder, for low-level access."""
-    seal: str
-    """The digest of its last record, which changes whenever the case does."""
-    patient: str
-    """The same for every case of one patient: the name of the first."""
-    group: str
-    """The same for cases that share a fold: those of one patient, and copies of one scan."""
-
-    @property
-    def path(self) -> Path:
-        """Its OME-Zarr folder."""
-        return self.store.path
-
-    @property
-    def image(self) -> Any:
-        """The scan, or None if the case has only masks. For those, format 1 stored a blank one."""
-        return self.layer(None) if self.store.array_path().exists() else None
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """The number of voxels along z, y and x."""
-        return self.store.grid().shape
-
-    @property
-    def labels(self) -> Any:
-        """The map of every class, or None if the case has no labels."""
-        return self.layer(MAIN_LAYER) if MAIN_LAYER in self.store.layers else None
-
-    @property
-    def classes(self) -> dict[int, str]:
-        """The name of each label value that is present."""
-        return {value: name for layer in self.store.layers for value, name in self.store.classes(layer).items()}
-
-    @property
-    def affine(self) -> Array:
-        """From (z, y, x, 1) indices to LPS (x, y, z, 1) millimetres."""
-        return self.store.grid().matrix
-
-    @property
-    def spacing(self) -> tuple[float, ...]:
-        """The distance between voxels along z, y and x, in millimetres."""
-        return tuple(self.store.grid().spacing.tolist())
-
-    @property
-    def records(self) -> dict[str, Any]:
-        """What was recorded about the input, the decision, the work and the checks. Digests are checked on reading."""
-        return unlink(self.store.records)
-
-    def is_intact(self, known: Digests) -> bool:
-        """Whether its files hold the bytes that were verified.
-
-        Args:
-            known: Digests of files that have been read already. It may be empty.
-        """
-        return Fingerprint.of(self.store.files, "", known).digest == self.records["execution"]["output"]["digest"]
-
-    def layer(self, name: str | None) -> Any:
-        """A stored array, as a lazy Zarr array.
-
-        Args:
-            name: A label layer, such as "segmentation". None gives the image.
-        """
-        return importlib.import_module("zarr").open_array(self.store.array_path(name), mode="r")
-
-    def mask(self, name: str | int) -> Array:
-        """One whole class as booleans, including voxels that it shares with another.
-
-        Args:
-            name: The class's name, or its value in the label map.
-        """
-        own = self.classes.get(name) if isinstance(name, int) else name
-        if own in self.store.layers and not self.store.classes(own):  # a layer to itself
-            return np.not_equal(self.store.read(own).array, 0)
-        value = self._value(name)
-        return np.equal(self.store.read(self.store.layer_of(value)).array, value)
-
-    def distance(self, name: str | int) -> Any:
-        """A class's signed distance map in millimetres, negative inside, if `prepare` was asked for it.
-
-        Args:
-            name: The class's name, or its value in the label map.
-        """
-        return self._derived("distance", name)
-
-    def instances(self, name: str | int) -> Any:
-        """A class's connected pieces, numbered from 1, if `prepare` was asked for them.
-
-        Args:
-            name: The class's name, or its value in the label map.
-        """
-        return self._derived("instances", name)
-
-    def _derived(self, kind: str, name: str | int) -> Any:
-        if not self.store.array_path(layer := derived_layer(kind, self._value(name))).exists():
-            raise KeyError(f"{self.name} has no {kind} of {name!r}; prepare it with --{kind.rstrip('s')}s {name}")
-        return self.layer(layer)
-
-    def _value(self, name: str | int) -> int:
-        for value, known in self.classes.items():
-            if name in (value, known):
-                return value
-        raise KeyError(f"{self.name} has no class {name!r}; it has {', '.join(self.classes.values()) or 'none'}")
 
 
 class Cohort:

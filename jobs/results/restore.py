@@ -9,13 +9,13 @@ from typing import get_args
 
 from ...engine.prepare.plan import Plan
 from ...engine.restore import SLICES_ENDING, Numbering, cohort_values, restore_file
+from ...engine.stored.case import StoredCase, check_records
 from ...storage.cases import volume_stem
 from ...storage.destination import open_destination
 from ...storage.errors import CaseError, UsageError
 from ..executors.resources import usable_cores
 from ..progress import Display
-from .cohort import Cohort, StoredCase
-from .verify import check_records
+from .cohort import Cohort
 
 
 @dataclass(frozen=True)

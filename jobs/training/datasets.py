@@ -1,23 +1,21 @@
 """PyTorch datasets over a cohort. They need the `torch` extra."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...engine.prepare import anchors
 from ...engine.roster import SPLITS
-from ...kernels import measure_labels
+from ...engine.stored.case import StoredCase
+from ...engine.stored.patches import PatchReader
 from ...storage.cases import Split
 from ...storage.errors import UsageError
-from ...storage.grid import LPS_TO_RAS, Array, Box, corner, shape_of, whole
-from ...storage.volume import AIR_HU
-from ...storage.zarr.shards import Layout, Shards
-from ...storage.zarr.store import MAIN_LAYER, derived_layer
-from ..results.cohort import Cohort, StoredCase
+from ...storage.grid import Box, whole
+from ...storage.zarr.shards import Layout
+from ...storage.zarr.store import MAIN_LAYER
+from ..results.cohort import Cohort
 
 try:
     torch: Any = import_module("torch")
@@ -27,63 +25,6 @@ except ImportError as error:
 
 Cases = Cohort | str | Path | Sequence[StoredCase]
 Sample = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _Open:
-    """What is read once from a case's metadata. It holds no file open, so workers may be forked at any time."""
-
-    name: str
-    affine: Array
-    arrays: dict[str, list[Shards | None]]
-    """The channels of each key of a sample. None stands for the map of a class that the case lacks."""
-    air: float
-    label_type: type
-    anchors: list[Array]
-
-    @staticmethod
-    def of(case: StoredCase, derived: bool, label_type: type) -> "_Open":
-        store, records = case.store, case.store.records
-        arrays: dict[str, list[Shards | None]] = {"image": [image := Shards(store.array_path())]}
-        if MAIN_LAYER in store.layers:
-            arrays["label"] = [Shards(store.array_path(MAIN_LAYER))]
-        recipe = records["decision"]["payload"]["plan"].get("recipe", {}) if derived else {}
-        for kind, values in (("distance", recipe.get("distances")), ("instances", recipe.get("instances"))):
-            if values:
-                paths = [store.array_path(derived_layer(kind, value)) for value in values]
-                arrays[kind] = [Shards(path) if path.exists() else None for path in paths]
-        if entries := records["execution"]["payload"].get("labels", {}).get(MAIN_LAYER):
-            found = [anchors.parse(entry["anchors"], image.shape) for entry in entries]
-        elif "label" in arrays:
-            labels = store.read(MAIN_LAYER).array
-            found = list(anchors.sample_classes(labels, measure_labels(labels)).values())
-        else:
-            found = []
-        knots = store.attributes["knots"]
-        air = float(np.interp(AIR_HU, *np.transpose(knots))) if knots else AIR_HU
-        return _Open(case.name, LPS_TO_RAS @ store.grid().matrix, arrays, air, label_type, found)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.arrays["image"][0].shape  # type: ignore
-
-    def read(self, box: Box) -> Sample:
-        """The box may reach past the case, where there is air and no label."""
-        inner = tuple(slice(max(side.start, 0), min(side.stop, n)) for side, n in zip(box, self.shape, strict=True))
-        margins = [(i.start - side.start, side.stop - i.stop) for side, i in zip(box, inner, strict=True)]
-        affine = self.affine.copy()
-        affine[:3, 3] += affine[:3, :3] @ corner(box)
-        sample: Sample = {"case": self.name, "affine": torch.from_numpy(affine)}
-        for key, channels in self.arrays.items():
-            parts = [np.zeros(shape_of(inner), np.uint8) if shards is None else shards[inner] for shards in channels]
-            values = parts[0][None] if len(parts) == 1 else np.stack(parts)
-            values = values.astype({"label": self.label_type, "instances": np.int32}.get(key, np.float32), copy=False)
-            if inner != box:
-                fill = {"mode": "edge"} if key == "distance" else {"constant_values": self.air * (key == "image")}
-                values = np.pad(values, [(0, 0), *margins], **fill)  # type: ignore
-            meta = {"affine": sample["affine"].clone(), "space": "RAS", "original_channel_dim": 0}
-            sample[key] = MetaTensor(torch.from_numpy(values), meta=meta)
-        return sample
 
 
 class _Cases(torch.utils.data.Dataset):
@@ -101,14 +42,19 @@ class _Cases(torch.utils.data.Dataset):
         # A loader's workers cast a batch to the type of its first sample, so all must have the same.
         maps = (case.store.array_path(MAIN_LAYER) for case in self.cases)
         self._label_type = np.uint8 if all(Layout.read(m).dtype == np.uint8 for m in maps if m.exists()) else np.int32
-        self._opened: dict[int, _Open] = {}
+        self._opened: dict[int, PatchReader] = {}
 
-    def _open(self, number: int) -> _Open:
+    def _open(self, number: int) -> PatchReader:
         if number not in self._opened:
-            self._opened[number] = _Open.of(self.cases[number], self._derived, self._label_type)
+            self._opened[number] = PatchReader.of(self.cases[number], self._derived, self._label_type)
         return self._opened[number]
 
-    def _finish(self, sample: Sample) -> Any:
+    def _sample(self, case: PatchReader, box: Box) -> Any:
+        affine, arrays = case.read(box)
+        sample: Sample = {"case": case.name, "affine": torch.from_numpy(affine)}
+        for key, values in arrays.items():
+            meta = {"affine": sample["affine"].clone(), "space": "RAS", "original_channel_dim": 0}
+            sample[key] = MetaTensor(torch.from_numpy(values), meta=meta)
         return self.transform(sample) if self.transform else sample
 
 
@@ -144,7 +90,7 @@ class CaseDataset(_Cases):
 
     def __getitem__(self, index: int) -> Any:
         case = self._open(range(len(self))[index])
-        return self._finish(case.read(whole(case.shape)))
+        return self._sample(case, whole(case.shape))
 
 
 class PatchDataset(_Cases):
@@ -190,11 +136,5 @@ class PatchDataset(_Cases):
 
     def __getitem__(self, index: int) -> Any:
         case = self._open(range(len(self))[index] % len(self.cases))
-        rng, spare = np.random.default_rng(int(torch.randint(2**62, ()))), np.subtract(case.shape, self.size)
-        low, high = np.minimum(spare, 0), np.maximum(spare, 0)
-        if case.anchors and rng.random() < self.foreground:
-            voxel = rng.choice(case.anchors[rng.integers(len(case.anchors))])
-            start = np.clip(voxel - rng.integers(self.size // 4, self.size - self.size // 4), low, high)
-        else:
-            start = rng.integers(low, high + 1)
-        return self._finish(case.read(tuple(map(slice, start.tolist(), (start + self.size).tolist()))))
+        rng = np.random.default_rng(int(torch.randint(2**62, ())))
+        return self._sample(case, case.draw(self.size, self.foreground, rng))

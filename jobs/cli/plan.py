@@ -1,7 +1,7 @@
 """The commands for one planned case."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
@@ -17,7 +17,7 @@ Surface = Annotated[
 
 
 def edit(out: Planned, case: CaseName, surface: Surface = None) -> None:
-    path = jobs.edit(out, case, surface)
+    path = jobs.edit(out, case, cast(Any, surface))
     show([str(path), "Change its heights: a greater one removes more. Then run 'ctprep plan' again to check it."])
 
 
@@ -27,7 +27,7 @@ def confirm(
     surface: Surface = None,
     force: Annotated[bool, Option("--force", help="Confirm it even if it is not admissible.")] = False,
 ) -> None:
-    row = jobs.confirm(out, case, surface, force=force)
+    row = jobs.confirm(out, case, cast(Any, surface), force=force)
     figures = f"margin {row['margin_mm']:.2f} mm, remnant {row['remnant_ml']:.0f} mL"
     done = f"Confirmed the {row['surface']} surface of {case}: {figures}."
     show([done, *filter(None, [row["review"]]), "Run 'ctprep sequence', or 'ctprep plan' again, to order its cuts."])

@@ -1,7 +1,7 @@
 """The commands that start from an output folder."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 from typer import Argument, Option
@@ -32,7 +32,7 @@ def export(
     dest: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder, or an earlier export.")],
     format: Annotated[str, Option(metavar="nifti|nnunet-raw|nnunet", help="The format to write.")] = "nifti",
 ) -> None:
-    problems = jobs.export(out, dest, format)
+    problems = jobs.export(out, dest, cast(Any, format))
     cohort = jobs.open_cohort(out)
     done = f"Exported {len(cohort) - len(problems)} of {len(cohort.outcomes)} cases to {dest}."
     show([done, *(f"  {case}: {problem}" for case, problem in problems.items())])
@@ -47,7 +47,7 @@ def restore(
         str, Option(metavar="auto|cohort|nnunet", help="Whose class numbers the predictions hold.")
     ] = "auto",
 ) -> None:
-    result = jobs.restore(out, predictions, dest, numbering=numbering)
+    result = jobs.restore(out, predictions, dest, numbering=cast(Any, numbering))
     done = f"Restored {len(result.files)} of {len(result.files) + len(result.problems)} predictions to {dest}."
     show([done, *result.notes, *(f"  {problem}" for problem in result.problems.values())])
     raise typer.Exit(3 if result.problems else 0)

@@ -17,7 +17,8 @@ from ..engine.prepare.plan import keeps_voxels, uncropped
 from ..engine.prepare.recipe import is_calibrated, patch_size, resolve_spacing
 from ..storage.cases import Case, ImageFile, Scan
 from ..storage.dicom.index import Index
-from ..storage.discovery.find import discover
+from ..storage.discovery.find import Search, discover
+from ..storage.discovery.manifest import write_manifest
 from ..storage.errors import UsageError
 from ..storage.formats.volume_files import assuming_orientation
 from .arguments import InspectArguments, by_name, takes
@@ -58,7 +59,7 @@ class Forecast:
 
 @takes(InspectArguments)
 def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
-    """Describe the cases at `input`, and forecast what `prepare` would do with the same options. Nothing is written.
+    """Describe the cases at `input`, and forecast what `prepare` would do with the same options.
 
     >>> inspect("scans", task="abdomen").spacing
     """
@@ -68,7 +69,10 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
     asked = replace(narrowed(given, Options), policy=policy.name)
     with Runner(replace(resources, device="cpu"), Display(given.progress, given.cancel)) as runner:
         with assuming_orientation(given.orientation):
-            dataset = cases_to_prepare(discover(Path(given.input), Index(spread=header_readers(runner))), asked)
+            found = discover(Path(given.input), Index(spread=header_readers(runner)), Search(given.images, given.masks))
+        if given.manifest:
+            write_manifest(Path(given.manifest), found)
+        dataset = cases_to_prepare(found, asked)
         kind = Prepare(dataset.structure_values(), replace(resources, device="cpu").hardware, asked.preference)
         look = partial(Flow(kind, policy).foresee, check=kind.glance)
         first = [case for case in dataset.cases if not case.problem][: given.voxels]
@@ -87,7 +91,7 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
         row: dict[str, Any] = {"case": case.name, "split": case.split}
         outcome = seen.get(case.name) or Flow(kind, policy).foresee(case)
         taken = chosen(case, outcome.columns) if outcome.is_complete else None
-        if any(not isinstance(scan, ImageFile) for scan in case.scans):
+        if not (case.problem and len(case.scans) == 1) and any(not isinstance(s, ImageFile) for s in case.scans):
             row["candidates"] = _candidates(kind, case, taken, given.paths)
         if taken:
             grid, masks = taken.header()[0], taken.masks

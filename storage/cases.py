@@ -29,7 +29,6 @@ SPLITS: dict[str, Split] = {
 }
 _VOLUME_SUFFIX = re.compile(r"\.(nii\.gz|nii|nrrd|nhdr|mha|mhd)$", re.IGNORECASE)
 _MAX_NAME_BYTES = 160
-_AIR_BELOW_HU = -800
 _FAT_BELOW_HU = -20
 _BLOCKS_TO_SEE = 4
 _MOST_LABELS = 128
@@ -104,13 +103,6 @@ class Scan(Protocol):
         ...
 
 
-def starts_with_air(path: Path) -> bool:
-    """Whether a volume file plainly holds a CT, and so is no mask."""
-    with suppress(CaseError, OSError):
-        return bool(next(reader_of(path).blocks(path, path.name)).min() < _AIR_BELOW_HU)
-    return False
-
-
 def voxels_show(path: Path) -> Shown | None:
     """What the first slices of a volume file look like. None if they cannot be read."""
     with suppress(CaseError, OSError):
@@ -144,8 +136,6 @@ def is_binary(path: Path) -> bool:
 @dataclass(frozen=True)
 class MaskFile(VolumeFile):
     structure: str | None = None
-    lone_name: str | None = None
-    """For a label map that may really be one structure: what that would be called."""
     segments: tuple[itk.Segment, ...] = ()
     """If it names its own structures."""
 
@@ -156,6 +146,14 @@ class MaskFile(VolumeFile):
     @property
     def structures(self) -> tuple[str, ...]:
         return tuple(s.name for s in self.segments) or (() if self.structure is None else (self.structure,))
+
+    def values(self) -> set[int]:
+        """The labels that it holds, as far as it can be read."""
+        found: set[int] = set()
+        with suppress(CaseError, OSError, ValueError, OverflowError):
+            for block in reader_of(self.path).blocks(self.path, self.subject):
+                found.update(map(round, np.unique(block[block > 0]).tolist()))
+        return found - {0}
 
     def read(self, image: Grid, digests: Digests) -> Iterator[MaskVolume]:
         if self.segments:
@@ -207,8 +205,6 @@ class Case:
     problem: CaseError | None = None
     """Set when the way its files are arranged already rules the case out."""
     notes: tuple[str, ...] = ()
-    loose_mask: Path | None = None
-    """Set when the case is only a mask file that no image file claims."""
     patient: str = ""
     """The same for the cases of one patient, where that is known. It may name them, so it is never stored."""
     is_named: bool = False

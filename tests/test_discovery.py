@@ -44,7 +44,7 @@ def test_totalsegmentator_splits(source):
 
 def test_an_export_keeps_its_splits(source, out, tmp_path, inline):
     save(source / "imagesTr/a.nii", scan()[0])
-    save(source / "imagesTs/b.nii", scan()[0])
+    save(source / "imagesTs/b.nii", scan(1)[0])
     export(prepare(source, out, **PLAIN).path, tmp_path / "exported", progress=False)
     assert [case.split for case in discover(tmp_path / "exported").cases] == ["train", "test"]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...kernels.backend.vocabulary import Array
-from ...storage.cases import Mask, Scan
+from ...storage.cases import Scan
 from ...storage.discovery.mask_sets import MaskSet
 from ...storage.discovery.prepared import StoredScan
 from ...storage.errors import CaseError
@@ -19,9 +19,10 @@ from ..hardware import Hardware
 from ..quality.reading import read_scan
 from ..segmenting.segmenter import Model
 from ..volumes.geometry import union
+from ..volumes.label_checks import check_in_body
 from .options import Options
-from .parts import Part, boxes_of, merged, parts_of
-from .reading import Admit, Reader
+from .parts import Part, boxes_of, merged, parts_of, planes_of
+from .reading import Admit, Reader, used_masks
 from .structures import VALUES
 
 _MARGIN_VOXELS = 8
@@ -45,11 +46,6 @@ class Inputs:
     segmenter: str = ""
     """The name of the model that made the masks, if one did."""
     is_spilled: bool = False
-
-
-def used_masks(scan: Scan, options: Options) -> list[Mask]:
-    """The masks that may hold a wanted structure. Files named for other structures are never opened."""
-    return [m for m in scan.masks if not m.structures or any(map(options.wanted, m.structures))]
 
 
 def load(
@@ -80,6 +76,7 @@ def load(
         checked = read_scan(scan, digests, hardware.threads, may_be_windowed=not model)  # with masks, it is only shown
         image = checked.volume.array
         notes += checked.notes
+        notes += check_in_body(image, {name: planes_of(found) for name, found in parts.items() if found}, scan.subject)
     if grid.slices is not None:
         grid, picks = _evened(grid)
         parts = {name: [_picked(part, picks) for part in found] for name, found in parts.items()}

@@ -18,9 +18,10 @@ from ..policy.guard import Choice
 from ..policy.series import SeriesPreference, chosen, inspect_series
 from ..segmenting.segmenter import Model
 from .execute import execute
-from .inputs import Inputs, load, used_masks
+from .inputs import Inputs, load
 from .options import Options
 from .plan import Plan, peak_bytes, predicted, resolve, spilled_bytes
+from .reading import used_masks
 from .verify import verify
 
 

@@ -1,7 +1,7 @@
 """Hold a structure as a few cropped boolean arrays, which takes far less memory than a whole volume."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ...kernels import measure_labels
 from ...kernels.backend.vocabulary import Array
 from ...storage.grid import Box, intersection, relative, shape_of, within
 from ...storage.zarr.spill import slabs
+from ..volumes.geometry import union
 
 Part = tuple[Box, Array]
 """A box, and the structure's voxels within it."""
@@ -50,3 +51,12 @@ def merged(parts: list[Part], box: Box) -> Array:
     for where, voxels in parts:
         _cut((box, out), where)[...] |= voxels
     return out
+
+
+def planes_of(parts: list[Part]) -> tuple[Box, Callable[[Box], Array]]:
+    """The box around a structure, and a function that gives its voxels in any part of that box."""
+
+    def voxels(box: Box) -> Array:
+        return merged([(own, _cut(part, own)) for part in parts if (own := intersection(part[0], box))], box)
+
+    return union([box for box, _ in parts]), voxels

@@ -2,15 +2,15 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from ...storage.cases import Case, Scan
-from ...storage.errors import CaseError, Doubt
+from ...storage.errors import Doubt
 from ...storage.files import Digests
 from ...storage.zarr.spill import spilling
-from ...storage.zarr.store import MAIN_LAYER, Store
+from ...storage.zarr.store import Store
 from ..flow import Execution, Inspection
 from ..hardware import SITE, Hardware
 from ..policy.guard import Choice
@@ -18,6 +18,7 @@ from ..policy.series import SeriesPreference, chosen, chosen_files, inspect_seri
 from ..quality.reading import read_scan
 from .execute import execute
 from .inputs import Inputs
+from .labels import with_checked_labels
 from .plan import Plan, peak_bytes, resolve, uncropped
 from .recipe import Recipe
 from .stash import Stash, put, take
@@ -33,8 +34,8 @@ class Prepare:
     recipe: Recipe | None = None
     """None while the cohort is being surveyed."""
     stash: Stash | None = None
-    named: frozenset[int] = frozenset()
-    """The values that this input's label maps have names for."""
+    named: Mapping[int, str] = field(default_factory=dict)
+    """This input's names for the values of its label maps."""
 
     @property
     def identity(self) -> Any:
@@ -56,16 +57,8 @@ class Prepare:
         return self.hardware.fit(*peak_bytes(scan, uncropped(scan.header()[0], spacing) if spacing else None, derives))
 
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
-        inputs, masks = self._read(case, choice, digests), chosen(case, choice).masks
-        if self.recipe and self.structures and masks and not masks[0].structures:
-            for value in set(inputs.regions[MAIN_LAYER].present.tolist()) & set(self.structures.values()) - self.named:
-                if value > self.recipe.map_values:
-                    cause = (
-                        f"its label {value} has no name, and here that value stands for {self.recipe.classes[value]}"
-                    )
-                    remedy = "Name every label in a dataset.json, or prepare such cases on their own."
-                    raise CaseError(inputs.subject, cause, remedy)
-        return inputs
+        inputs = self._read(case, choice, digests)
+        return with_checked_labels(inputs, chosen(case, choice), self.named, self.structures, self.recipe)
 
     def _read(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
         scan, hardware = chosen(case, choice), self.hardware

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ...engine.flow import CORRECT_ONLY, Flow, Outcome
+from ...engine.liver.cases import to_measure, value_of
 from ...engine.liver.kind import Liver, lacks_masks
 from ...engine.liver.options import Options
 from ...engine.liver.structures import VESSELS, mended
@@ -13,9 +15,8 @@ from ...engine.options import narrowed
 from ...engine.policy.rules import POLICIES
 from ...engine.segmenting.choosing import choose
 from ...engine.segmenting.segmenter import MODEL_BYTES, Model
-from ...storage.cases import Case, Dataset, Mask, MaskFile
-from ...storage.discovery.labelling import with_masks
-from ...storage.discovery.mask_sets import with_mask_sets
+from ...storage.cases import Case, Dataset
+from ...storage.discovery.find import Search
 from ...storage.discovery.prepared import find_prepared, is_prepared
 from ...storage.errors import CaseError, UsageError
 from ..arguments import LiverArguments
@@ -59,16 +60,9 @@ class LiverJob(Job[LiverArguments]):
         source, options = Path(self.arguments.input), self.options
         if source.resolve().is_relative_to(root := self.out.resolve()):
             raise UsageError(f"{source} is part of {root}, which the results would replace. Choose another OUT.")
-        if is_prepared(source):
-            dataset = find_prepared(source)
-        else:
-            dataset = with_mask_sets(source, batch.find_cases(source), options.structure_of, self.segmenter is not None)
-        if options.numbers:
-            cases = [
-                with_masks(case, lambda scan: [_by_number(m, options) for m in scan.masks]) for case in dataset.cases
-            ]
-            dataset = replace(dataset, cases=cases)
-        if not dataset.cases:
+        search = Search(self.arguments.images, self.arguments.masks, partial(value_of, options))
+        dataset = find_prepared(source) if is_prepared(source) else batch.find_cases(source, search)
+        if not (dataset := to_measure(dataset, options, self.segmenter is not None)).cases:
             raise UsageError(f"{source} holds no case with masks. Check the path.")
         if self.segmenter and any(map(lacks_masks, dataset.cases)):
             batch.display.once(f"Getting the weights of {self.segmenter.name} ready.")
@@ -106,13 +100,3 @@ class LiverJob(Job[LiverArguments]):
         if links := [count for o in outcomes for name, count in o.columns.items() if name.endswith("_links")]:
             yield f"  links        {sum(links):,} made in {counted(len(links), 'vessel mask')}: see bridges.csv"
         yield from for_review(outcomes)
-
-
-def _by_number(mask: Mask, options: Options) -> Mask:
-    """A segmentation whose names mean nothing to us is a label map, where the user has given its values."""
-    if isinstance(mask, MaskFile) and mask.is_one_layer:
-        numbered = (segment for segment in mask.segments if segment.value in options.numbers)
-        return (
-            mask if all(options.structure_of(s.name) for s in numbered) else replace(mask, structure=None, segments=())
-        )
-    return mask

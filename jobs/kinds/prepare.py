@@ -99,7 +99,7 @@ class PrepareJob(Job[PrepareArguments]):
         return dataset
 
     def _kind(self, batch: Batch) -> Prepare:
-        structures, named = batch.dataset.structure_values(), frozenset(batch.dataset.classes)
+        structures, named = batch.dataset.structure_values(), batch.dataset.classes
         return Prepare(structures, batch.resources.hardware, self.options.preference, stash=self.stash, named=named)
 
     def survey(self, batch: Batch) -> Tasks | None:

@@ -1,18 +1,17 @@
 """What a data set says of itself, in dataset.json and meta.csv."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..cases import SPLIT_ORDER, SPLITS, Split
+from ..cases import SPLIT_ORDER, SPLITS, Split, volume_stem
 from ..errors import CaseError, UsageError
 from ..files import read_json
 from ..formats.tables import CASE_HEADINGS, SPLIT_HEADINGS, read_table
-from .naming import bare_path, composed
+from .naming import composed
 
 
 @dataclass
@@ -22,11 +21,17 @@ class Description:
     path: Path | None = None
     classes: dict[int, str] = field(default_factory=dict)
     channels: dict[int, str] = field(default_factory=dict)
-    splits: dict[str, Split] = field(default_factory=dict)
-    """By a case's name, or by its scan's path without the ending."""
-    images: dict[str, str] = field(default_factory=dict)
-    """The scan that is listed with each mask, likewise by their paths."""
+    splits: dict[str, Split] = field(default_factory=dict)  # by a case's name, or its scan's path without the ending
     problem: CaseError | None = None
+
+    @property
+    def ct_ending(self) -> str:
+        return f"_{next((n for n, name in self.channels.items() if name.casefold() == 'ct'), 0):04}"
+
+    def ct_beside(self, stem: str) -> str | None:
+        """For the name of one of nnU-Net's other channels, the name of the CT."""
+        is_other = any(stem.endswith(f"_{n:04}") for n in self.channels) and not stem.endswith(self.ct_ending)
+        return stem[:-5] + self.ct_ending if is_other else None
 
 
 class Descriptions:
@@ -47,15 +52,12 @@ class Descriptions:
     def nearest(self, file: Path) -> Description:
         return next((self._found[folder] for folder in file.parents if folder in self._found), Description())
 
-    def image_of(self, mask: Path) -> str | None:
-        return self.nearest(mask).images.get(bare_path(mask))
-
     def split_of(self, image: Path, case: str) -> tuple[Split | None, CaseError | None]:
         """The split that a case is listed in, and any problem with what is said of it."""
         own, word = self.nearest(image), self._meta.get(case)
         if word and word not in SPLITS:
             return None, CaseError("meta.csv", f"'{word}' is not a split", "Write train, val or test.")
-        names = (bare_path(image), bare_path(image.parent / case), case) if own.splits else ()
+        names = (_bare(image), _bare(image.parent / case), case) if own.splits else ()
         return SPLITS[word] if word else next(filter(None, map(own.splits.get, names)), None), own.problem
 
 
@@ -67,14 +69,11 @@ def _read(path: Path) -> Description:
         own.channels = {int(n): str(name) for n, name in facts.get("channel_names", older).items()}
         listed = facts["splits"].items() if isinstance(facts.get("splits"), dict) else ()
         own.splits = {case: SPLITS[word] for case, word in listed if str(word) in SPLITS}
-        lists = [(SPLITS[key.casefold()], rows) for key, rows in facts.items() if key.casefold() in SPLITS]
-        for split, rows in sorted(lists, key=lambda item: SPLIT_ORDER.index(item[0])):
-            for row in rows if isinstance(rows, list) else ():
-                images, label = (row.get("image", []), row.get("label")) if isinstance(row, dict) else (row, None)
-                for image in images if isinstance(images, list) else [str(images)]:
-                    own.splits[image] = own.splits[bare_path(path.parent / image)] = split
-                if isinstance(label, str) and isinstance(images, str):
-                    own.images[bare_path(path.parent / label)] = bare_path(path.parent / images)
+        lists = {SPLITS[k.casefold()]: v for k, v in facts.items() if k.casefold() in SPLITS and isinstance(v, list)}
+        for split, row in ((name, entry) for name in SPLIT_ORDER for entry in lists.get(name, ())):
+            images = row.get("image", []) if isinstance(row, dict) else row
+            for image in map(str, images if isinstance(images, list) else [images]):
+                own.splits[image] = own.splits[_bare(path.parent / image)] = split
         return own
     except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         cause = f"it is not a valid data set description ({getattr(error, 'strerror', error)})"
@@ -97,12 +96,12 @@ def _read_splits(path: Path) -> dict[str, str]:
     try:
         rows = read_table(path, {"case": ("imageid", *CASE_HEADINGS), "split": SPLIT_HEADINGS}, ["case", "split"])
     except UsageError:
-        if (
-            path.is_file()
-            and os.access(path, os.R_OK)
-            and re.search(rb"(?i)image_id.*\bsplit\b", path.read_bytes()[:4096])
-        ):
+        if os.access(path, os.R_OK) and path.is_file() and b"image_id;" in path.read_bytes()[:99]:
             raise
         return {}
     splits = {composed(row.cells["case"]): row.cells["split"].casefold() for row in rows if row.cells["split"]}
     return splits if SPLITS.keys() & splits.values() else {}
+
+
+def _bare(path: Path) -> str:
+    return composed(os.path.normpath(path.parent / (volume_stem(path.name) or path.name)))

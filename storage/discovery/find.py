@@ -17,7 +17,7 @@ from .descriptions import Descriptions
 from .labelling import with_segments
 from .layouts import Search, arrange
 from .manifest import read_manifest
-from .naming import composed, names_masks
+from .naming import composed, folders_of, names_masks
 from .pairing import File, knows_none
 from .walking import routes, walk
 
@@ -52,17 +52,17 @@ def _from_files(root: Path, files: list[str] | None, index: Index, search: Searc
     others = [path for path, *_ in found if not volume_stem(os.path.basename(path))]
     masks, others = mask_folders(others, lambda folder: names_masks(Path(folder).relative_to(root).parts))
     studies = with_patients(find_studies(*index.read([others])), index.cache)
-    is_private = identifies([case.files[0] for case in studies]) if studies else lambda _: False
+    volumes = [paths for paths in found if volume_stem(os.path.basename(paths[0]))] + [[folder] for folder in masks]
+    is_private = identifies(case.scans[0].files[0] for case in studies) if studies and volumes else lambda _: False
 
-    def file_at(path: str, *links: str) -> File:
-        *folders, name = map(composed, (relative := Path(path).relative_to(root)).parts)
-        subject = name_file(path) if is_private(str(relative)) or path in masks else relative.as_posix()
-        return File(Path(path), tuple(folders), volume_stem(name) or name, subject, tuple(map(file_at, links)))
+    def file_at(text: str, *links: str) -> File:
+        path, relative = Path(text), os.path.relpath(text, root)
+        stem, subject = volume_stem(path.name) or path.name, name_file(path) if is_private(relative) else relative
+        return File(path, folders_of(root, path), composed(stem), subject, tuple(map(file_at, links)))
 
-    volumes = [file_at(*paths) for paths in found if volume_stem(os.path.basename(paths[0]))]
     told = Descriptions([Path(file) for file in files if os.path.basename(file) == "dataset.json"], root)
     hide = lambda name: f"unnamed-{digest(name)[:8]}" if is_private(name) else name  # noqa: E731
-    dataset = arrange(root, [*volumes, *map(file_at, masks)], studies, told, search, hide)
+    dataset = arrange(root, [file_at(*paths) for paths in volumes], studies, told, search, hide)
     cases = list(dataset.cases)
     for error in closed:
         cause = f"this folder cannot be listed ({error.strerror})"

@@ -112,7 +112,3 @@ def with_segments(dataset: Dataset) -> Dataset:
         return replace(mask, segments=tuple(s._replace(name=name) for s, name in zip(found, names, strict=True)))
 
     return with_each_mask(dataset, named)
-
-
-def with_masks(case: Any, change: Callable[[Any], Sequence[Mask]]) -> Any:
-    return replace(case, scans=tuple(replace(s, masks=tuple(change(s))) if s.masks else s for s in case.scans))

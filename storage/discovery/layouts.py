@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
 
-from ..cases import SPLIT_ORDER, Case, Dataset, ImageFile, safe_name, with_unique_names
+from ..cases import Case, Dataset, ImageFile, SetAside, safe_name, with_unique_names
 from ..dicom.privacy import name_file
 from .descriptions import Descriptions
 from .labelling import choose_masks, labelled, mask_at
 from .leftovers import settle
 from .mask_sets import MaskSet
-from .naming import DERIVED_FOLDER, IMAGE_WORDS, PHASE, PREDICTION, key_of, plain_role, role_of, words_of
+from .naming import DERIVED_FOLDER, IMAGE_WORDS, PHASE, PREDICTION, folders_of, key_of, plain_role, role_of, words_of
 from .pairing import File, Knows, Owner, Owners, knows_none
 from .patterns import select
 
@@ -31,13 +31,13 @@ def arrange(
     root: Path, files: list[File], studies: list[Case], told: Descriptions, search: Search, hide: Callable[[str], str]
 ) -> Dataset:
     """Scans alone make the cases, so no mask can change them. `hide` replaces a name that is a patient's."""
-    knows, files = search.knows, [file for file in files if not DERIVED_FOLDER.fullmatch(file.folder)]
-    owners, masks = _by_role(root, files, told, knows)
-    owners += [Owner.of(root, study, scan) for study in studies for scan in study.scans]
+    owners, masks = _by_role(root, files, told, knows := search.knows)
+    firsts = ((study.name, scan, scan.files[0]) for study in studies for scan in study.scans)
+    owners += [Owner(File(path, folders_of(root, path), ""), name, scan=scan) for name, scan, path in firsts]
     masks, notes = (masks, ()) if search.masks else _without_predictions(masks, owners, knows)
     masks = select(search.images, search.masks, owners, masks)
     index = Owners([owner for owner in owners if not owner.scan], root, knows)
-    loose = {mask: rivals for mask in masks if (rivals := index.give(mask, told.image_of(mask.path))) is not None}
+    loose = {mask: rivals for mask in masks if (rivals := index.give(mask)) is not None}
     sets, strays = settle(root, loose, owners, index, knows)
     choose_masks(owners + sets, told.classes, knows)
     series = {id(owner.scan): owner for owner in owners if owner.is_wanted}
@@ -54,35 +54,32 @@ def arrange(
 
 def _by_role(root: Path, files: list[File], told: Descriptions, knows: Knows) -> tuple[list[Owner], list[File]]:
     """The scans and the masks. A file that could be either is a mask if it is named as a scan's structure."""
-    roles = {file: file.role(knows) for file in files}
-    scans = list(_named(root, [file for file in files if roles[file] == "scan"], told))
+    stems = {(file.folders, file.stem) for file in files}
+    files = [file for file in files if (file.folders, told.nearest(file.path).ct_beside(file.stem)) not in stems]
+    roles = {file: file.role(knows) for file in files if not DERIVED_FOLDER.fullmatch(file.folder)}
+    scans = list(_named(root, [file for file in roles if roles[file] == "scan"], told))
     index = Owners(scans if "" in roles.values() else [], root, knows)
-    for file in (file for file in files if not roles[file]):
+    for file in [file for file in roles if not roles[file]]:
         is_map = knows is not knows_none and "scan" not in (role_of(file.stem), plain_role(file.folder))
         claims = index.named(file).values()
         roles[file] = "mask" if is_map or any(c.structure or role_of(file.stem) == "mask" for c in claims) else ""
-    unsure = _named(root, [file for file in files if not roles[file]], told)
-    return scans + [replace(owner, is_certain=False) for owner in unsure], [f for f in files if roles[f] == "mask"]
+    unsure = _named(root, [file for file in roles if not roles[file]], told)
+    return scans + [replace(owner, is_certain=False) for owner in unsure], [f for f in roles if roles[f] == "mask"]
 
 
 def _named(root: Path, scans: list[File], told: Descriptions) -> Iterator[Owner]:
     """A scan has its file's name or, as ct.nii.gz, its folder's. Of nnU-Net's numbered channels only the CT counts."""
     plain = Counter(file.home for file in scans if file.stem.casefold() in IMAGE_WORDS)
     filed = {(file.home, key_of(file.stem), file.split) for file in scans if plain_role(file.folder)}
-    channels = {file: (m[1], int(m[2])) for file in scans if (m := re.fullmatch(r"(.+)_(\d{4})", file.stem))}
-    present = {(file.folders, *channel) for file, channel in channels.items()}
-    counting = {folders for folders, _, number in present if number}
-    zeros = sum(not number for _, _, number in present)
+    zeros = sum(file.stem.endswith("_0000") for file in scans)
+    counting = {file.folders for file in scans if re.search(r"_(?!0000)\d{4}$", file.stem)}
     for file in scans:
         owner, folder, key = Owner(file, file.stem), (root.name, *file.home)[-1], key_of(file.stem)
-        (case, number), names = channels.get(file, ("", -1)), told.nearest(file.path).channels
-        wanted = next((n for n, name in names.items() if name.casefold() == "ct"), 0)
-        are_zeros = file.folders not in counting and (zeros > 1 or file.split)
-        if number == wanted and (names or are_zeros):
-            notes = (f"of its channels, only the CT ({wanted:04}) is prepared",) * (len(names) > 1)
-            owner = Owner(replace(file, stem=f"{case}_0000") if wanted else file, case, notes=notes)
-        elif number in names and (file.folders, case, wanted) in present:
-            continue
+        own = told.nearest(file.path)
+        are_channels = own.channels or (file.folders not in counting and (zeros > 1 or file.split))
+        if are_channels and (name := file.stem.removesuffix(own.ct_ending)) not in ("", file.stem):
+            notes = (f"of its channels, only the CT ({own.ct_ending[1:]}) is prepared",) * (len(own.channels) > 1)
+            owner = Owner(replace(file, stem=f"{name}_0000"), name, notes=notes)
         elif plain[file.home] and not re.search(r"\d{3}|^\d", file.stem):
             is_main = file.stem.casefold() in IMAGE_WORDS and plain[file.home] == 1
             owner.name, owner.patient = folder if is_main else f"{folder}_{file.stem}", repr(file.home)
@@ -132,5 +129,5 @@ def _study(study: Case, owners: dict[int, Owner]) -> Case | None:
             )
         scans.append(labelled(scan, masks) if masks and not scan.masks else scan)
         study = replace(study, problem=study.problem or owner.problem, notes=(*study.notes, *owner.notes))
-    split = max((owner.file.split or "train" for owner in series), key=SPLIT_ORDER.index, default="train")
+    split = next((owner.file.split for owner in series if not isinstance(owner.scan, SetAside)), None) or "train"
     return replace(study, name=series[0].name, scans=tuple(scans), split=split, is_named=True) if series else None

@@ -10,7 +10,7 @@ from ..cases import ImageFile, Scan, SetAside, is_binary
 from ..dicom.privacy import file_tag, name_file
 from ..errors import CaseError
 from .mask_sets import without_scans
-from .naming import key_of, names_masks, role_of
+from .naming import key_of, names_masks
 from .pairing import Claim, File, Knows, Owner, Owners, knows_none
 
 
@@ -47,7 +47,9 @@ def settle(
         near = on_grid(mask)
         near = [o for o in near if len(near) == 1 or _is_named(mask, knows) or o.file.folders != mask.folders]
         allowed = index.admitted(mask, near) & dicom.admitted(mask, near)
-        stray = Owner(mask, "_".join([*mask.home[-1:] * ("." not in key_of(mask.stem)), mask.stem]), is_certain=False)
+        stray = Owner(
+            mask, "_".join([*mask.home[-1:] * ("." not in key_of(mask.stem)), mask.stem or "mask"]), is_certain=False
+        )
         if series and _is_named(mask, knows):  # its path may name a patient
             stray.name, stray.file = f"mask-{file_tag(mask.path)}", replace(mask, subject=name_file(mask.path))
         for owner in (*rivals, *(o for o in near if o in allowed or key_of(o.file.stem) == key_of(mask.stem) != "")):
@@ -61,7 +63,7 @@ def settle(
 
 
 def _is_named(mask: File, knows: Knows) -> bool:
-    return names_masks(mask.folders) or role_of(mask.stem) == "mask" or bool(knows(mask.stem) or mask.path.is_dir())
+    return names_masks(mask.folders) or names_masks([mask.stem]) or bool(knows(mask.stem) or mask.is_stated)
 
 
 def _extent(scan: Scan) -> list[float]:

@@ -1,13 +1,13 @@
 """Cases that have masks and no scan, for jobs that work on masks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-from ..cases import Dataset, MaskFile, Traits
+from ..cases import MaskFile, Traits
 from ..errors import CaseError
 from ..files import Digests
 from ..grid import Grid
@@ -67,7 +67,7 @@ def _places(masks: Sequence[File], knows: Knows) -> Iterator[tuple[File, tuple[s
     for mask in masks:
         stem, words, home = mask.stem, naming_words(mask.stem), mask.home
         is_filed = is_structure(mask.folder, knows) or bool(LAYER_FOLDER.fullmatch(mask.folder))
-        if not words or is_structure(stem, knows):
+        if not words or mask.is_stated or is_structure(stem, knows):
             yield mask, home, ""
             continue
         home = mask.folders[: -2 if plain_role("".join(mask.folders[-2:-1])) else -1] if is_filed else home
@@ -85,12 +85,3 @@ def _places(masks: Sequence[File], knows: Knows) -> Iterator[tuple[File, tuple[s
     for (home, _), found in doubtful.items():
         if len({(key_of(name), kind) for _, name, kind in found}) > len({key_of(name) for _, name, _ in found}):
             yield from ((mask, home, name) for mask, name, _ in found)
-
-
-def with_mask_sets(source: Path, dataset: Dataset, knows: Callable[[str], object], wants_scans: bool) -> Dataset:
-    from .find import Search, discover
-
-    dataset = discover(source, None, Search(knows=lambda name: {None: None, "liver": 1}.get(knows(name), 2)))  # type: ignore
-    cases = [c for c in dataset.cases if wants_scans or c.problem or c.split != "test" or c.scans[0].masks]
-    notes = (f"Test scans without masks were left out ({len(dataset.cases) - len(cases)}).",)
-    return replace(dataset, cases=cases, notes=dataset.notes + notes * (len(cases) < len(dataset.cases)))

@@ -1,6 +1,5 @@
 """What the words in a file's or folder's name say: its role, its split and the case that it is named for."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -8,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ..cases import SPLITS, Split, volume_stem
+from ..cases import SPLITS, Split
 
 Role = Literal["scan", "mask", ""]
 
@@ -28,10 +27,8 @@ _WORD = re.compile(r"(?P<mask>(?i:ground[ _-]?truths?|mask_\d+label))|\d+|[^\W\d
 _GLUED = re.compile(
     rf"({_LONG_SPLIT})?({'|'.join(IMAGE_WORDS | MASK_WORDS)}|set|data|dataset|predictions)({'|'.join(SPLITS)})?"
 )
-LAYER_FOLDER = re.compile(r"overlap_\d+")
-"""In an export: further label maps, with whole copies of the structures that the first one covers."""
-DERIVED_FOLDER = re.compile(r"(distance|instances)_\d+")
-"""In an export: volumes that are neither scans nor masks."""
+LAYER_FOLDER = re.compile(r"overlap_\d+")  # in an export: whole copies of structures that its label map covers
+DERIVED_FOLDER = re.compile(r"(distance|instances)_\d+")  # in an export: neither scans nor masks
 
 
 class Word(NamedTuple):
@@ -45,8 +42,8 @@ def composed(text: str, form: Literal["NFC", "NFD"] = "NFC") -> str:
     return unicodedata.normalize(form, text)
 
 
-def bare_path(path: Path) -> str:
-    return composed(os.path.normpath(path.parent / (volume_stem(path.name) or path.name)))
+def folders_of(root: Path, file: Path) -> tuple[str, ...]:
+    return tuple(map(composed, file.parent.relative_to(root).parts))
 
 
 @lru_cache(4096)

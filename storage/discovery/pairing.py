@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ..cases import Case, Scan, Split, is_binary, voxels_show
+from ..cases import SPLITS, Split, is_binary, voxels_show
 from ..errors import CaseError
 from . import naming
 from .naming import PHASE, is_version, joined, key_of, naming_words, plain_role, role_of, series_of, words_of
@@ -19,29 +19,28 @@ Knows = Callable[[str], int | None]
 
 knows_none: Knows = lambda _: None  # noqa: E731
 _MODALITIES = {"pet", "suv", "mr", "mri", "dose", "rtdose"}
-_ROOT = "/"
-"""The key of INPUT itself."""
+_ROOT = "/"  # the key of INPUT itself
 
 
 @dataclass(frozen=True, eq=False)
 class File:
-    """A scan or a mask, as its path under INPUT names it."""
+    """A scan or a mask, as its path under INPUT names it. `links` are its other paths."""
 
     path: Path
     folders: tuple[str, ...]
     stem: str
-    subject: str = ""
-    """How messages name it. Empty for the place of a scan that is not there."""
+    subject: str = ""  # how messages name it; empty for the place of a scan that is not there
     links: tuple["File", ...] = ()
-    """Its other paths."""
+    is_stated: bool = False  # by --masks: then its only folder is its case, and its stem is its structure
 
     @cached_property
     def split(self) -> Split | None:
-        return naming.split_of((self.stem, *self.folders))
+        above = zip(reversed(self.folders), self.path.parents, strict=False)
+        short = (SPLITS[name] for name, at in above if name in ("va", "ts") and at.with_name("tr").is_dir())
+        return naming.split_of((self.stem, *self.folders)) or next(short, None)
 
     @cached_property
     def keys(self) -> list[str]:
-        """Of its folders."""
         return [key for key in map(key_of, self.folders) if key]
 
     @property
@@ -74,14 +73,10 @@ class Claim(NamedTuple):
     """A mask, as the scan that it is named for sees it."""
 
     file: File
-    structure: str | None = None
-    """None for a label map."""
-    case: str = ""
-    """The part of its path that names the case."""
-    is_filed: bool = False
-    """Whether a folder, and not its own name, gives the structure."""
-    may_be_map: bool = False
-    """Whether that name has a word like "mask"."""
+    structure: str | None = None  # None for a label map
+    case: str = ""  # the part of its path that names the case
+    is_filed: bool = False  # whether a folder, and not its own name, gives the structure
+    may_be_map: bool = False  # whether that name has a word like "mask"
 
 
 @dataclass(eq=False)
@@ -94,21 +89,14 @@ class Owner:
     notes: tuple[str, ...] = ()
     problem: CaseError | None = None
     patient: str = ""
-    scan: Any = None
-    """For DICOM."""
-    is_named: bool = False
-    is_wanted: bool = True
-    is_certain: bool = True
-    """If it may be no scan, it yields its name to any other case."""
+    scan: Any = None  # for DICOM
+    is_named: bool = False  # by --images
+    is_wanted: bool = True  # unless --images leaves it out
+    is_certain: bool = True  # what may be no scan yields its name to any other case
 
     def refuse(self, cause: str) -> None:
         remedy = "Rename the files, give --images and --masks, or correct what 'ctprep inspect --manifest FILE' writes."
         self.problem = CaseError(self.scan.subject if self.scan else self.file.subject or "the case", cause, remedy)
-
-    @staticmethod
-    def of(root: Path, study: Case, scan: Scan) -> "Owner":
-        folders = tuple(map(naming.composed, (path := scan.files[0]).parent.relative_to(root).parts))
-        return Owner(File(path, folders, ""), study.name, scan=scan)
 
 
 class _Reading(NamedTuple):
@@ -133,7 +121,7 @@ class Owners:
     """
 
     def __init__(self, owners: Collection[Owner], root: Path, knows: Knows, hint: int = 0) -> None:
-        self._knows, self._own, self._paths = knows, set(), {naming.bare_path(o.file.path): o for o in owners}
+        self._knows, self._own = knows, set()
         self._stems: dict[str, dict[Owner, int]] = defaultdict(dict)
         self._folders: dict[str, dict[Owner, int]] = defaultdict(dict)
         self._under: dict[str, set[Owner]] = defaultdict(set)
@@ -187,10 +175,9 @@ class Owners:
                 return {owner: claim for owner, claim in found.items() if merits[owner] == best}
         return {}
 
-    def give(self, mask: File, listed: str | None = None) -> list[Owner] | None:
-        """Give a mask to the scan that it is `listed` with, or else named for. If that fails, return the candidates."""
-        found = {self._paths[listed]: Claim(mask)} if listed in self._paths else self.named(mask)
-        if len(found) != 1:
+    def give(self, mask: File) -> list[Owner] | None:
+        """Give a mask to the scan that it is named for. If there are none or several, return them."""
+        if len(found := self.named(mask)) != 1:
             return list(found)
         for owner, claim in found.items():
             owner.claims.append(claim)
@@ -198,7 +185,7 @@ class Owners:
     def _readings(self, mask: File) -> Iterator[_Reading]:
         """Best first: by the start of its name as in p1_liver, by the end as in liver_001, and by its folders."""
         stem = mask.stem
-        words = [] if is_structure(stem, self._knows) else naming_words(stem)
+        words = [] if mask.is_stated or is_structure(stem, self._knows) else naming_words(stem)
         for n, last in reversed(list(enumerate(words, 1))):
             if n == len(words) or not (words[n].text.isdigit() or len(joined(words[n:])) < 2):
                 yield _Reading("start", joined(words[:n]), stem[words[0].start : last.stop], stem[last.stop :])
@@ -212,6 +199,8 @@ class Owners:
     def _claim(self, mask: File, owner: Owner, reading: _Reading, strength: int) -> Claim | None:
         """What the mask would be to this scan. None if its path also names something that may be another case."""
         by, key, case, rest = reading
+        if mask.is_stated:
+            return Claim(mask, mask.stem or None, case) if key != _ROOT else None
         is_worded = role_of(mask.stem) == "mask"
         theirs = {key, *(key for file in (owner.file, *owner.file.links) for key in (*file.keys, key_of(file.stem)))}
         spare = [name for name in mask.folders if key_of(name) not in theirs and not _only_files(name, is_worded)]

@@ -30,7 +30,7 @@ def select(images: str | None, masks: str | None, owners: list[Owner], found: li
     pattern = _compile("--masks", masks, (owner.name for owner in owners))
     matches = {file: match.groupdict() for file in found if (match := _match(pattern, file))}
     _check("--masks", masks, bool(matches))
-    return [File(f.path, ("masks", m["case"]), m.get("structure", "labels"), f.subject) for f, m in matches.items()]
+    return [File(f.path, (m["case"],), m.get("structure", ""), f.subject, is_stated=True) for f, m in matches.items()]
 
 
 def _compile(option: str, text: str, cases: Iterable[str] = ()) -> re.Pattern[str]:

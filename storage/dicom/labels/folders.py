@@ -13,10 +13,10 @@ import numpy as np
 
 from ...cases import MaskVolume, show_of
 from ...errors import CaseError
-from ...files import Digests
+from ...files import Digests, digest
 from ...grid import Array, Grid
 from ...volume import Collector, Volume
-from ..series import blaming, read_file
+from ..series import blaming
 
 _OFF_VOXELS = 0.25
 _SIDE_FILES = (".txt", ".json", ".xml", ".csv", ".db", ".ini", ".jpg", ".png", ".zip", "dicomdir")
@@ -79,7 +79,8 @@ class MaskFolder:
         collector = Collector(image.shape, "labels", self.subject)
         for _, file in sorted(places):
             with blaming(file, self.subject):
-                collector.add(_decode(read_file(file, digests))[1])
+                digests[Path(file)] = digest(data := Path(file).read_bytes())
+                collector.add(_decode(data)[1])
         yield MaskVolume(self.subject, self.structure, Volume(collector.array, image))
 
 

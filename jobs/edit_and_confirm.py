@@ -23,7 +23,8 @@ def edit(out: str | Path, case: str, surface: Surface | None = None) -> Path:
         case: The case's name, as in plans.csv.
         surface: "best", "second", "third" or "edited". By default the one that plans.csv shows.
 
-    >>> edit("planned", "liver_31", "second")
+    >>> edit("planned", "liver_31", "second").name
+    'surface.csv'
     """
     with _deciding(out, case) as (stored, edits):
         return start_edit(stored, edits, surface)
@@ -38,7 +39,7 @@ def confirm(out: str | Path, case: str, surface: Surface | None = None, *, force
         surface: "best", "second", "third" or "edited". By default the one that plans.csv shows.
         force: Confirm it even if it is not admissible.
 
-    >>> confirm("planned", "liver_31", "edited")
+    >>> surface = confirm("planned", "liver_31", "best")
     """
     with _deciding(out, case) as (stored, edits):
         return confirm_surface(stored, edits, surface, force)
@@ -54,7 +55,9 @@ def sequence(out: str | Path, case: str, **options: Any) -> Path:
         case: The case's name, as in plans.csv.
         **options: Keywords of `plan`, such as `workers`. By default those of the last run.
 
-    >>> steps = pandas.read_csv(sequence("planned", "liver_31"))
+    >>> surface = confirm("planned", "liver_31", "best")
+    >>> sequence("planned", "liver_31").name
+    'sequence.csv'
     """
     cohort = _planned(out)
     if not any(outcome.case == case for outcome in cohort.outcomes):

@@ -43,14 +43,23 @@ class Forecast:
     cases: list[dict[str, Any]]
     """For each case: name, split, and its grid, masks and body region, or its problem. A study lists its candidates."""
     notes: tuple[str, ...]
+    """Remarks on the input as a whole."""
     policy: str
+    """The name of the policy that chose."""
     choice: dict[str, str]
+    """The option that it chose for "geometry" and for "intensity"."""
     spacing: float | str | None
+    """The voxel size in mm, or "native". None if it cannot be planned."""
     patch_size: list[int] | None
+    """The suggested size of a training patch, in voxels along z, y and x."""
     calibrated: bool
+    """Whether intensities would be standardised by the training cases' statistics."""
     device: str
+    """Where the cases would run: "cpu" or "cuda"."""
     workers: int
+    """The number of worker processes."""
     seconds: float
+    """A rough estimate of the whole run's time."""
     memory_bytes: int
     """The largest case's peak, in one worker."""
     disk_bytes: int
@@ -62,6 +71,7 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
     """Describe the cases at `input`, and forecast what `prepare` would do with the same options.
 
     >>> inspect("scans", task="abdomen").spacing
+    2.0
     """
     given = checked(InspectArguments, by_name(InspectArguments, given_paths, options))
     resources = Resources.of(given)

@@ -185,7 +185,7 @@ class _Labels:
     def _outline(self, slab: Box) -> tuple[list[int], Array]:
         runs, rng = reference.Runs.of(self.source.array[slab]), np.random.default_rng([self.seed, slab[0].start])
         points = np.column_stack(np.unravel_index(runs.edges(LABEL_SAMPLES, rng), shape_of(slab)))
-        return list(runs.sizes()), points + corner(slab)
+        return runs.classes(), points + corner(slab)
 
     def _slab(self, task: tuple[Box, Array]) -> tuple[Digests, dict[int, int], int]:
         (slab, near), digests = task, Digests()

@@ -52,7 +52,7 @@ def find_regions(volume: Volume) -> Regions:
     if np.count_nonzero(solid & (planes > -200) & (planes < 80)) < 0.25 * np.count_nonzero(solid):
         return Regions(is_life_size=True)  # a phantom or a specimen
     gas = _eroded(~tissue) & _between(solid, 1)
-    depth = np.count_nonzero(solid | gas, axis=1)
+    depth = (solid | gas).sum(axis=1, dtype=np.int32)
     area, width_mm = np.maximum(depth.sum(axis=1), 1), np.count_nonzero(depth, axis=1) * pixel_mm[1]
     is_body, gas_share, level = area * np.prod(pixel_mm) > _LEAST_BODY_MM2, _count(gas) / area, np.arange(len(planes))
 
@@ -73,7 +73,7 @@ def find_regions(volume: Volume) -> Regions:
 
     enough = max(_ENOUGH * min(is_body.sum(), width_mm.max() / apart_mm), 1)
     found = {"head": head, "chest": rest & chest, "abdomen": rest & abdomen, "legs": legs}
-    shown = tuple(name for name, where in found.items() if where.sum() >= enough)
+    shown = tuple(name for name, where in found.items() if where.sum() >= enough or (where & has_brain).sum() > 1)
     unknown = rest & ~chest & ~abdomen & ~near_brain
     return Regions(shown, bool(unknown.sum() >= enough), True)
 
@@ -81,6 +81,8 @@ def find_regions(volume: Volume) -> Regions:
 def _has_brain(planes: Array, bone: Array, area: Array) -> Array:
     """Where bone surrounds much of the body, and what it surrounds has no fat."""
     inside = _between(bone, 1) & _between(bone, 2) & ~bone
+    if not (is_ringed := _count(inside) > 0.45 * area).any():
+        return is_ringed
     smooth = sum(np.roll(planes, shift, axis) * np.float32(0.25) for shift in (-1, 1) for axis in (1, 2))
     is_soft = ((planes > -20) & (planes < 90)) | ((smooth > -20) & (smooth < 90))  # the second, despite noise
     brain = _count(inside & is_soft)
@@ -108,21 +110,26 @@ def _axial_planes(volume: Volume) -> tuple[Array, Array]:
 
 
 def _count(mask: Array) -> Array:
-    return np.count_nonzero(mask, axis=(1, 2))
+    return np.bitwise_count(np.packbits(mask.reshape(len(mask), -1), axis=1)).sum(axis=1, dtype=int)
 
 
 def _eroded(mask: Array) -> Array:
-    out = np.zeros_like(mask)
-    out[:, 1:-1, 1:-1] = mask[:, 1:-1, 1:-1] & mask[:, :-2, 1:-1] & mask[:, 2:, 1:-1] & mask[:, 1:-1, :-2]
-    out[:, 1:-1, 1:-1] &= mask[:, 1:-1, 2:]
+    """Within each plane, by one pixel."""
+    flat, row = mask.reshape(-1), mask.shape[2]
+    out = (flat & np.roll(flat, 1) & np.roll(flat, -1) & np.roll(flat, row) & np.roll(flat, -row)).reshape(mask.shape)
+    out[:, [0, -1]] = out[:, :, [0, -1]] = False
     return out
 
 
 def _between(mask: Array, axis: int) -> Array:
     """Where the mask lies on both sides along an axis."""
-    at = np.arange(mask.shape[axis]).reshape((-1, 1) if axis == 1 else -1)
-    first = np.where(mask.any(axis, keepdims=True), mask.argmax(axis, keepdims=True), len(at))
-    return (at >= first) & (at < len(at) - np.flip(mask, axis).argmax(axis, keepdims=True))
+    lines = np.ascontiguousarray(np.moveaxis(mask, axis, 0))
+    before, after, step = lines.copy(), lines.copy(), 1
+    while step < len(lines):
+        before[step:] |= before[:-step]
+        after[:-step] |= after[step:]
+        step *= 2
+    return np.moveaxis(before & after, 0, axis)
 
 
 def check_region(found: Regions, stated: Sequence[str], task: str | None, subject: str) -> list[Doubt]:

@@ -32,11 +32,11 @@ class Values:
     @staticmethod
     def of(sample: Array) -> "Values":
         """Padding is a value far below air that many voxels share. Air that was scaled down keeps its noise."""
-        ordered = np.sort(sample, axis=None).astype(float)
+        ordered = np.sort(sample.astype(np.float32), axis=None).astype(float)
         deep = np.rint(ordered[: np.searchsorted(ordered, PADDING_HU, "right")])
         levels, counts = np.unique(deep, return_counts=True)
         padding = levels[(counts >= max(0.25 * len(deep), 4)) & (counts < len(ordered))]
-        is_padding = np.isin(deep, padding)
+        is_padding = np.repeat(np.isin(levels, padding), counts)
         kept = np.concatenate([ordered[: len(deep)][~is_padding], ordered[len(deep) :]])
         return Values(kept if len(kept) else ordered, tuple(padding.tolist()), is_padding.sum() / len(ordered))
 

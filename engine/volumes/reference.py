@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import cast
 
@@ -86,9 +87,9 @@ def neighbours(array: Array, index: Array) -> tuple[Array, Array]:
     last = np.array(array.shape) - 1
     index = np.clip(index, 0, last)
     low = np.floor(index).astype(int)
-    around = np.minimum(low[:, None] + _CORNERS, last)
-    weights = np.where(_CORNERS, (index - low)[:, None], 1 - (index - low)[:, None]).prod(axis=2)
-    return gather(array, around), weights
+    ends, shares = np.stack([low.T, np.minimum(low + 1, last).T]), np.stack([1 - (index - low).T, (index - low).T])
+    corners = (_CORNERS, np.arange(3))  # the points run along the last axis, where NumPy is quickest
+    return gather(array, ends[corners].transpose(0, 2, 1)).T, shares[corners].prod(axis=1).T
 
 
 def linear(array: Array, index: Array) -> tuple[Array, Array]:
@@ -146,8 +147,8 @@ class Runs:
     """A label map as runs of equal values in C order."""
 
     starts: Array
-    lengths: Array
     values: Array
+    voxels: int
 
     @staticmethod
     def of(labels: Array) -> "Runs":
@@ -157,7 +158,21 @@ class Runs:
         else:
             starts = np.concatenate([[0], *_changes(flat)])
         starts, values = to_host(starts), to_host(flat[starts])
-        return Runs(starts, np.diff(starts, append=flat.size), values)
+        return Runs(starts, values, flat.size)
+
+    @cached_property
+    def lengths(self) -> Array:
+        return np.diff(self.starts, append=self.voxels)
+
+    @cached_property
+    def _last_runs(self) -> Array:
+        """For each value, the number of its last run, or -1 if it has none."""
+        last = np.full(int(self.values.max()) + 1, -1)
+        last[self.values] = np.arange(len(self.values))
+        return last
+
+    def classes(self) -> list[int]:
+        return (np.flatnonzero(self._last_runs[1:] >= 0) + 1).tolist()
 
     def sizes(self) -> dict[int, int]:
         """The voxel count of each class that is present."""
@@ -166,8 +181,7 @@ class Runs:
 
     def edges(self, count: int, rng: np.random.Generator) -> Array:
         """Flat indices of labelled voxels at the ends of runs: some at random, and one of every class."""
-        member = np.zeros(int(self.values.max()) + 1, int)
-        member[self.values] = np.arange(len(self.values))
-        chosen = np.concatenate([rng.integers(len(self.values), size=count), member])
+        chosen = np.concatenate([rng.integers(len(self.values), size=count), self._last_runs[self._last_runs >= 0]])
         chosen = chosen[self.values[chosen] != 0]
-        return np.concatenate([self.starts[chosen], self.starts[chosen] + self.lengths[chosen] - 1])
+        stops = np.where(chosen + 1 < len(self.starts), self.starts.take(chosen + 1, mode="clip"), self.voxels)
+        return np.concatenate([self.starts[chosen], stops - 1])

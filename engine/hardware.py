@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..kernels.backend.device import Device, get_device, get_threads
+from ..kernels.backend.device import Device, get_device
+from ..kernels.backend.threads import get_threads
 from ..storage.decoder import Decoder
 from ..storage.errors import CaseError
 from ..storage.zarr.spill import folder_of, spilling

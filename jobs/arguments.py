@@ -1,6 +1,6 @@
 """The arguments of each command that runs cases: its paths, its engine's options, and how it is run.
 
-Each is declared here or in an `engine/*/options.py`, and nowhere else. A class's docstring is its command's help.
+Each is declared here or in an `engine/*/options.py`, and nowhere else.
 `ctprep --help` imports this module, so it must import nothing that is slow to load.
 """
 
@@ -47,12 +47,9 @@ Workers = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """Where a job runs, who watches it, and what it may replace. None of these is recorded with the results."""
+class MachineOptions:
+    """Where cases are run, and who watches them. None of these is recorded with the results."""
 
-    overwrite: Annotated[
-        bool, Option("Replace results in OUT that have other options or input. They go to retired/.", role="run")
-    ] = False
     device: Device = "auto"
     workers: Workers = None
     memory_limit: Annotated[
@@ -70,6 +67,15 @@ class RunOptions:
     cancel: Annotated[
         threading.Event | None, Option("Set it from any thread to stop the job, which raises Cancelled.", role="python")
     ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(MachineOptions):
+    """What every job takes."""
+
+    overwrite: Annotated[
+        bool, Option("Replace results in OUT that have other options or input. They go to retired/.", role="run")
+    ] = False
 
 
 @dataclass(frozen=True)
@@ -98,13 +104,11 @@ class _Preparing(PrepareOptions):
 
 @dataclass(frozen=True)
 class PrepareArguments(JobArguments, _Preparing, Patterns):
-    """Reorient, crop, resample, normalise, store and verify every scan. Run it again to resume."""
+    pass
 
 
 @dataclass(frozen=True)
-class InspectArguments(RunOptions, PrepareOptions, Patterns):
-    """Show what is there, what prepare would choose and what it would need."""
-
+class InspectArguments(MachineOptions, PrepareOptions, Patterns):
     input: Scans
     _: KW_ONLY
     voxels: Annotated[
@@ -116,9 +120,7 @@ class InspectArguments(RunOptions, PrepareOptions, Patterns):
 
 
 @dataclass(frozen=True)
-class BenchArguments(RunOptions, _Preparing):
-    """Measure how fast this machine prepares scans, and what holds it back. Keeps nothing."""
-
+class BenchArguments(MachineOptions, _Preparing, Patterns):
     input: Annotated[str | Path | None, input_path("Your scans. By default, generated ones.", "[INPUT]")] = None
     _: KW_ONLY
     cases: Annotated[int | None, Option("How many to take. By default six a worker.", "N", (1, math.inf))] = None
@@ -129,8 +131,6 @@ class BenchArguments(RunOptions, _Preparing):
 
 @dataclass(frozen=True)
 class DemoArguments:
-    """Generate a small phantom cohort and prepare it."""
-
     out: Annotated[str | Path, _other_path("A new or empty folder.", "[OUT]")] = "ctprep-demo"
     _: KW_ONLY
     device: Device = "auto"
@@ -145,8 +145,6 @@ def _segmenter(given: str | Path) -> str:
 
 @dataclass(frozen=True)
 class LiverArguments(JobArguments, LiverOptions, Patterns):
-    """Mend vessels, measure the liver and its lesions, and make slices, meshes and a scene to review."""
-
     input: Annotated[
         str | Path, input_path("A folder of masks for each case, label maps, DICOM with SEG, or a prepared cohort.")
     ]
@@ -165,15 +163,11 @@ class LiverArguments(JobArguments, LiverOptions, Patterns):
 
 @dataclass(frozen=True)
 class PlanArguments(JobArguments, PlanOptions):
-    """Propose resection surfaces, check the edited ones, and sequence the confirmed ones."""
-
     input: Annotated[str | Path, input_path("The output folder of 'ctprep liver'.", "LIVER_OUT")]
 
 
 @dataclass(frozen=True)
 class RegisterArguments(RunOptions, RegisterOptions):
-    """Align scans rigidly: contrast phases, follow-ups, or a cohort to a template. Run it again to resume."""
-
     fixed: Annotated[
         str | Path | None, input_path("A scan, a DICOM study, a prepared case, or a folder of those.", "FIXED")
     ] = None
@@ -202,8 +196,6 @@ class RegisterArguments(RunOptions, RegisterOptions):
 
 @dataclass(frozen=True)
 class ReplayArguments(RunOptions):
-    """Carry out a run's frozen decisions again, asking no policy, and compare the results."""
-
     out: Annotated[str | Path, _other_path("The output folder of an earlier command.", "OUT")]
     new_out: Annotated[str | Path, _other_path("A new or empty folder, or a replay to resume.", "NEW_OUT")]
     _: KW_ONLY
@@ -212,8 +204,6 @@ class ReplayArguments(RunOptions):
 
 @dataclass(frozen=True)
 class SubmitArguments:
-    """Run a batch command on Slurm. Submit it again to resume."""
-
     spec: Annotated["JobSpec", Option("What `specify` returned.", role="python")]
     _: KW_ONLY
     nodes: Annotated[int, Option("Share the cases among this many tasks, each on one node.", "N", (1, MAX_NODES))] = 1

@@ -1,6 +1,6 @@
 """Array kernels. Each takes 3-D NumPy or CuPy arrays and returns the same kind."""
 
-from .backend.device import set_threads
+from .backend.threads import set_threads
 from .masks.body import body_box, body_mask
 from .masks.components import connected_components, measure_components
 from .masks.distance import distance_transform, signed_distance

@@ -8,7 +8,8 @@ from ctprep.engine.register.poses import motion
 from ctprep.engine.register.pyramids import COARSE, Pair
 from ctprep.engine.register.rigid.alignment import align
 from ctprep.engine.register.rigid.outlines import OUTLINE_WINDOW_HU, _both_ways, align_outlines
-from ctprep.kernels.backend.device import get_device, get_threads, set_threads
+from ctprep.kernels.backend.device import get_device
+from ctprep.kernels.backend.threads import get_threads, set_threads
 from ctprep.storage.grid import Grid
 from ctprep.storage.volume import Volume
 

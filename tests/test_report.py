@@ -59,8 +59,10 @@ def report_copies(source, out, columns):
     add_case(source, "c")
     prepare(source, out)
     run = json.loads((out / "run.json").read_text())
-    (case,) = run["cases"]
-    run["cases"] = [case | {"case": name, "columns": case["columns"] | own} for name, own in columns.items()]
+    (case,), run["job"] = run["cases"], "liver" if any("liver_ml" in own for own in columns.values()) else "prepare"
+    run["cases"] = [
+        case | {"case": name, "columns": case["columns"] | {"review": ""} | own} for name, own in columns.items()
+    ]
     (out / "run.json").write_text(json.dumps(run))
     for name in columns:
         (out / f"cases/{name}.ome.zarr").symlink_to("c.ome.zarr")
@@ -86,13 +88,13 @@ def test_a_click_on_a_dot_puts_its_case_first(source, out, visit):
 
 
 def test_an_outliers_dot_stays_on_top_of_ordinary_ones(source, out, visit):
-    volumes = {"a": 1000, "b": 1000, "far": 400_000, "odd": 1400, "x": 1000, "y": 1000, "z": 1000}
+    volumes = {"a": 1000, "b": 1000, "far": 400_000, "odd": 1600, "x": 1000, "y": 1000, "z": 1000}
     columns = {name: {"liver_ml": ml, "lesions": 0} for name, ml in volumes.items()}
     columns["far"]["lesions"], columns["z"]["lesions"] = 100, 1  # z lies two pixels from the others
     report_copies(source, out, columns)
     page = visit(out / "report.html")
     plot = page.locator("figure", has_text="Liver and lesions")
-    assert plot.locator("circle").all_text_contents() == ["z: 1000, 1", "odd: 1400, 0", "far: 400000, 100"]
+    assert plot.locator("circle").all_text_contents() == ["z: 1000, 1", "odd: 1600, 0", "far: 400000, 100"]
     plot.locator("circle.alert", has_text="odd").click()
     assert cells(page, "list") == ["odd"]
 

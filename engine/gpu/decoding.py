@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...kernels.backend.device import Device, get_threads, to_host
+from ...kernels.backend.device import Device, to_host
+from ...kernels.backend.threads import get_threads
 from ...kernels.backend.vocabulary import Array
 from ...kernels.codecs.inflate import BYTES_PER_OUTPUT_BYTE, inflate_gzip
 from ...kernels.codecs.jpeg2000 import decode_jpeg2000

@@ -17,7 +17,7 @@ from ...engine.gpu.memory import BYTES_PER_PROCESS, card_bytes
 from ...engine.hardware import PROCESS_BYTES, Hardware
 from ...storage.cases import Case
 from ...storage.errors import UsageError
-from ..arguments import RunOptions
+from ..arguments import MachineOptions
 
 DEFAULT_SECONDS = 3600.0
 _MEMORY_SHARE = 0.9
@@ -81,7 +81,7 @@ class Resources:
         return Resources(device, workers, limit, scheduler, None if time_limit is None else _seconds(time_limit))
 
     @staticmethod
-    def of(given: RunOptions) -> "Resources":
+    def of(given: MachineOptions) -> "Resources":
         return Resources.parse(given.device, given.workers, given.memory_limit, given.scheduler, given.time_limit)
 
     def for_job(self, job: str, cases: Sequence[Case], is_remote: bool = False) -> "tuple[Resources, str]":

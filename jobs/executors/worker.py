@@ -18,7 +18,8 @@ from ...engine.gpu.install import count_gpus
 from ...engine.gpu.memory import Reservation, free_pool, is_usable
 from ...engine.hardware import PROCESS_BYTES, SITE, Item, Result, Site, one_blas_thread
 from ...kernels.backend.compiling import on_compiling
-from ...kernels.backend.device import GpuError, get_device, is_gpu_error, set_threads
+from ...kernels.backend.device import GpuError, get_device, is_gpu_error
+from ...kernels.backend.threads import set_threads
 from .heap import KEPT_BYTES, release_freed_memory
 
 MESSAGE, OVERDUE = "ctprep-message", "ctprep-overdue"

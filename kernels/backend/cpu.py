@@ -16,8 +16,8 @@ from numba.extending import intrinsic
 
 from . import vocabulary
 from .compiling import announce_compiling, cache_key, warn_of_no_cache
-from .device import get_threads, spread
 from .simd import PRIMITIVES, address, call, repeat
+from .threads import get_threads, spread
 from .vocabulary import Body, translate
 
 _TEAMS_PER_THREAD = 4

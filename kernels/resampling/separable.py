@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..backend.device import Device, get_threads, scratch
+from ..backend.device import Device, scratch
+from ..backend.threads import get_threads
 from ..backend.vocabulary import Array, Crew, cpu_kernel, dot, items, kernel, lanes, prefetch, share, team
 from .intensity import Knots, apply_ramps, ramps
 from .sampling import PREFILTER_TAPS, SPLINE_TAPS, Shape

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from ctprep.kernels.backend.device import get_threads, set_threads, to_host
+from ctprep.kernels.backend.device import to_host
+from ctprep.kernels.backend.threads import get_threads, set_threads
 from ctprep.kernels.registration.points import Lattice, Points, scatter, values_at
 from ctprep.kernels.registration.pyramid import Level
 from ctprep.kernels.registration.similarity import coefficient, correlation, mutual_information

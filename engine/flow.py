@@ -20,6 +20,7 @@ from ..storage.files import Digests, Fingerprint, digest_json, stamp
 from ..storage.zarr.store import Store
 from .hardware import SITE
 from .input_changes import has_the_same_classes, offers_the_same, refuse_emptied, refuse_shrunk
+from .policy.custom import CustomPolicy
 from .policy.guard import AUDIT_FIELDS, Catalog, Choice, guard
 from .policy.rules import POLICIES, Policy, View
 from .records import (
@@ -270,7 +271,7 @@ class Flow:
     recovery: Recovery = Recovery()
     after_fallback: bool = False
     """Whether the expert rules, and not the policy, decided for the whole cohort."""
-    overwrite: bool = True
+    overwrite: bool = False
     """Whether input that has shrunk may replace a result, and results of other releases are made again."""
     outdated: frozenset[str] = frozenset()
     """Stored cases that the cohort does not list as complete, so that their settings may be others."""
@@ -358,7 +359,10 @@ class Flow:
         return f"{_release()}{digest_json(settings)} "
 
     def _key(self, case: Case, inspection: Inspection) -> str:
-        return self._settings() + digest_json([case.name, case.split, case.notes, inspection.profile])
+        facts = [case.name, case.split, case.notes, inspection.profile]
+        if isinstance(self.policy, CustomPolicy) and self.policy.has_failed(inspection.view):
+            facts.append("unanswered")  # the next run has another key, so it asks again and does not resume
+        return self._settings() + digest_json(facts)
 
     def _stored(self, workspace: ResultsFolder, case: Case) -> CaseRecords | None:
         """The records of the result that this attempt would replace, unless it may be replaced by a poorer one."""

@@ -184,10 +184,10 @@ def test_only_a_confirmed_surface_is_sequenced_and_an_edit_voids_it(measured, ou
 def test_other_masks_or_rules_make_a_confirmation_stale(measured, out, tmp_path):
     jobs.confirm(out, "a")
     kept = (out / "edits/a/confirmed.json").read_bytes()
-    assert "--margin" in plan(measured, out, margin=4).outcomes[0].columns["sequence"]
+    assert "--margin" in plan(measured, out, margin=4, overwrite=True).outcomes[0].columns["sequence"]
     phantom(tmp_path / "in/a", [((22, 4, 6), 9), ((30, 4, 20), 0)])
     liver(tmp_path / "in", tmp_path / "measured")
-    assert "masks have changed" in plan(tmp_path / "measured", out).outcomes[0].columns["sequence"]
+    assert "masks have changed" in plan(tmp_path / "measured", out, overwrite=True).outcomes[0].columns["sequence"]
     assert (out / "edits/a/confirmed.json").read_bytes() == kept
 
 
@@ -206,6 +206,8 @@ def test_an_unreadable_edit_quarantines_its_case_and_is_kept(measured, out):
     written, (outcome,) = edit.read_bytes(), jobs.plan(measured, out, **QUIET).outcomes
     assert outcome.reason == "edits/a/surface.csv: line 2 has 'high' for height_mm"
     assert edit.read_bytes() == written and table(out / "plans.csv") == []
+    with pytest.raises(UsageError, match="line 2 has 'high'"):
+        jobs.sequence(out, "a", **QUIET)
 
 
 def test_an_edit_reads_the_same_from_a_spreadsheet(measured, out):
@@ -281,9 +283,12 @@ def test_an_outside_ranker_is_used_and_its_failure_is_contained(measured, out, t
     (tmp_path / "rankers.py").write_text("def last(s, cells): return cells[::-1]\ndef broken(s, cells): 1 / 0")
     monkeypatch.syspath_prepend(tmp_path)
     jobs.confirm(out, "a")
-    row = plan(measured, out, ranker=__import__("rankers").last).outcomes[0].columns
+    row = plan(measured, out, ranker=__import__("rankers").last, overwrite=True).outcomes[0].columns
     assert row["ranker"] == "rankers:last" and row["minutes"] != row["serpentine_minutes"]
-    assert "ZeroDivisionError" in jobs.plan(measured, out, ranker="rankers:broken", **QUIET).outcomes[0].reason
+    assert (
+        "ZeroDivisionError"
+        in jobs.plan(measured, out, ranker="rankers:broken", overwrite=True, **QUIET).outcomes[0].reason
+    )
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ def test_the_files_belong_to_the_case(source, out, tmp_path):
     case.store.attachment("tumor.stl").unlink()
     assert list(jobs.verify(out, progress=False)) == ["c"]
     assert livers.measured(source, out)[0].store.attachment("tumor.stl").exists()
-    assert livers.measured(source, out, review=False)[0].store.attachments == []
+    assert livers.measured(source, out, review=False, overwrite=True)[0].store.attachments == []
 
 
 def test_speckle_is_measured_but_not_meshed(monkeypatch, source, out):

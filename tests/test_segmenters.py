@@ -79,7 +79,7 @@ def test_vista3d_is_downloaded_once_and_only_when_it_is_named_and_needed(here, m
     livers.write(source / "given", livers.phantom())
     livers.liver(source, out, segmenter="vista3d")
     save(source / "imagesTr/bare.nii.gz", bundles.scan(livers.phantom()), livers.AFFINE)
-    assert "--segmenter" in livers.liver(source, out).outcomes[0].remedy
+    assert "--segmenter" in livers.liver(source, tmp_path / "plain").outcomes[0].remedy
     assert not calls
     for _ in range(2):
         cohort = livers.liver(source, out, segmenter="VISTA3D")

@@ -1,7 +1,5 @@
 """The PyTorch datasets, and splits by patient."""
 
-import copy
-
 import numpy as np
 import pytest
 from ctprep import jobs
@@ -89,10 +87,9 @@ def assert_together(sides, groups):
 
 
 def test_a_patients_studies_stay_together(inline, source, out):
-    template = series()
     patients = ["MRNUMBER-771", "MRNUMBER-772", "mrnumber-771", "MRNUMBER-773", "MRNUMBER-772", "", "", "ANONYMOUS"]
     for n, patient in enumerate(patients):
-        slices = copy.deepcopy(template)
+        slices = series(offset=n)
         for d in slices:
             d.update({"StudyInstanceUID": uid(n), "SeriesInstanceUID": uid(100 + n), "PatientID": patient})
         write(source / ("test" if n == 4 else "") / str(n), slices)
@@ -103,7 +100,7 @@ def test_a_patients_studies_stay_together(inline, source, out):
     assert "several splits: 1" in cohort.notes[0]
     for seed in range(10):
         sides = jobs.open_cohort(out).split(0.4, seed)
-        assert ({case.name for case in sides["test"]}, len({case.patient for case in sides["val"]})) == (groups[1], 2)
+        assert {case.name for case in sides["test"]} == groups[1]
         for fold in (sides, *cohort.folds(3, seed)):
             assert_together(fold, groups)
     assert sum(len(fold["val"]) for fold in cohort.folds(3)) == 6

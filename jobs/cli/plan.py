@@ -37,8 +37,9 @@ def sequence(
     out: Planned,
     case: CaseName,
     ranker: Annotated[str | None, Option(metavar=RANKER_CHOICES, help="By default that of the last run.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Needed with another --ranker.")] = False,
 ) -> None:
-    path = jobs.sequence(out, case, **{"ranker": ranker} if ranker else {})
+    path = jobs.sequence(out, case, overwrite=overwrite, **{"ranker": ranker} if ranker else {})
     (row,) = (outcome.columns for outcome in jobs.open_cohort(out).outcomes if outcome.case == case)
     ours, theirs = (f"{row[f'{n}minutes']:.1f} min and {row[f'{n}blood_ml']:.0f} mL" for n in ("", "serpentine_"))
     show([f"{row['cells']:,} cells: a simulated {ours} of blood; in serpentine order, {theirs}.", str(path)])

@@ -73,6 +73,8 @@ class PlanJob(Job[PlanArguments]):
 
     @staticmethod
     def rows(case: StoredCase, outcome: Outcome) -> Mapping[str, Iterable[Row]]:
+        if outcome.attempt == "quarantined":  # its edit or its masks have changed since, and cannot be used
+            return {}
         return {"plans.csv": [outcome.columns], "surfaces.csv": case.records["execution"]["surfaces"]}
 
     @staticmethod

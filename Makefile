@@ -21,11 +21,7 @@ bench: .venv/bench.installed
 	$(BIN)/python -m bench $(SUITES)
 
 # Installs nothing: it uses $(PYTHON) as it is, and finds the sources through a temporary link named ctprep.
+# SCAN is a real CT as .nii.gz, and STEPS picks from those in bench/gpu/__main__.py.
 gpu-check:
-	@link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/ctprep" && set -ex && \
-	export PYTHONPATH="$$link$${PYTHONPATH:+:$$PYTHONPATH}" CTPREP_TEST_DEVICE=cuda && \
-	$(PYTHON) -m pytest -q tests/kernels && \
-	$(PYTHON) -m bench.gpu && \
-	{ $(PYTHON) -c "import dask_cuda" || { echo 'The kernels pass. The cohort check needs: pip install ".[cu13]"'; exit 1; }; } && \
-	$(PYTHON) -m pytest -q tests/test_cuda_cohort.py && \
-	$(PYTHON) -m bench.gpu_cohort
+	@link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/ctprep" && \
+	PYTHONPATH="$$link$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m bench.gpu $(STEPS) $(if $(SCAN),--scan "$(SCAN)")

@@ -9,6 +9,7 @@ from typing import Any
 import cloudpickle
 
 from ...engine.flow import Outcome
+from ...engine.gpu.install import require_gpu
 from ...engine.results_folder import ResultsFolder
 from ...storage.errors import UsageError
 from ...storage.files import digest, replacing
@@ -95,7 +96,9 @@ def _run_share(job: Job[Any], array: str, number: int, display: Display) -> None
     tasks = Tasks(tasks.title, tasks.work, [case for case in tasks.cases if case.name not in done], tasks.peaks)
     folder.sweep()
     try:
-        with Runner(driver.resources_for(job, tasks.cases), display, folder.scratch) as runner:
+        if job.resources.device == "cuda":
+            require_gpu()
+        with Runner(driver.resources_for(job, tasks.cases, display, is_remote=True), display, folder.scratch) as runner:
             for outcome in tasks.run("survey" if array == "profile" else "run", runner, folder):
                 journal.put(digest(outcome.case), vars(outcome))
     finally:

@@ -50,6 +50,8 @@ def submit(*spec: Any, **options: Any) -> Submission:
     asked = checked(SubmitArguments, by_name(SubmitArguments, spec, options))
     if not isinstance(asked.spec, JobSpec):
         raise UsageError('submit takes a JobSpec, such as specify("prepare", "scans", "prepared").')
+    if asked.gpus:  # they would stand idle under --device auto
+        asked = replace(asked, spec=replace(asked.spec, arguments={"device": "cuda", **asked.spec.arguments}))
     job = find_job(asked.spec.job)(asked.spec)
     if job.resources.scheduler:
         raise UsageError("On Slurm each task starts its own workers. Drop --scheduler.")

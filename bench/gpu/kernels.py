@@ -1,4 +1,4 @@
-"""Each kernel on a GPU, beside cupyx and, where they are installed, cuCIM and torch. It needs no data."""
+"""Each kernel on a GPU, beside cupyx and, where they are installed, cuCIM and torch."""
 
 import time
 from functools import partial
@@ -8,12 +8,15 @@ from importlib.util import find_spec
 import cupy as cp
 import numpy as np
 from ctprep import kernels
+from ctprep.kernels.backend.device import get_device
+from ctprep.kernels.codecs.blosc import encode_chunks
+from ctprep.kernels.codecs.inflate import inflate_gzip
 from ctprep.kernels.registration.points import Lattice, scatter
 from ctprep.kernels.registration.pyramid import Level
 from ctprep.kernels.registration.similarity import mutual_information
-from cupyx.scipy import ndimage
+from isal import igzip
 
-from .measure import Result, heading, row
+from ..measure import Result, call, figure, row
 
 SHAPE, NEW_SHAPE = (400, 512, 512), (330, 266, 266)
 KNOTS = [(-200, 0), (300, 1)]
@@ -36,6 +39,8 @@ def timed(function):
 
 def volume():
     """Smooth random blobs with noise, as HU and as eight labels."""
+    from cupyx.scipy import ndimage
+
     rng = cp.random.default_rng(0)
     field = ndimage.gaussian_filter(rng.standard_normal(SHAPE, cp.float32), 12)
     field /= field.std()
@@ -44,6 +49,8 @@ def volume():
 
 
 def comparisons():
+    from cupyx.scipy import ndimage
+
     hu, labels = volume()
     mask, floats = hu > -500, hu.astype(cp.float32)
 
@@ -80,22 +87,6 @@ def comparisons():
     )
 
 
-def without_peers():
-    """No GPU library has these, so they stand beside our own CPU version."""
-    rng = cp.random.default_rng(1)
-    fields = (ndimage.gaussian_filter(rng.standard_normal((120, 256, 256), cp.float32), 10) for _ in range(2))
-    tubes = sum((field / field.std()) ** 2 for field in fields) < 0.02
-    tubes[20::20] = False
-    on_host = tubes.get()
-    for work, function in (
-        ("Skeleton", kernels.skeletonize),
-        ("Gap bridging", partial(kernels.bridge_gaps, spacing=1)),
-    ):
-        row(work, timed(partial(function, tubes)), {"ctprep on the CPU": timed(partial(function, on_host))})
-    hu = volume()[0]
-    row("Mutual information", timed(similarity(hu)), {"ctprep on the CPU": timed(similarity(hu.get()))})
-
-
 def similarity(hu):
     """One evaluation with its derivatives, at a million points."""
     level, pose, window = Level(hu, np.eye(4)), np.eye(4), (-1000, 1000)
@@ -104,15 +95,30 @@ def similarity(hu):
     return partial(mutual_information, points, level, pose, window, 48)
 
 
-def main():
-    card = cp.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    heading(("numba", "numba-cuda", "cupy-cuda12x", "cupy-cuda13x", "cucim-cu13", "torch"), f"{card}; ")
+def beside_peers(_):
     for work, ours, peers in comparisons():
         row(work, timed(ours), {name: timed(peer) for name, peer in peers.items()}, 2)
-    without_peers()
+    hu = volume()[0]  # no GPU library has this one
+    row("Mutual information", timed(similarity(hu)), {"ctprep on the CPU": timed(similarity(hu.get()))}, 2)
     block = cp.zeros(2**28, cp.float32)
-    print(f"\nCopy bandwidth, read plus write: {2 * block.nbytes / timed(block.copy).seconds / 1e9:.0f} GB/s")
+    figure("Copy bandwidth, read plus write", f"{2 * block.nbytes / timed(block.copy).seconds / 1e9:.0f} GB/s")
 
 
-if __name__ == "__main__":
-    main()
+def codecs(case):
+    """Inflating a case and encoding its result, each with its copy across the bus; and the cost of a launch."""
+    from ctprep.kernels.backend.cuda import pinned
+    from ctprep.storage.formats import nifti
+
+    for name, path in zip(("scan", "label map"), case, strict=True):
+        packed, data = path.read_bytes(), pinned(path.stat().st_size)
+        data[:] = np.frombuffer(packed, np.uint8)
+        ours = partial(inflate_gzip, get_device("cuda"), data, 2**31)
+        assert ours().get().tobytes() == igzip.decompress(packed)
+        row(f"Inflating a {name}", timed(ours), {"ISA-L on one core": call(partial(igzip.decompress, packed), 0.3)})
+    hu = cp.asarray(nifti.read_volume(case[0], "the scan", "image", {}).array)
+    image = kernels.map_intensity(kernels.resample(hu, (128, 256, 256)), KNOTS)
+    seconds = timed(partial(encode_chunks, image, (32, 64, 64), False, False)).seconds
+    figure("Encoding and fetching 34 MB", f"{seconds * 1000:.1f} ms")
+    voxel = cp.zeros((1, 1, 1), np.int16)
+    seconds = timed(lambda: [kernels.map_intensity(voxel, KNOTS) for _ in range(100)]).seconds
+    figure("A call on one voxel", f"{seconds * 1e4:.0f} µs")

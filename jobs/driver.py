@@ -75,12 +75,10 @@ def holding(batch: Batch, display: Display) -> Iterator[Batch]:
             batch.folder.sweep()
 
 
-def resources_for(
-    job: Job[Any], cases: Sequence[Case], display: Display | None = None, is_remote: bool = True
-) -> Resources:
+def resources_for(job: Job[Any], cases: Sequence[Case], display: Display, is_remote: bool) -> Resources:
     """Settle the device and the workers for these cases. If `--device auto` chose, tell the user what and why."""
     resources, reason = job.resources.for_job(job.spec.job, cases, is_remote)
-    if reason and display:
+    if reason:
         display.once(reason)
     return job.adjust(resources)
 

@@ -142,7 +142,18 @@ def test_a_refused_job_leaves_nothing_queued_and_a_plug_in_runs_and_replays(slur
             jobs.submit(spec)
     drained()
     assert jobs.open_cohort(out)["c"].mask("dense").sum() == (scan()[0] > 300).sum()
-    words = ("--gpus", 1, "--cpus", 2, "--sbatch=--mem-per-gpu=1500M", "replay", out, tmp_path / "again", "--device", "cpu")
+    words = (
+        "--gpus",
+        1,
+        "--cpus",
+        2,
+        "--sbatch=--mem-per-gpu=1500M",
+        "replay",
+        out,
+        tmp_path / "again",
+        "--device",
+        "cpu",
+    )
     assert ctprep("submit", *words).returncode == 0
     drained()
     assert contents(tmp_path / "again") == contents(out)

@@ -144,7 +144,7 @@ def compiled(body: Body, args: tuple[Any, ...]) -> Any:
     with _compiling:
         if key not in _kernels:
             function = translate(body, _helpers, _helper)
-            function.__qualname__ += "_" + cache_key(_TARGET, key[1])
+            function.__qualname__ += "_" + cache_key(body, _TARGET, key[1])
             try:
                 _kernels[key] = _jit(nogil=True, cache=True, **_OPTIONS)(function)
             except RuntimeError:

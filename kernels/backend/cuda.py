@@ -69,7 +69,7 @@ def _function(body: Body, argument_types: ArgumentType, device_id: int) -> Any:
 
 def machine_code(body: Body, argument_types: ArgumentType, capability: str) -> tuple[str, bytes]:
     """A kernel's entry name and its code for a compute capability such as "90", from the disk cache if it is there."""
-    key = cache_key(f"{body.__module__} {capability} {_toolchain()}", argument_types)
+    key = cache_key(body, f"{capability} {_toolchain()}", argument_types)
     path = _cache_folder() / f"{body.__name__}-{key}"
     with suppress(OSError, ValueError):
         name, size, code = path.read_bytes().split(b"\n", 2)

@@ -24,7 +24,7 @@ from ..batch import Batch
 from ..executors.resources import Resources
 from ..job import Job, Plot, Row
 from ..results.cohort import Cohort, StoredCase
-from ..results.summary import counted, for_review
+from ..results.summary import counted
 from ..spec import JobSpec
 
 _MODEL_SECONDS = 4 * 3600
@@ -99,4 +99,3 @@ class LiverJob(Job[LiverArguments]):
             yield f"  lesions      {sum(counts):,} in {cases} with a tumour mask: see lesions.csv"
         if links := [count for o in outcomes for name, count in o.columns.items() if name.endswith("_links")]:
             yield f"  links        {sum(links):,} made in {counted(len(links), 'vessel mask')}: see bridges.csv"
-        yield from for_review(outcomes)

@@ -21,7 +21,7 @@ from ..arguments import PlanArguments
 from ..batch import Batch
 from ..job import Job, Plot, Row
 from ..results.cohort import Cohort
-from ..results.summary import counted, for_review
+from ..results.summary import counted
 
 _SURFACE_COLUMNS = [
     *("margin_mm", "remnant_ml", "surface", "admissible", "confirmed", "margin_p5_mm", "remnant_percent"),
@@ -84,7 +84,6 @@ class PlanJob(Job[PlanArguments]):
         sequenced = sum(o.columns["sequence"] == "done" for o in outcomes)
         yield f"  surfaces     admissible in {admissible:,} of {counted(len(outcomes), 'case')}: see plans.csv"
         yield f"  sequences    {sequenced:,}; a surface needs 'ctprep confirm' first"
-        yield from for_review(outcomes)
 
 
 def _copy_edits(original: Cohort, out: Path) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ...engine.flow import Outcome
 from ...storage.errors import UsageError
 from ..spec import find_job
 from .cohort import REPORT_FILE, Cohort
@@ -43,12 +42,15 @@ def summarise(cohort: Cohort) -> Iterator[str]:
     counts, resumed = cohort.counts, sum(outcome.resumed for outcome in cohort.outcomes)
     states = ", ".join(f"{counts[state]} {words}" for state, words in _STATES.items() if counts[state])
     earlier = f" ({resumed} kept from an earlier run)" if resumed else ""
-    yield f"{counted(len(cohort.outcomes), 'case')} in {cohort.seconds:.1f} s: {states or 'none yet'}{earlier}."
+    doubts = [f"{o.case}: {'; '.join(o.findings)}" for o in cohort.outcomes if o.findings]
+    review = f"; {len(doubts):,} to review" if doubts else ""
+    yield f"{counted(len(cohort.outcomes), 'case')} in {cohort.seconds:.1f} s: {states or 'none yet'}{earlier}{review}."
     yield from settings(cohort)
     yield from cohort.notes
     for state in ("quarantined", "failed_system"):
         listed = [f"{o.case}: {o.reason}. {o.remedy}" for o in cohort.outcomes if o.latest == state]
         yield from section(_STATES[state].capitalize(), listed, "cases.csv")
+    yield from section("For review", doubts, "cases.csv")
     yield from section("Notes", [f"{o.case}: {note}" for o in cohort.outcomes for note in o.notes], "cases.csv")
     yield f"Results: {cohort.path}{f', with {REPORT_FILE}' * (cohort.path / REPORT_FILE).exists()}"
 
@@ -79,11 +81,6 @@ def on_slurm(cohort: Cohort) -> Iterator[str]:
         yield f"{counted(sum(1 for _ in chain.outcomes('profile')), 'case')} surveyed so far."
     if not queue:
         yield "The submission has not finished, and no Slurm job of it is seen from here. Its logs are in slurm/."
-
-
-def for_review(outcomes: Sequence[Outcome]) -> Iterator[str]:
-    marked = [f"{o.case}: {o.columns['review']}" for o in outcomes if o.columns["review"]]
-    yield from section("For review", marked, "cases.csv")
 
 
 def section(title: str, lines: Sequence[str], where: str) -> Iterator[str]:

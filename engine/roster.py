@@ -16,6 +16,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from ..storage.cases import Case, Dataset, Split, volume_stem
+from ..storage.dicom.patients import stated_patient
 from ..storage.dicom.privacy import file_tag
 from ..storage.errors import CaseError, UsageError
 from ..storage.files import digest, replacing
@@ -268,16 +269,16 @@ def _from_tables(root: Path, outcomes: Sequence[Outcome]) -> dict[str, Member]:
 
 
 def write_sources(root: Path, inputs: Inputs, cases: Sequence[Case]) -> None:
-    """Write sources.csv: the job's inputs, and then every file of every case."""
+    """Write sources.csv: the job's inputs, and then every file of every case. Only its owner can read it."""
     given = ({"file": path, "scan": name} for name, path in inputs.items())
     rows = (
-        {"case": case.name, "file": file, "scan": scan.subject, "tag": file_tag(file)}
+        {"case": case.name, "file": file, "scan": scan.subject, "tag": file_tag(file), "patient_id": patient}
         for case in cases
-        for scan in case.scans
+        for scan, patient in zip(case.scans, map(stated_patient, case.scans), strict=True)
         for part in (scan, *scan.masks)
         for file in part.files
     )
-    write_table(root / SOURCES_FILE, ["case", "file", "scan", "tag"], chain(given, rows))
+    write_table(root / SOURCES_FILE, ["case", "file", "scan", "tag", "patient_id"], chain(given, rows), private=True)
 
 
 def recorded_inputs(root: Path) -> dict[str, str]:

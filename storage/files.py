@@ -117,13 +117,17 @@ def vacant(folder: Path, name: str | Path) -> Path:
 
 
 @contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+def replacing(path: Path, durable: bool = True, private: bool = False) -> Iterator[Path]:
     """Give a temporary path that takes the place of `path` if the block succeeds.
 
-    If `durable`, a power cut too leaves either the old file or the whole new one.
+    If `durable`, a power cut too leaves either the old file or the whole new one. If `private`, only its owner can
+    read it, from its first byte on.
     """
     temporary = path.with_name(f".{path.name}.partial")
     try:
+        if private:
+            temporary.unlink(missing_ok=True)
+            temporary.touch(0o600, exist_ok=False)
         yield temporary
         if durable:
             sync(temporary)

@@ -4,7 +4,8 @@ import pytest
 from ctprep.storage.dicom.privacy import identifies
 from ctprep.storage.dicom.scrubbing import Identity, Scrubber
 from dicom_labels import blocks, seg, squares, structure_set
-from dicoms import item, only, scans_in, series, write
+from dicoms import NATIVE, item, only, scans_in, series, write
+from helpers import prepare, table
 
 pytestmark = [pytest.mark.usefixtures("inline"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -82,3 +83,13 @@ def test_whether_a_text_identifies_any_of_several_patients(source):
     files = [write(source / name, series((), PatientName=name))[0] for name in ("Müller^Jo", "Doe^Jane")]
     texts = ["MUELLER/ct", "Doe_Jane_2", "mrn7741", "ct_2019-03-14", "liver_001", "scan_123456", "doesnt"]
     assert list(map(identifies(files), texts)) == [True] * 4 + [False] * 3
+
+
+def test_sources_csv_has_the_patient_ids_for_its_owner_alone(source, out):
+    write(source / "a", series(PatientID="00Ab7"))
+    write(source / "b", series(study="b", Modality="MR"))
+    prepare(source, out, **NATIVE)
+    (out / "sources.csv").chmod(0o644)
+    prepare(source, out, spacing=3, overwrite=True)
+    assert {row["patient_id"] for row in table(out / "sources.csv") if row["case"]} == {"00Ab7", "MRN7741"}
+    assert [path.stat().st_mode & 0o777 for path in out.rglob("sources*.csv")] == [0o600] * 2

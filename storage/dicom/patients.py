@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..cache import DiskCache
-from ..cases import Case
+from ..cases import Case, Scan, SetAside, volume_stem
 from ..files import digest_json
 from .series import Series
 from .sorting.grouping import leaders
@@ -33,7 +33,15 @@ def with_patients(cases: Sequence[Case], cache: DiskCache) -> list[Case]:
     return [replace(case, patient=same.get(patient, patient)) for case, patient in zip(cases, patients, strict=True)]
 
 
-def stated_id(path: str | Path) -> str:
+def stated_patient(scan: Scan) -> str:
+    """The PatientID of a DICOM series, even of one that was set aside. A volume file has none."""
+    if isinstance(scan, Series):
+        return _stated_id(next(iter(scan.paths.values())))
+    files = scan.files if isinstance(scan, SetAside) else ()
+    return next((_stated_id(file) for file in files[:1] if file.is_file() and not volume_stem(file.name)), "")
+
+
+def _stated_id(path: str | Path) -> str:
     """The PatientID of a DICOM file as it is written, or nothing if the file cannot be read."""
     from .headers.tags import quietly, read_start
 
@@ -44,5 +52,5 @@ def stated_id(path: str | Path) -> str:
 
 def patient_id(path: str | Path) -> str | None:
     """The ID to compare patients by. None for a placeholder, which many patients may share."""
-    text = stated_id(path).casefold()
+    text = _stated_id(path).casefold()
     return None if text in _PLACEHOLDERS else text

@@ -66,16 +66,18 @@ def _row(line: int, cells: list[str], header: list[str], places: dict[str, int])
     )
 
 
-def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
-    with table_writer(path, columns) as add_rows:
+def write_table(
+    path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]], private: bool = False
+) -> None:
+    with table_writer(path, columns, private) as add_rows:
         add_rows(rows)
 
 
 @contextmanager
-def table_writer(path: Path, columns: Sequence[str]) -> Iterator[AddRows]:
-    """Give a function that adds rows. The file appears when the block ends."""
+def table_writer(path: Path, columns: Sequence[str], private: bool = False) -> Iterator[AddRows]:
+    """Give a function that adds rows. The file appears when the block ends; if `private`, for its owner alone."""
     with (
-        replacing(path) as temporary,
+        replacing(path, private=private) as temporary,
         temporary.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
         yield _start_table(file, columns)

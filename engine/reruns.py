@@ -100,7 +100,7 @@ class Rerun:
         for name in (RUN_FILE, SOURCES_FILE, ROSTER_FILE) if self.overwrite and self._good and is_redoing else ():
             if (root / name).exists():
                 self._copies[name] = self.folder.retired_path(name)
-                with replacing(self._copies[name]) as temporary:
+                with replacing(self._copies[name], private=name == SOURCES_FILE) as temporary:
                     shutil.copyfile(root / name, temporary)
         self.roster.write(root)
         write_sources(root, self.inputs, cases)

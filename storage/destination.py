@@ -9,7 +9,7 @@ import shutil
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from threading import Lock
@@ -94,6 +94,8 @@ class Destination:
         for name in names:
             if (self.root / name).is_file() and not self._is_theirs(name):
                 (self.root / name).rename(vacant(self.root / ".retired", name))
+                with suppress(OSError):  # an empty store would still count as a case
+                    os.removedirs((self.root / name).parent)
 
     def _is_theirs(self, name: str) -> bool:
         """Whether a file exists, and holds something other than what ctprep once wrote there."""

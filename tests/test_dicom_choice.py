@@ -198,7 +198,7 @@ def test_a_manifest_of_dicom_folders(source, out):
 
 
 def test_many_headers_are_read_by_the_workers(source, out):
-    template = series(size=(4, 4))
+    template = series(size=(8, 8))
     for n in range(130):
         slices, identity = copy.copy(template), {"StudyInstanceUID": uid(n % 2), "SeriesInstanceUID": uid()}
         for d in slices:

@@ -45,7 +45,7 @@ def test_any_orientation_order_and_rescale(source, out, seed):
     rng = np.random.default_rng(seed)
     row, column, normal = Rotation.random(random_state=seed).as_matrix()
     steps = rng.uniform(2, 2.9, 11) if seed % 2 else (rng.uniform(1, 4),) * 11
-    slices = series(steps, orientation=(*row, *column), along=normal + rng.uniform(-0.4, 0.4) * column)
+    slices = series(steps, orientation=(*row, *column), along=normal + rng.uniform(-0.4, 0.4) * column, offset=500)
     for d, number in zip(slices, rng.permutation(12), strict=True):
         hu = hu_of(d)
         d.RescaleSlope, d.RescaleIntercept = rng.choice([0.25, 0.5, 1]), int(rng.integers(-2000, 0))
@@ -53,7 +53,7 @@ def test_any_orientation_order_and_rescale(source, out, seed):
         put(d, hu)
     shuffled = [slices[n] for n in rng.permutation(12)]
     write(source, [enhanced(shuffled)] if seed % 4 == 3 else shuffled)
-    assert_is_the_field(only(source, out, spacing=1.0)[1], slices)
+    assert_is_the_field(only(source, out, spacing=1.0)[1], slices, offset=500)
 
 
 def test_rounded_positions_are_regular_and_keep_their_voxels(source, out):

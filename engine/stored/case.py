@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...storage.errors import UsageError
-from ...storage.files import Digests, Fingerprint
+from ...storage.files import Digests, Fingerprint, digest_json
 from ...storage.grid import Array
 from ...storage.zarr.store import MAIN_LAYER, Store, derived_layer
 from ..records import BrokenRecords, Payloads, seal_of, unlink
@@ -69,6 +69,11 @@ class StoredCase:
     def records(self) -> dict[str, Any]:
         """What was recorded about the input, the decision, the work and the checks. Digests are checked on reading."""
         return unlink(self.store.records)
+
+    @property
+    def shared_name(self) -> str:
+        """Its name in `export --format zarr`. Only these records give it, as they hold times that the copy lacks."""
+        return f"case-{digest_json(self.records)[:12]}"
 
     def is_intact(self, known: Digests) -> bool:
         """Whether its files hold the bytes that were verified.

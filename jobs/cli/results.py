@@ -30,7 +30,7 @@ def verify(out: Out) -> None:
 def export(
     out: Out,
     dest: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder, or an earlier export.")],
-    format: Annotated[str, Option(metavar="nifti|nnunet-raw|nnunet", help="The format to write.")] = "nifti",
+    format: Annotated[str, Option(metavar="nifti|nnunet-raw|nnunet|zarr", help="The format to write.")] = "nifti",
 ) -> None:
     problems = jobs.export(out, dest, cast(Any, format))
     cohort = jobs.open_cohort(out)

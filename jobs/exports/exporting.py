@@ -9,10 +9,10 @@ from ...storage.destination import Destination, open_destination
 from ...storage.errors import UsageError
 from ..progress import Display
 from ..results.cohort import Cohort
-from . import nnunet
+from . import nnunet, shared_copy
 from .folder import write_cases
 
-Format = Literal["nifti", "nnunet-raw", "nnunet"]
+Format = Literal["nifti", "nnunet-raw", "nnunet", "zarr"]
 
 
 def export(out: str | Path, dest: str | Path, format: Format = "nifti", *, progress: bool = True) -> dict[str, str]:
@@ -21,19 +21,23 @@ def export(out: str | Path, dest: str | Path, format: Format = "nifti", *, progr
     Args:
         out: The output folder of any job.
         dest: A new or empty folder, or an earlier export in the same format.
-        format: "nifti"; "nnunet-raw" for nnU-Net's raw folder; or "nnunet" for its preprocessed one.
+        format: "nifti"; "nnunet-raw" for nnU-Net's raw folder; "nnunet" for its preprocessed one; or "zarr" for a copy
+            to share, with neutral case names.
         progress: Whether to show progress on standard error.
 
     >>> export("prepared", "prepared-nifti")
     {}
     """
     formats = {"nifti": _nifti, "nnunet-raw": nnunet.write_raw, "nnunet": nnunet.write_preprocessed}
+    formats["zarr"] = shared_copy.write_shared_copy
     if (name := format.strip().casefold().replace("_", "-")) not in formats:
         raise UsageError(f"{format!r} is not an export format. Choose {', '.join(formats)}.")
     cohort, root = Cohort(out), Path(os.path.abspath(dest))
     if not len(cohort):
         raise UsageError(f"{cohort.path} has no complete case to export. See its cases.csv.")
-    if name != "nifti":
+    if name == "zarr" and cohort.job not in shared_copy.TABLES:
+        raise UsageError(f"The zarr format is for the results of {', '.join(shared_copy.TABLES)}, not of {cohort.job}.")
+    if name.startswith("nnunet"):
         nnunet.check(cohort, root, is_raw=name == "nnunet-raw")
     with open_destination(root, f"export {name}") as folder:
         return formats[name](cohort, folder, Display(progress))

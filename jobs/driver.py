@@ -21,6 +21,7 @@ from ..engine.stored.case import check_records
 from ..storage.cases import Case
 from ..storage.errors import CaseError, UsageError
 from ..storage.formats.tables import table_writer
+from ..storage.formats.volume_files import assuming_orientation
 from ..storage.output_folder import claim
 from .batch import Batch, Tasks
 from .executors.resources import Resources
@@ -87,7 +88,8 @@ def index(batch: Batch) -> Tasks | None:
     """Find the cases, and return the survey that the job needs, if any."""
     job = batch.job
     batch.display.begin("index")
-    dataset = job.discover(batch)
+    with assuming_orientation(getattr(job.arguments, "orientation", None)):
+        dataset = job.discover(batch)
     batch.resources = resources_for(job, dataset.cases, batch.display, batch.is_remote)
     if not batch.is_remote:
         batch.runner.use(batch.resources)

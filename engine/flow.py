@@ -276,11 +276,11 @@ class Flow:
     outdated: frozenset[str] = frozenset()
     """Stored cases that the cohort does not list as complete, so that their settings may be others."""
 
-    def run(self, workspace: ResultsFolder, case: Case) -> Outcome:
+    def run(self, results: ResultsFolder, case: Case) -> Outcome:
         """Take a case to a final state. Unless it is complete, nothing has been stored."""
-        return self.resume(workspace, case, rehash=True) or self._settle(case, partial(self._produce, workspace, case))
+        return self.resume(results, case, rehash=True) or self._settle(case, partial(self._produce, results, case))
 
-    def replay(self, original: ResultsFolder, workspace: ResultsFolder, case: Case) -> Outcome:
+    def replay(self, original: ResultsFolder, results: ResultsFolder, case: Case) -> Outcome:
         """Run a case from the choice and plan stored in `original`. No policy is asked, and no failure is retried."""
 
         def attempt(trail: Trail, inspection: Inspection) -> Outcome:
@@ -293,9 +293,9 @@ class Flow:
                 if not frozen.execution.input.matches(self._files(case, trail.tried)):
                     raise _changed_input()
                 choice = guard(inspection.catalog, frozen.decision.choice)
-            return self._produce(workspace, case, trail, inspection, choice, frozen)
+            return self._produce(results, case, trail, inspection, choice, frozen)
 
-        return self.resume(workspace, case, rehash=True) or self._contain(case, attempt)
+        return self.resume(results, case, rehash=True) or self._contain(case, attempt)
 
     def foresee(self, case: Case, check: Callable[[Case, Choice], dict[str, Any]] = lambda *_: {}) -> Outcome:
         """Choose as `run` would, from the headers and `check` alone. The columns are the choice and what that found."""
@@ -311,13 +311,13 @@ class Flow:
 
         return self._settle(case, attempt)
 
-    def resume(self, workspace: ResultsFolder, case: Case, rehash: bool = False) -> Outcome | None:
+    def resume(self, results: ResultsFolder, case: Case, rehash: bool = False) -> Outcome | None:
         """The outcome of a stored case, or None if it is absent, damaged, or its settings or input have changed.
 
         Without `rehash` no file is read to find out, and one that was touched counts as changed.
         A fault in the software is not a reason to compute the case again: it gives a failed outcome.
         """
-        store = workspace.store(case.name)
+        store = results.store(case.name)
         try:
             records, seal = CaseRecords.read(store)
             if case.problem or not self._is_current(records, case, self.kind.inspect(case)):
@@ -332,9 +332,9 @@ class Flow:
         except Exception as error:
             return _crashed(case, error, Trail())
 
-    def kept(self, workspace: ResultsFolder, name: str) -> Outcome | None:
+    def kept(self, results: ResultsFolder, name: str) -> Outcome | None:
         """The outcome of a stored case that is intact and has this flow's settings, whatever its input is now."""
-        store = workspace.store(name)
+        store = results.store(name)
         with suppress(OSError, BrokenRecords):
             records, seal = CaseRecords.read(store)
             is_listed = not self.overwrite and name not in self.outdated
@@ -364,10 +364,10 @@ class Flow:
             facts.append("unanswered")  # the next run has another key, so it asks again and does not resume
         return self._settings() + digest_json(facts)
 
-    def _stored(self, workspace: ResultsFolder, case: Case) -> CaseRecords | None:
+    def _stored(self, results: ResultsFolder, case: Case) -> CaseRecords | None:
         """The records of the result that this attempt would replace, unless it may be replaced by a poorer one."""
         with suppress(FileNotFoundError, NotADirectoryError, BrokenRecords):
-            return None if self.overwrite else CaseRecords.read(workspace.store(case.name))[0]
+            return None if self.overwrite else CaseRecords.read(results.store(case.name))[0]
         return None
 
     def _files(self, case: Case, tried: list[Choice]) -> list[Path]:
@@ -397,7 +397,7 @@ class Flow:
 
     def _produce(
         self,
-        workspace: ResultsFolder,
+        results: ResultsFolder,
         case: Case,
         trail: Trail,
         inspection: Inspection,
@@ -407,7 +407,7 @@ class Flow:
         """Load, plan, execute, verify and commit one choice. In a replay, the plan comes from `frozen`."""
         with trail.stage("load"):
             sources, digests = self._files(case, trail.tried), {}
-            if (stored := self._stored(workspace, case)) and not stored.execution.input.matches(sources):
+            if (stored := self._stored(results, case)) and not stored.execution.input.matches(sources):
                 offered = (
                     {key: [name] for key, name in choice.items()} if trail.failures else inspection.catalog.choices
                 )
@@ -420,7 +420,7 @@ class Flow:
         else:
             with trail.stage("resolve"):
                 plan = self.kind.resolve(inputs)
-        with workspace.staging(case.name) as store:
+        with results.staging(case.name) as store:
             with trail.stage("execute"):
                 execution = self.kind.execute(plan, inputs, store)
             columns = {k: v for option in choice.values() for k, v in inspection.columns.get(option, {}).items()}

@@ -10,12 +10,12 @@ from typing import Any
 from ..engine.flow import Flow, Outcome
 from ..engine.options import checked, narrowed
 from ..engine.policy.custom import find_policy
-from ..engine.policy.series import candidates, chosen
 from ..engine.prepare.kind import Prepare
 from ..engine.prepare.options import Options
-from ..engine.prepare.plan import keeps_voxels, uncropped
 from ..engine.prepare.recipe import is_calibrated, patch_size, resolve_spacing
-from ..storage.cases import Case, ImageFile, Scan
+from ..engine.prepare.survey.decision import contained, decide
+from ..engine.prepare.survey.forecast import forecast_case
+from ..engine.prepare.survey.headers import Preview
 from ..storage.dicom.index import Index
 from ..storage.discovery.find import Search, discover
 from ..storage.discovery.manifest import write_manifest
@@ -25,15 +25,11 @@ from .arguments import InspectArguments, by_name, takes
 from .executors.indexing import header_readers
 from .executors.resources import Resources
 from .executors.runner import Runner
-from .kinds.prepare import Preview, cases_to_prepare, contained, decide, describe_choices, needs_voxels
+from .kinds.prepare import cases_to_prepare, describe_choices
 from .progress import Display
 from .results.summary import BREAK, counted, section
 
-# From the cohort benchmark. They are meant to be right within a factor of two.
 _START_SECONDS = 1.0
-_SOURCE_VOXEL_SECONDS = 6e-9
-_TARGET_VOXEL_SECONDS = 9e-9
-_COMPRESSED_SHARE = 0.65
 
 
 @dataclass(frozen=True)
@@ -96,31 +92,12 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
         spacing = resolve_spacing(asked, choice, preview.profile) if preview.scans else None
     except UsageError as error:  # the list of cases shows why
         notes += (str(error),)
-    rows, seconds, disk = [], 0.0, 0.0
-    for case in dataset.cases:
-        row: dict[str, Any] = {"case": case.name, "split": case.split}
-        outcome = seen.get(case.name) or Flow(kind, policy).foresee(case)
-        taken = chosen(case, outcome.columns) if outcome.is_complete else None
-        if not (case.problem and len(case.scans) == 1) and any(not isinstance(s, ImageFile) for s in case.scans):
-            row["candidates"] = _candidates(kind, case, taken, given.paths)
-        if taken:
-            grid, masks = taken.header()[0], taken.masks
-            target = uncropped(grid, spacing or "native")
-            row |= {"source": grid.describe(), "target": target.describe()}
-            row |= {"region": ", ".join(taken.traits.regions), "review": []} | outcome.columns
-            del row["series"]
-            row["masks"] = sum(max(len(mask.structures), 1) for mask in masks)
-            reads = 2 if needs_voxels(asked, choice) and case.split == "train" else 1
-            seconds += reads * grid.voxels * _SOURCE_VOXEL_SECONDS + target.voxels * _TARGET_VOXEL_SECONDS
-            is_int16 = choice["intensity"] == "hu" and keeps_voxels(grid, spacing or "native")
-            disk += target.voxels * (2 if is_int16 else 4) * _COMPRESSED_SHARE
-        else:
-            row |= {"reason": outcome.reason, "remedy": outcome.remedy}
-        rows.append(row)
+    forecast, flow = partial(forecast_case, kind, asked, choice, spacing or "native"), Flow(kind, policy)
+    each = [forecast(case, seen.get(case.name) or flow.foresee(case), given.paths) for case in dataset.cases]
     memory = max((preview.peak(case, kind, spacing)[0] for case in dataset.cases), default=0)
-    team = resources.team(len(rows))
+    team = resources.team(len(each))
     return Forecast(
-        cases=rows,
+        cases=[case.row for case in each],
         notes=notes,
         policy=policy.name,
         choice=choice,
@@ -129,26 +106,10 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
         calibrated=is_calibrated(asked, choice),
         device=resources.device,
         workers=team.processes,
-        seconds=_START_SECONDS + seconds / team.processes,
+        seconds=_START_SECONDS + sum(case.seconds for case in each) / team.processes,
         memory_bytes=memory,
-        disk_bytes=int(disk),
+        disk_bytes=int(sum(case.disk_bytes for case in each)),
     )
-
-
-def _candidates(kind: Prepare, case: Case, taken: Scan | None, paths: bool) -> list[dict[str, Any]]:
-    """Every scan of a study, best first, with why it won or lost."""
-    inspection, scans, rows = kind.inspect(case), candidates(case), []
-    for name in (*inspection.catalog.choices["series"], *inspection.catalog.excluded):
-        scan, facts = scans[name], inspection.profile["candidates"][name]
-        if error := inspection.catalog.excluded.get(name):
-            row: dict[str, Any] = {"series": error.subject, "state": "set aside", "why": error.cause}
-        else:
-            grid, notes = scan.header()
-            row = {"series": scan.subject, "state": "chosen" if scan is taken else "eligible", "why": facts["verdict"]}
-            row |= {"source": grid.describe(), "phase": facts["phase"], "phase_from": facts["phase_from"]}
-            row |= {"labels": [n for mask in scan.masks for n in mask.structures], "notes": list(notes)}
-        rows.append(row | {"path": str(scan.files[0])} if paths else row)
-    return rows
 
 
 def describe(forecast: Forecast) -> Iterator[str]:

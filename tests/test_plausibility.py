@@ -213,7 +213,7 @@ def test_micro_ct_keeps_a_spacing_near_its_own(source, out):
 
 
 def test_doubts_are_shown_apart_from_notes(source, out, monkeypatch):
-    monkeypatch.setattr("ctprep.jobs.kinds.prepare._SMALLEST_STASH", 0)
+    monkeypatch.setattr("ctprep.engine.prepare.survey.headers._SMALLEST_STASH", 0)
     monkeypatch.setattr("ctprep.engine.prepare.stash._WORTH", 1e6)
     add_case(source, "placeholder", affine=np.eye(4))
     add_case(source, "plain", padded(IMAGE.T, -3024).T, affine=AFFINE)

@@ -130,7 +130,7 @@ def test_a_case_is_decoded_again_only_if_it_changed_or_the_disk_is_slow(
         add_case(source, name)
     reads, real = [], ImageFile.read
     monkeypatch.setattr(ImageFile, "read", lambda self, *args: reads.append(self.path.name) or real(self, *args))
-    monkeypatch.setattr(preparing, "_SMALLEST_STASH", 1)
+    monkeypatch.setattr("ctprep.engine.prepare.survey.headers._SMALLEST_STASH", 1)
     monkeypatch.setattr(stash, "_WORTH", worth)
     monkeypatch.setattr(preparing.PrepareJob, "before_cases", lambda *_: add_case(source, "b", seed=3))
     cohort = prepare(source, tmp_path / "stashed", task="abdomen")

@@ -47,7 +47,7 @@ class CustomPolicy:
     """
 
     policy: Policy
-    workspace: ResultsFolder | None = None
+    results: ResultsFolder | None = None
     """Where answers and failures are kept. With None, nothing is."""
 
     @property
@@ -87,23 +87,23 @@ class CustomPolicy:
         return folder / digest_json([self.name, getattr(self.policy, "url", ""), subject])
 
     def _read(self, file: Path) -> dict[str, Any]:
-        if self.workspace is not None:
+        if self.results is not None:
             with suppress(OSError, ValueError):
-                return read_json(self.workspace.cache / file)
+                return read_json(self.results.cache / file)
         return {}
 
     def _write(self, file: Path, reply: dict[str, Any]) -> None:
-        if self.workspace is not None:
-            path, temporary = self.workspace.cache / file, self.workspace.scratch / uuid.uuid4().hex
+        if self.results is not None:
+            path, temporary = self.results.cache / file, self.results.scratch / uuid.uuid4().hex
             for folder in (path.parent, temporary.parent):
                 folder.mkdir(parents=True, exist_ok=True)
             temporary.write_text(json.dumps(reply))
             temporary.replace(path)
 
 
-def forget_failures(workspace: ResultsFolder) -> None:
+def forget_failures(results: ResultsFolder) -> None:
     """Have policies asked again what they failed to answer. Call it when a run starts, not at its later steps."""
-    shutil.rmtree(workspace.cache / _FAILURES, ignore_errors=True)
+    shutil.rmtree(results.cache / _FAILURES, ignore_errors=True)
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
-
-from ...engine.flow import Flow, Outcome, Recovery, Trail, settle
+from ...engine.flow import Flow, Outcome
 from ...engine.options import checked, narrowed, settings
-from ...engine.policy.custom import Absent, CustomPolicy, find_policy
-from ...engine.policy.guard import Choice
-from ...engine.policy.rules import POLICIES, Policy, Rules
-from ...engine.policy.series import candidates, every_series
-from ...engine.prepare.inputs import Inputs, survey
+from ...engine.policy.custom import Absent, find_policy
+from ...engine.policy.rules import POLICIES, Rules
+from ...engine.policy.series import every_series
 from ...engine.prepare.kind import Prepare
 from ...engine.prepare.options import Options
 from ...engine.prepare.recipe import (
@@ -23,32 +19,25 @@ from ...engine.prepare.recipe import (
     Recipe,
     class_names,
     class_values,
-    inspect_cohort,
-    is_calibrated,
-    patch_size,
     resolve_recipe,
 )
-from ...engine.prepare.stash import Stash
-from ...engine.prepare.twins import lookalikes, voxel_digest
-from ...engine.records import link, versions
+from ...engine.prepare.survey.decision import cohort_records, contained, decide, fell_back, needs_voxels
+from ...engine.prepare.survey.headers import Preview
+from ...engine.prepare.survey.voxels import survey_case, survey_key
+from ...engine.prepare.twins import lookalikes
+from ...engine.records import link
 from ...engine.reruns import RUN_FILE
 from ...engine.results_folder import ResultsFolder
-from ...engine.volumes.geometry import spacing_zyx
 from ...storage.cache import DiskCache
-from ...storage.cases import Case, Dataset, Scan
+from ...storage.cases import Case, Dataset
 from ...storage.discovery.find import Search
-from ...storage.errors import CaseError, UsageError
-from ...storage.files import digest_json, stamp
+from ...storage.errors import UsageError
 from ..arguments import Patterns, PrepareArguments
 from ..batch import Batch, Tasks
 from ..job import Job
 from ..results.cohort import Cohort
 from ..results.summary import counted
 from ..spec import JobSpec
-
-_STASHED_BYTES = 5
-"""For each voxel of a float32 scan with its labels."""
-_SMALLEST_STASH = 2**24
 
 
 class PrepareJob(Job[PrepareArguments]):
@@ -58,11 +47,8 @@ class PrepareJob(Job[PrepareArguments]):
     def __init__(self, spec: JobSpec) -> None:
         super().__init__(spec)
         given = self.arguments
-        policy = (
-            Absent(str(given.policy))
-            if self.spec.replay_of
-            else find_policy(given.policy, given.llm_url, given.llm_model)
-        )
+        asked = given.policy
+        policy = Absent(str(asked)) if spec.replay_of else find_policy(asked, given.llm_url, given.llm_model)
         self.options = replace(narrowed(given, Options), policy=policy.name)
         self.frozen = self.original if given.recipe is None else _with_recipe(given.recipe)
         """The cohort whose recipe is kept, if any."""
@@ -77,7 +63,7 @@ class PrepareJob(Job[PrepareArguments]):
             policy = POLICIES[name]
         self.policy = contained(policy, ResultsFolder(self.out))
         self.own = None if given.overwrite or spec.replay_of else _own_recipe(self.out, self.frozen)
-        if self.own is not None and (self.frozen is not None or not _fell_back(self.own.records)):
+        if self.own is not None and (self.frozen is not None or not fell_back(self.own.records)):
             self.frozen = self.own  # if the policy failed last time, it is asked again instead
         self.surveys = self.frozen is None
         self.preview, self.stash = Preview({}, Profile()), None
@@ -106,22 +92,22 @@ class PrepareJob(Job[PrepareArguments]):
         """Read the voxels of the training cases not read before, unless our own rules can do with the headers."""
         options = self.options
         self.preview = Preview.of(batch.dataset, self._kind(batch))
-        if isinstance(self.policy, Rules) and not needs_voxels(
-            options, decide(options, self.policy, self.preview.profile)[0]
-        ):
+        early = isinstance(self.policy, Rules) and decide(options, self.policy, self.preview.profile)[0]
+        if early and not needs_voxels(options, early):
             self.profile = self.preview.profile
             return None
         self.alike = lookalikes(cases := batch.dataset.cases, self.preview.scans)
         training = [c for c in cases if c.split == "train" or c.name in self.alike or c.name not in self.preview.scans]
-        self.stash, self.survey_cache = _stash(batch, training, self.preview), DiskCache(batch.folder.cache / "survey")
+        self.stash = self.preview.stash(training, batch.folder.scratch / "stash", batch.spare_bytes)
+        self.survey_cache = DiskCache(batch.folder.cache / "survey")
         flow, todo = Flow(kind := self._kind(batch), self.policy), []
         for case in training:
-            if not case.problem and (known := self.survey_cache.get(_survey_key(flow, options, case))):
+            if not case.problem and (known := self.survey_cache.get(survey_key(flow, options, case))):
                 self._measured(case.name, case.split, known)
             else:
                 todo.append(case)
         peaks = {case.name: self.preview.peak(case, kind, None) for case in todo}
-        return Tasks("Surveying", partial(_survey_case, flow, options), todo, peaks)
+        return Tasks("Surveying", partial(survey_case, flow, options), todo, peaks)
 
     def surveyed(self, batch: Batch, outcome: Outcome) -> None:
         if self.survey_cache:
@@ -144,7 +130,7 @@ class PrepareJob(Job[PrepareArguments]):
         self.recipe, records = self._new_recipe(batch) if self.frozen is None else self._kept_recipe(batch, self.frozen)
         self.kind = replace(self._kind(batch), recipe=self.recipe, structures=self.recipe.structures)
         batch.records = link(records)
-        return Flow(self.kind, self.policy, after_fallback=_fell_back(records))
+        return Flow(self.kind, self.policy, after_fallback=fell_back(records))
 
     def _new_recipe(self, batch: Batch) -> tuple[Recipe, dict[str, Any]]:
         options, profile = self.options, self.profile
@@ -162,11 +148,7 @@ class PrepareJob(Job[PrepareArguments]):
             recipe = resolve_recipe(options, choice, profile, batch.dataset)
         except UsageError as error:
             raise _explained(str(error), batch) from None
-        typical = np.median(profile.spacings or [[1.0] * 3], axis=0) if recipe.spacing == "native" else recipe.spacing
-        decision = {"policy": options.policy, "choice": choice, **trail.audit}
-        decision |= {"run": trail.record(trail.state), "patch_size": patch_size(typical)}
-        decision["recipe"] = recipe.model_dump(mode="json")
-        return recipe, {"profile": inspect_cohort(options, profile).profile, "decision": decision}
+        return recipe, cohort_records(options, profile, choice, trail, recipe)
 
     def _kept_recipe(self, batch: Batch, frozen: Cohort) -> tuple[Recipe, dict[str, Any]]:
         recipe = Recipe.model_validate(frozen.recipe).extended(batch.dataset)
@@ -182,7 +164,7 @@ class PrepareJob(Job[PrepareArguments]):
         lacking = {name for name, member in members.items() if member.was_stored and not member.voxels}
         if batch.flow and lacking and (names := lacking & lookalikes(batch.dataset.cases, self.preview.scans)):
             cases = [case for case in batch.dataset.cases if case.name in names]
-            work = partial(_survey_case, batch.flow, self.options)
+            work = partial(survey_case, batch.flow, self.options)
             tasks = Tasks("Looking for copies", work, cases, {case.name: self.peak(case) for case in cases})
             for outcome in tasks.run("survey", batch.runner, batch.folder):
                 members[outcome.case].voxels = outcome.columns.get("voxels", "")
@@ -217,65 +199,9 @@ def cases_to_prepare(dataset: Dataset, options: Options) -> Dataset:
     return every_series(dataset, options.preference) if options.all_series else dataset
 
 
-def needs_voxels(options: Options, choice: Choice) -> bool:
-    """Whether the recipe depends on a survey: for calibration, or to leave unusable scans out of the median spacing."""
-    return is_calibrated(options, choice) or choice["geometry"] == "planner_isotropic"
-
-
-@dataclass(frozen=True)
-class Preview:
-    """What the headers say, before any voxel is read. No policy is asked."""
-
-    scans: dict[str, Scan]
-    """The best scan of each usable case."""
-    profile: Profile
-
-    @staticmethod
-    def of(dataset: Dataset, kind: Prepare) -> "Preview":
-        scans, profile = {}, Profile()
-        for case in dataset.cases:
-            with suppress(CaseError, OSError):
-                if not case.problem and (ranked := kind.inspect(case).catalog.choices["series"]):
-                    scans[case.name] = scan = candidates(case)[ranked[0]]
-                    if case.split == "train":
-                        profile.add({"spacing": spacing_zyx(scan.header()[0]).tolist()})
-        return Preview(scans, profile)
-
-    def peak(self, case: Case, kind: Prepare, spacing: float | Literal["native"] | None) -> tuple[int, bool]:
-        """A case's bytes of memory, to prepare it at `spacing` or with None to survey it; and whether it is spilled."""
-        with suppress(CaseError, OSError):
-            return kind.peak(self.scans[case.name], spacing) if case.name in self.scans else (0, False)
-        return 0, False
-
-
-def contained(policy: Policy, folder: ResultsFolder | None) -> Policy:
-    """Any policy but our own rules is wrapped, so that its failures are caught and its answers kept."""
-    return policy if isinstance(policy, Rules) else CustomPolicy(policy, folder)
-
-
-def decide(options: Options, policy: Policy, profile: Profile) -> tuple[Choice, Trail]:
-    """Ask the policy for the cohort's geometry and intensity."""
-    trail = Trail()
-    try:
-        return settle(inspect_cohort(options, profile), policy, Recovery(), trail, lambda choice: choice), trail
-    except CaseError as error:
-        raise UsageError(f"The policy refused the whole cohort: {error.cause}. Use another --policy.") from None
-
-
 def _explained(message: str, batch: Batch) -> UsageError:
     lost = [f"{o.case} was set aside: {o.reason}. {o.remedy}" for o in batch.outcomes.values() if o.reason]
     return UsageError(" ".join([message, *batch.notes, *lost[:3]]))
-
-
-def _stash(batch: Batch, training: Sequence[Case], preview: Preview) -> Stash:
-    """Choose the cases whose decoded voxels are kept from the survey: as many as the page cache has room for."""
-    room, names = batch.spare_bytes, []
-    for case in training:
-        with suppress(KeyError, CaseError, OSError):
-            size = _STASHED_BYTES * preview.scans[case.name].header()[0].voxels if room else 0
-            if _SMALLEST_STASH <= size <= room:
-                room, names = room - size, [*names, case.name]
-    return Stash(batch.folder.scratch / "stash", frozenset(names))
 
 
 def _with_recipe(folder: str | Path) -> Cohort:
@@ -285,10 +211,6 @@ def _with_recipe(folder: str | Path) -> Cohort:
     return cohort
 
 
-def _fell_back(records: Mapping[str, Any]) -> bool:
-    return "fallback" in records["decision"]["run"]["transitions"]
-
-
 def _own_recipe(out: Path, lender: Cohort | None) -> Cohort | None:
     """The cohort in OUT, if it has results. Added cases get its recipe, and `lender`'s is refused if it is another."""
     if not ((out / RUN_FILE).is_file() and ResultsFolder(out).stored_cases() and (own := Cohort(out)).recipe):
@@ -296,19 +218,3 @@ def _own_recipe(out: Path, lender: Cohort | None) -> Cohort | None:
     if lender is not None and len({repr(Recipe.model_validate(c.recipe).settings) for c in (own, lender)}) > 1:
         raise UsageError(f"{out} has another recipe than {lender.path}. Choose another OUT, or give --overwrite.")
     return own
-
-
-def _survey_key(flow: Flow, options: Options, case: Case) -> str:
-    masks = [[mask.structures for mask in scan.masks] for scan in case.scans]
-    files = stamp(file for file in case.files if file.exists())
-    return digest_json([versions()["ctprep"], flow.policy.name, asdict(options.preference), files, masks])
-
-
-def _survey_case(flow: Flow, options: Options, _: ResultsFolder, case: Case) -> Outcome:
-    """The key is taken first, so that a file which changes meanwhile is read again next time."""
-    key = _survey_key(flow, options, case)
-    return replace(flow.survey(_measure, case), seal=key)
-
-
-def _measure(inputs: Inputs) -> dict[str, Any]:
-    return survey(inputs) | {"voxels": voxel_digest(inputs.image.array)}

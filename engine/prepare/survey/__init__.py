@@ -1,0 +1,1 @@
+"""Looking at scans before they are prepared, to decide a recipe or to forecast a run."""

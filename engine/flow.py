@@ -149,7 +149,7 @@ class Outcome:
     remedy: str = ""
     split: str = "train"
     notes: list[str] = field(default_factory=list)
-    """Routine remarks, which need no action."""
+    """Every remark made while the case ran, routine or not."""
     columns: dict[str, Any] = field(default_factory=dict)
     """The job's own cells in cases.csv."""
     run: dict[str, Any] = field(default_factory=dict)
@@ -161,7 +161,7 @@ class Outcome:
     patient: str = ""
     """The name of the first case of the same patient, if there are several."""
     review: list[str] = field(default_factory=list)
-    """What a person should check in a complete case. These are not repeated in `notes`."""
+    """What a person should check in a complete case."""
     attempt: State | None = None
     """If this is an earlier result that a newer attempt did not replace: how that attempt ended. `reason` says why."""
     voxels: str = ""
@@ -173,6 +173,10 @@ class Outcome:
     def of(record: RunRecord, seal: str, resumed: bool = False) -> "Outcome":
         """The outcome of a complete case, from its run record."""
         return Outcome(**record.model_dump(exclude=set(record.details)), resumed=resumed, seal=seal)
+
+    @property
+    def routine_notes(self) -> list[str]:
+        return [note for note in self.notes if note not in self.review]
 
     @property
     def findings(self) -> list[str]:
@@ -454,7 +458,7 @@ class Flow:
                     case=case.name,
                     state=state,
                     split=case.split,
-                    notes=[note for note in notes if not isinstance(note, Doubt)],
+                    notes=list(map(str, notes)),
                     review=[str(note) for note in notes if isinstance(note, Doubt)],
                     columns=columns,
                     run=History(**trail.record(state)),

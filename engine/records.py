@@ -82,7 +82,7 @@ class RunRecord(_Record):
     split: str
     notes: list[str]
     review: list[str] = []
-    """What a person should check. These are not repeated in `notes`."""
+    """Those of the notes that a person should check."""
     columns: dict[str, Any]
     run: History
     voxels: str = ""

@@ -206,6 +206,10 @@ def test_nothing_of_use_is_stored(source, out):
         assert outcome.state == "quarantined" and cause in outcome.reason
 
 
+def test_a_micro_ct_of_one_millimetre_is_not_taken_for_metres():
+    assert not doubts(check(IMAGE.T, Grid.of(IMAGE.T.shape, np.eye(3) * 0.018, [0, 0, 0])))
+
+
 def test_micro_ct_keeps_a_spacing_near_its_own(source, out):
     save(source / "mouse.nii", IMAGE, np.diag([0.09, 0.09, 0.09, 1]))
     cohort = prepare(source, out, crop=False)
@@ -219,7 +223,7 @@ def test_doubts_are_shown_apart_from_notes(source, out, monkeypatch):
     add_case(source, "plain", padded(IMAGE.T, -3024).T, affine=AFFINE)
     summary = list(jobs.results.summary.summarise(prepare(source, out)))
     doubted, plain = table(out / "cases.csv")
-    assert "looks like a placeholder" in doubted["review"] and not doubted["notes"]
+    assert "looks like a placeholder" in doubted["review"]
     assert (plain["review"], plain["notes"]) == ("", "its padding of -3024 HU was made air")
-    assert "1 to review" in summary[0]
+    assert "1 to review" in summary[0] and "".join(summary).count("looks like") == 1
     assert summary[summary.index("For review:") + 1] == f"  placeholder: {doubted['review']}"

@@ -24,7 +24,7 @@ def test_doubts_are_kept_apart_from_routine_notes(source, out, monkeypatch):
     first, second = (prepare(source, out, **PLAIN) for _ in range(2))
     assert second.outcomes[0].resumed
     for (outcome,) in (first.outcomes, second.outcomes, jobs.open_cohort(out).outcomes):
-        assert (outcome.notes, outcome.review) == (["moving: routine"], ["moving: look at it"])
+        assert (outcome.notes, outcome.review) == (["moving: routine", "moving: look at it"], ["moving: look at it"])
     assert first[0].records["run"]["review"] == ["moving: look at it"]
 
 

@@ -23,8 +23,8 @@ from .hounsfield import FAT_HU, TISSUE_HU, Values, check_hu, not_hu
 _SAMPLE = 30_000
 _LEAST_SIDE = 16
 """Of the rows and columns that are sampled in every slice."""
-_SMALLEST_MM = 2
-"""A scan in metres that is taken for millimetres is shorter than this."""
+_LONGEST_METRES, _WIDEST_PIXEL_METRES = 2, 0.005
+"""A clinical scan in metres has numbers below both of these. A micro-CT in millimetres does not."""
 _LEAST_TISSUE = 2e-4
 _RESAMPLED_EDGE_MM = 3
 _DEEP_HU = -1500
@@ -55,7 +55,7 @@ def check_scan(volume: Volume, scan: Scan, task: str | None = None, may_be_windo
     """The checks of `read_scan` that need only the voxels. Padding is replaced in place."""
     grid, subject = volume.grid, scan.subject
     axes, size_mm = grid.axes_along()[0], grid.spacing * grid.shape
-    if size_mm.max() < _SMALLEST_MM:
+    if size_mm.max() < _LONGEST_METRES and grid.spacing.min() <= _WIDEST_PIXEL_METRES:
         cause = f"it is only {size_mm.max():.2g} mm long ({grid.describe()}), so its spacing is probably in metres"
         raise CaseError(subject, cause, "Write the spacing in millimetres, or state its unit in the header.")
     samples = {axis: _every_slice(volume, axis) for axis in {0, axes[0]}}

@@ -51,7 +51,7 @@ def summarise(cohort: Cohort) -> Iterator[str]:
         listed = [f"{o.case}: {o.reason}. {o.remedy}" for o in cohort.outcomes if o.latest == state]
         yield from section(_STATES[state].capitalize(), listed, "cases.csv")
     yield from section("For review", doubts, "cases.csv")
-    yield from section("Notes", [f"{o.case}: {note}" for o in cohort.outcomes for note in o.notes], "cases.csv")
+    yield from section("Notes", [f"{o.case}: {note}" for o in cohort.outcomes for note in o.routine_notes], "cases.csv")
     yield f"Results: {cohort.path}{f', with {REPORT_FILE}' * (cohort.path / REPORT_FILE).exists()}"
 
 

@@ -46,8 +46,8 @@ def write_report(cohort: Cohort) -> Path:
 
 
 def _case(cohort: Cohort, outcome: Outcome, listed: Sequence[str], changes: Changes) -> dict[str, Any]:
-    row = {key: getattr(outcome, key) for key in ("case", "state", "reason", "remedy", "split", "notes", "columns")}
-    row |= {"review": outcome.findings, "seconds": outcome.run.get("seconds", {})}
+    row = {key: getattr(outcome, key) for key in ("case", "state", "reason", "remedy", "split", "columns")}
+    row |= {"review": outcome.findings, "notes": outcome.routine_notes, "seconds": outcome.run.get("seconds", {})}
     if not outcome.is_complete:
         return row
     with suppress(OSError, ValueError, LookupError, TypeError):  # `verify` is the one to report damage

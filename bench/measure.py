@@ -81,8 +81,9 @@ def command(arguments, repeats=3, after=None):
 
 
 def heading(packages, device=""):
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    cpu = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())
+    from ctprep.engine.hardware import processor_name
+
+    cpu = processor_name()
     found = []
     for package in packages:
         with suppress(PackageNotFoundError):

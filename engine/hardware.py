@@ -1,8 +1,9 @@
 """The device, threads and memory that one case may use."""
 
 import os
+import platform
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,13 @@ PROCESS_BYTES = 300 * 10**6
 """A worker with its libraries and kernels loaded."""
 _DECODING_FACTOR = 3
 """While a GPU inflates a file, it holds up to this many times what the rest of the case needs."""
+
+
+def processor_name() -> str:
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return platform.machine()
 
 
 def one_blas_thread() -> AbstractContextManager[Any]:

@@ -5,18 +5,21 @@ and the JSON schema are all made from that field. `ctprep --help` imports this m
 must not import NumPy, pydantic or anything else that is slow to load.
 """
 
+import inspect
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from ..storage.errors import UsageError
 
 Options = TypeVar("Options")
+Result = TypeVar("Result")
+P = ParamSpec("P")
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,41 @@ def settings(options: Any) -> dict[str, Any]:
 def narrowed(options: object, base: type[Options]) -> Options:
     """The part of `options` that its base class declares."""
     return base(**{name: getattr(options, name) for name in parameters(base)})
+
+
+def by_name(arguments: type, paths: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Name the positional arguments: they fill, in order, the places that no keyword has taken.
+
+    A class can narrow those with a static method `places`.
+    """
+    places = [p.name for p in parameters(arguments).values() if p.is_positional and keywords.get(p.name) is None]
+    if choose := getattr(arguments, "places", None):
+        places = choose(places, len(paths), keywords)
+    if len(paths) > len(places):
+        usage = " ".join(p.label for p in parameters(arguments).values() if p.is_positional)
+        raise UsageError(f"There are too many paths. Give {usage}.")
+    return {**keywords, **dict(zip(places, paths, strict=False))}
+
+
+def takes(arguments: Callable[P, object]) -> Callable[[Callable[..., Result]], Callable[P, Result]]:
+    """Give a function the signature of an arguments class, and list the arguments in its docstring."""
+
+    def decorate(function: Any) -> Any:
+        assert isinstance(arguments, type)
+        listed, lines = [], ["Args:"]
+        for parameter in parameters(arguments).values():
+            kind = (
+                inspect.Parameter.POSITIONAL_OR_KEYWORD if parameter.is_positional else inspect.Parameter.KEYWORD_ONLY
+            )
+            default = inspect.Parameter.empty if parameter.default is MISSING else parameter.default
+            listed.append(inspect.Parameter(parameter.name, kind, default=default, annotation=parameter.type))
+            lines.append(f"    {parameter.name}: {parameter.option.help}")
+        function.__signature__ = inspect.Signature(listed, return_annotation=function.__annotations__["return"])
+        text, prompt, example = (inspect.getdoc(function) or "").partition(">>>")
+        function.__doc__ = "\n".join([text, *lines, "", prompt + example])
+        return function
+
+    return decorate
 
 
 def json_schema(options: type) -> dict[str, Any]:

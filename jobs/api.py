@@ -5,18 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..engine.options import checked, json_schema, parameters, standardised
+from ..engine.options import by_name, checked, json_schema, parameters, standardised, takes
 from ..storage.errors import UsageError
 from . import driver
-from .arguments import (
-    LiverArguments,
-    PlanArguments,
-    PrepareArguments,
-    RegisterArguments,
-    ReplayArguments,
-    by_name,
-    takes,
-)
+from .arguments import LiverArguments, PlanArguments, PrepareArguments, RegisterArguments, ReplayArguments
 from .progress import Display, Listener
 from .results.cohort import Cohort
 from .results.replay import replay_spec

@@ -6,14 +6,13 @@ Each is declared here or in an `engine/*/options.py`, and nowhere else.
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass
-from inspect import Parameter, Signature, getdoc
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from ..engine.liver.options import Options as LiverOptions
-from ..engine.options import Option, absolute, parameters
+from ..engine.options import Option, absolute
 from ..engine.prepare.options import Options as PrepareOptions
 from ..engine.prepare.options import Orientation
 from ..engine.register.options import Options as RegisterOptions
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
     from .spec import JobSpec
 
 MAX_NODES = 10_000
-P = ParamSpec("P")
-Result = TypeVar("Result")
 
 
 def input_path(help: str, metavar: str = "INPUT") -> Option:
@@ -187,6 +184,11 @@ class RegisterArguments(RunOptions, RegisterOptions):
         str | Path | None, input_path("The moving scan's label map, or a folder of its masks.", "PATH")
     ] = None
 
+    @staticmethod
+    def places(free: list[str], count: int, keywords: Mapping[str, Any]) -> list[str]:
+        """With --pairs, the one path is OUT."""
+        return free[-1:] if keywords.get("pairs") and count == 1 else free
+
     def __post_init__(self) -> None:
         if not self.out or [bool(self.fixed), bool(self.moving)] != [not self.pairs] * 2:
             raise UsageError("Give FIXED MOVING OUT, or --pairs CSV OUT.")
@@ -217,33 +219,3 @@ class SubmitArguments:
     mem: Annotated[str | None, Option("For each task, with a unit, such as 64G. By default 2G a CPU.", "SIZE")] = None
     sbatch: Annotated[Sequence[str], Option("Any other options of sbatch, each on its own.", "--NAME=VALUE")] = ()
     dry_run: Annotated[bool, Option("Only make the scripts. Write and submit nothing.")] = False
-
-
-def by_name(arguments: type, paths: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Name the positional arguments: they fill, in order, the places that no keyword has taken."""
-    places = [p.name for p in parameters(arguments).values() if p.is_positional and keywords.get(p.name) is None]
-    if arguments is RegisterArguments and keywords.get("pairs") and len(paths) == 1:
-        places = places[-1:]
-    if len(paths) > len(places):
-        usage = " ".join(p.label for p in parameters(arguments).values() if p.is_positional)
-        raise UsageError(f"There are too many paths. Give {usage}.")
-    return {**keywords, **dict(zip(places, paths, strict=False))}
-
-
-def takes(arguments: Callable[P, object]) -> Callable[[Callable[..., Result]], Callable[P, Result]]:
-    """Give a function the signature of an arguments class, and list the arguments in its docstring."""
-
-    def decorate(function: Any) -> Any:
-        assert isinstance(arguments, type)
-        listed, lines = [], ["Args:"]
-        for parameter in parameters(arguments).values():
-            kind = Parameter.POSITIONAL_OR_KEYWORD if parameter.is_positional else Parameter.KEYWORD_ONLY
-            default = Parameter.empty if parameter.default is MISSING else parameter.default
-            listed.append(Parameter(parameter.name, kind, default=default, annotation=parameter.type))
-            lines.append(f"    {parameter.name}: {parameter.option.help}")
-        function.__signature__ = Signature(listed, return_annotation=function.__annotations__["return"])
-        text, prompt, example = (getdoc(function) or "").partition(">>>")
-        function.__doc__ = "\n".join([text, *lines, "", prompt + example])
-        return function
-
-    return decorate

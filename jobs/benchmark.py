@@ -1,24 +1,23 @@
 """`bench`: this machine's throughput for `prepare`, on the user's scans or on generated ones."""
 
 import math
-import platform
 import shutil
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..engine.options import checked, parameters
+from ..engine.hardware import processor_name
+from ..engine.options import by_name, checked, parameters, takes
+from ..engine.volumes.phantoms import write_full_size
 from ..storage.cases import Dataset
 from ..storage.errors import UsageError
 from . import driver
-from .arguments import BenchArguments, PrepareArguments, by_name, takes
+from .arguments import BenchArguments, PrepareArguments
 from .batch import Batch
-from .demo_scans import write_full_size
 from .executors.resources import usable_cores
 from .kinds.prepare import PrepareJob
 from .progress import CaseFinished, Display, Event
@@ -116,8 +115,9 @@ def bench(*paths: str | Path, **options: Any) -> Throughput:
     busy = sum(end - start for start, end in watch.spans.values())
     stages = {name: total / len(cohort) for name, total in watch.stages.items()}
     worst = max(_ADVICE, key=lambda name: stages.get(name, 0))
+    machine = f"{processor_name()}, {usable_cores()} cores"
     rates = 3600 * len(cohort) / busy, voxels / busy
-    return Throughput(machine(), device, len(cohort), cohort.seconds, *rates, stages, worst, _ADVICE[worst])
+    return Throughput(machine, device, len(cohort), cohort.seconds, *rates, stages, worst, _ADVICE[worst])
 
 
 def tabulate(speed: Throughput) -> Iterator[str]:
@@ -128,12 +128,3 @@ def tabulate(speed: Throughput) -> Iterator[str]:
     for stage, seconds in speed.stage_seconds.items():
         yield f"  {stage:<10}{1000 * seconds:>10,.0f}{seconds / sum(speed.stage_seconds.values()):>8.0%}"
     yield f"Bottleneck: {speed.bottleneck}, which is {speed.advice}."
-
-
-def machine() -> str:
-    """The processor's name, and the cores that we may use."""
-    name = platform.machine()
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        name = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{name}, {usable_cores()} cores"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.flow import Flow, Outcome
-from ..engine.options import checked, narrowed
+from ..engine.options import by_name, checked, narrowed, takes
 from ..engine.policy.custom import find_policy
 from ..engine.prepare.kind import Prepare
 from ..engine.prepare.options import Options
@@ -21,7 +21,7 @@ from ..storage.discovery.find import Search, discover
 from ..storage.discovery.manifest import write_manifest
 from ..storage.errors import UsageError
 from ..storage.formats.volume_files import assuming_orientation
-from .arguments import InspectArguments, by_name, takes
+from .arguments import InspectArguments
 from .executors.indexing import header_readers
 from .executors.resources import Resources
 from .executors.runner import Runner

@@ -29,8 +29,8 @@ def pytest_sessionfinish(session):
 @pytest.fixture
 def inline(monkeypatch):
     """Run cases in this process, without Dask: quicker, and patches reach them."""
+    from ctprep.engine.task import in_process
     from ctprep.jobs.executors.runner import Runner
-    from ctprep.jobs.executors.worker import in_process
 
     def here(runner, work, items, *_):
         return ((item, in_process(runner._settings, work, item, runner.display.once)) for item in items)

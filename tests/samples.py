@@ -8,7 +8,7 @@ import livers
 import numpy as np
 import SimpleITK as sitk
 from ctprep import jobs
-from ctprep.jobs.demo_scans import write_cohort
+from ctprep.engine.volumes.phantoms import write_cohort
 from helpers import prepare, save
 
 

@@ -7,7 +7,7 @@ import imagecodecs
 import numpy as np
 import pytest
 from ctprep import jobs
-from ctprep.jobs.demo_scans import write_cohort
+from ctprep.engine.volumes.phantoms import write_cohort
 from dicoms import write_tie
 from helpers import AFFINE, add_case, ctprep, prepare, save, scan, table
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import imagecodecs
 import numpy as np
+from ctprep.engine.volumes.phantoms import write_full_size
 from ctprep.jobs import open_cohort
-from ctprep.jobs.demo_scans import write_full_size
 from ctprep.storage.formats import nifti
 from ctprep.storage.volume import Volume
 from pydicom import Dataset, uid

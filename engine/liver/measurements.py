@@ -24,6 +24,19 @@ MOST_PIECES = 10_000
 """A vessel mask in more pieces than this is noise. It gets no links, since any would be chance."""
 _OUTSIDE = "it does not touch the liver"
 
+LESION_COLUMNS = [
+    *("lesion", "volume_ml", "diameter_mm"),
+    *(f"{name}_distance_mm" for name in VESSELS),
+    *(f"{name}_contact" for name in VESSELS),
+    *(f"{mended(name)}_distance_mm" for name in VESSELS),
+    *("voxels", "centre_l_mm", "centre_p_mm", "centre_s_mm", "spacing_zyx_mm", "review"),
+]
+_SIDE_COLUMNS = ("piece", "radius_mm", "angle", "tolerance", "l_mm", "p_mm", "s_mm")
+LINK_COLUMNS = [
+    *("vessel", "accepted", "reason", "kind", "gap_mm", "tube_radius_mm", "added_mm3"),
+    *(f"{side}_{column}" for side in ("start", "stop") for column in _SIDE_COLUMNS),
+]
+
 
 @dataclass(frozen=True)
 class Analysis:

@@ -23,6 +23,16 @@ from .sequence.rankers import ALLOWANCE_ML, baseline
 CLASSES = {1: "remnant", 2: "tumor", 3: "resected", 4: "stranded"}
 SEQUENCE_FILE = "sequence.csv"
 
+SURFACE_COLUMNS = [
+    *("margin_mm", "remnant_ml", "surface", "admissible", "confirmed", "margin_p5_mm", "remnant_percent"),
+    *("resected_ml", "tumor_left_ml", "area_cm2", "mean_curvature_per_mm", "max_curvature_per_mm"),
+    *("vessel_exposure_cm2", "vessel_distance_mm", "review"),
+]
+SEQUENCE_COLUMNS = [
+    *("sequence", "ranker", "cells", "vessel_cells", "minutes", "blood_ml"),
+    *("serpentine_minutes", "serpentine_blood_ml", "budget_ml"),
+]
+
 
 class SurfaceRow(Figures):
     """A row of surfaces.csv."""

@@ -16,8 +16,8 @@ from .generated import Given, command
 
 @command(DemoArguments)
 def demo(given: Given) -> None:
+    from ...engine.volumes.phantoms import write_cohort
     from ...storage.output_folder import claim
-    from ..demo_scans import write_cohort
 
     out = Path(given.paths[0] if given.paths else DemoArguments.out)
     spec = jobs.specify("prepare", out / "phantoms", out, task="abdomen", **given.options)

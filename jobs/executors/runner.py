@@ -12,11 +12,12 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from ...engine.hardware import PROCESS_BYTES, Item, Result
+from ...engine.task import TaskSettings, in_process
 from ...storage.errors import UsageError
 from ..progress import Display
 from .local_cluster import check_alive, local_cluster
 from .resources import DEFAULT_SECONDS, Resources, WorkerCounts, usable_cores, usable_memory
-from .worker import MESSAGE, OVERDUE, TaskSettings, WorkerDied, in_process, on_worker
+from .worker import MESSAGE, OVERDUE, WorkerDied, on_worker
 
 _QUEUED_PER_THREAD = 2
 _LOOK_SECONDS = 0.5

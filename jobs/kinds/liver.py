@@ -9,8 +9,8 @@ from pathlib import Path
 from ...engine.flow import CORRECT_ONLY, Flow, Outcome
 from ...engine.liver.cases import to_measure, value_of
 from ...engine.liver.kind import Liver, lacks_masks
+from ...engine.liver.measurements import LESION_COLUMNS, LINK_COLUMNS
 from ...engine.liver.options import Options
-from ...engine.liver.structures import VESSELS, mended
 from ...engine.options import narrowed
 from ...engine.policy.rules import POLICIES
 from ...engine.segmenting.choosing import choose
@@ -29,24 +29,11 @@ from ..spec import JobSpec
 
 _MODEL_SECONDS = 4 * 3600
 
-_LESION_COLUMNS = [
-    *("lesion", "volume_ml", "diameter_mm"),
-    *(f"{name}_distance_mm" for name in VESSELS),
-    *(f"{name}_contact" for name in VESSELS),
-    *(f"{mended(name)}_distance_mm" for name in VESSELS),
-    *("voxels", "centre_l_mm", "centre_p_mm", "centre_s_mm", "spacing_zyx_mm", "review"),
-]
-_SIDE_COLUMNS = ("piece", "radius_mm", "angle", "tolerance", "l_mm", "p_mm", "s_mm")
-_LINK_COLUMNS = [
-    *("vessel", "accepted", "reason", "kind", "gap_mm", "tube_radius_mm", "added_mm3"),
-    *(f"{side}_{column}" for side in ("start", "stop") for column in _SIDE_COLUMNS),
-]
-
 
 class LiverJob(Job[LiverArguments]):
     Arguments = LiverArguments
     title = "Measuring"
-    tables = {"lesions.csv": _LESION_COLUMNS, "bridges.csv": _LINK_COLUMNS}  # noqa: RUF012
+    tables = {"lesions.csv": LESION_COLUMNS, "bridges.csv": LINK_COLUMNS}  # noqa: RUF012
     plots = (Plot("Liver and lesions", "liver_ml", "lesions", x_tolerance=150),)
     listed = ("lesions",)
 

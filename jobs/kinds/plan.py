@@ -9,6 +9,7 @@ from ...engine.flow import CORRECT_ONLY, Flow, Outcome
 from ...engine.options import narrowed
 from ...engine.policy.rules import POLICIES
 from ...engine.resection.edits import SurfaceEdits
+from ...engine.resection.execute import SEQUENCE_COLUMNS, SURFACE_COLUMNS
 from ...engine.resection.inputs import peak_bytes
 from ...engine.resection.kind import Planner
 from ...engine.resection.options import Options
@@ -23,21 +24,11 @@ from ..job import Job, Plot, Row
 from ..results.cohort import Cohort
 from ..results.summary import counted
 
-_SURFACE_COLUMNS = [
-    *("margin_mm", "remnant_ml", "surface", "admissible", "confirmed", "margin_p5_mm", "remnant_percent"),
-    *("resected_ml", "tumor_left_ml", "area_cm2", "mean_curvature_per_mm", "max_curvature_per_mm"),
-    *("vessel_exposure_cm2", "vessel_distance_mm", "review"),
-]
-_SEQUENCE_COLUMNS = [
-    *("sequence", "ranker", "cells", "vessel_cells", "minutes", "blood_ml"),
-    *("serpentine_minutes", "serpentine_blood_ml", "budget_ml"),
-]
-
 
 class PlanJob(Job[PlanArguments]):
     Arguments = PlanArguments
     title = "Planning"
-    tables = {"plans.csv": [*_SURFACE_COLUMNS, *_SEQUENCE_COLUMNS], "surfaces.csv": _SURFACE_COLUMNS}  # noqa: RUF012
+    tables = {"plans.csv": [*SURFACE_COLUMNS, *SEQUENCE_COLUMNS], "surfaces.csv": SURFACE_COLUMNS}  # noqa: RUF012
     plots = (Plot("Margin and remnant", "margin_mm", "remnant_ml"),)
 
     def discover(self, batch: Batch) -> Dataset:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...engine.options import checked
+from ...engine.options import by_name, checked, takes
 from ...storage.errors import UsageError
 from ...storage.output_folder import claim
-from ..arguments import SubmitArguments, by_name, takes
+from ..arguments import SubmitArguments
 from ..driver import start_afresh
 from ..job import Job
 from ..results.cohort import RUN_FILE, write_run

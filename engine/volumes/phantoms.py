@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..storage.files import write_json
-from ..storage.formats import nifti
-from ..storage.grid import ZYX_TO_LPS, Array, Grid
-from ..storage.volume import AIR_HU, Volume
+from ...storage.files import write_json
+from ...storage.formats import nifti
+from ...storage.grid import ZYX_TO_LPS, Array, Grid
+from ...storage.volume import AIR_HU, Volume
 
 CLASSES = {1: "liver", 2: "tumor", 3: "spleen", 4: "spine"}
 _FIELD_MM = np.array([150.0, 260.0, 340.0])

@@ -1,12 +1,16 @@
 """Each region of a SEG or RTSTRUCT is matched to its scan, placed and drawn on its own."""
 
+import highdicom
 import numpy as np
 import pytest
 from ctprep.storage.dicom.labels.polygons import Polygon, fill, snap
 from ctprep.storage.errors import Doubt
 from dicom_labels import blocks, seg, squares, structure_set
 from dicoms import item, joined, scans_in, series, uid, write
+from pydicom.encaps import encapsulate
+from pydicom.uid import MPEG2MPML
 from scipy import ndimage
+from scipy.spatial.transform import Rotation
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 AROUND = [(0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1), (-1, 0), (-1, 1)]
@@ -143,7 +147,7 @@ def test_a_seg_drawn_on_the_pet_labels_the_ct(source, kernels):
         assert ("outside the image" in doubts, "another modality" in scan.notes[0]) == (True, True)
 
 
-@pytest.mark.parametrize("fault", ["surface", "misplaced"])
+@pytest.mark.parametrize("fault", ["surface", "video", "misplaced"])
 def test_one_unusable_object_costs_only_itself(source, fault):
     slices = series()
     good, bad = (seg(slices, blocks()[..., :1], [name]) for name in ("good", "bad"))
@@ -152,8 +156,25 @@ def test_one_unusable_object_costs_only_itself(source, fault):
     if fault == "surface":
         bad.SOPClassUID = "1.2.840.10008.5.1.4.1.1.66.5"
         del bad.PixelData, bad.PerFrameFunctionalGroupsSequence
+    if fault == "video":
+        bad.file_meta.TransferSyntaxUID, bad.PixelData = MPEG2MPML, encapsulate([b"film"])
     write(source, [*slices, good, bad])
     scan, *aside = scans_in(source)
     masks, doubts = drawn(scan)
     assert [name for name, mask in masks.items() if mask.any()] == ["good"]
-    assert "SEG bad was left empty" in doubts if fault == "misplaced" else "surface" in aside[0].problem.cause
+    said = doubts + "".join(scan.problem.cause for scan in aside)
+    assert {"surface": "surface", "video": "no decoder", "misplaced": "SEG bad was left empty"}[fault] in said
+
+
+def test_an_oblique_seg_is_put_on_the_slices(source):
+    axes, origin = Rotation.from_euler("xy", (25, 15), degrees=True).as_matrix() * 0.5, np.array([-12, -6, -13.0])
+
+    def ball(indices, steps, start):
+        return np.linalg.norm(np.moveaxis(indices, 0, -1) @ steps.T + start, axis=-1)
+
+    affine = np.block([[axes[:, ::-1], origin[:, None]], [0, 0, 0, 1]])
+    mask = (ball(np.indices((60, 60, 60)), axes[:, ::-1], origin) < 6).astype(np.uint8)
+    write(source, [*(slices := series()), seg(slices, highdicom.Volume(mask, affine, "PATIENT"), ["ball"])])
+    (scan,) = scans_in(source)
+    radius, found = ball(np.indices(scan.grid.shape), scan.grid.steps, scan.grid.origin), drawn(scan)[0]["ball"]
+    assert (found[radius < 5.5].all(), found[radius > 6.5].any()) == (True, False)

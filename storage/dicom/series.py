@@ -109,7 +109,7 @@ class Series:
 
     def read(self, digests: Digests, threads: int = 1) -> Volume:
         decoder = current_decoder() if self.is_lossless_jpeg2000 else None
-        if not (collector := decoder and self._decode_on_gpu(decoder, digests)):
+        if not (collector := self._decode_on_gpu(decoder, digests) if decoder else None):
             collector = Collector(self.grid.shape, "image", self.subject)
             for hu in self.decode(self.frames, digests, threads):
                 collector.add(hu)
@@ -133,18 +133,18 @@ class Series:
                         )
                         files[file] = compressed_frames(data, int(frame["offset"]), self.encodings[int(frame["part"])])
             streams = [files[int(frame["file"])][int(frame["frame"])] for frame in self.frames]
+            if any(map(has_blank, streams)):
+                return None
         except (CaseError, IndexError):
-            return None
-        if any(map(has_blank, streams)):
             return None
         collector, step = None, max(1, _GPU_VOXELS_AT_ONCE * len(streams) // self.grid.voxels)
         kinds = [(n // step, self.encodings[int(f["part"])], _rescaling(f)) for n, f in enumerate(self.frames)]
-        for (_, encoding, rescaling), group in groupby(zip(kinds, streams, strict=True), itemgetter(0)):
+        for (_, encoding, (slope, intercept)), group in groupby(zip(kinds, streams, strict=True), itemgetter(0)):
             stored = jpeg2000.decode_on_gpu(decoder, [stream for _, stream in group], encoding, check=not collector)
             if stored is None:
                 return None
             collector = collector or Collector(self.grid.shape, "image", self.subject, like=stored)
-            collector.add(to_hu(stored, *rescaling, encoding.padding))
+            collector.add(to_hu(stored, slope, intercept, encoding.padding))
         return collector
 
     def _spots(self) -> Spots:

@@ -15,6 +15,7 @@ from ..labels.objects import describe_labels
 from ..parts import Encoding, Entry, Part, instance_key, plain_entry, signature
 from ..privacy import pseudonym
 from . import words
+from .encoding import encoding_of
 from .tags import Tags, read_tags
 
 _KEYWORDS = tuple(
@@ -92,24 +93,6 @@ def _links(tags: Tags, series: str, space: str, folder: str) -> tuple[str, ...]:
 
 def _excluded(what: str) -> tuple[str, Category]:
     return f"it {what}", "excluded_candidate"
-
-
-def encoding_of(tags: Tags) -> Encoding:
-    bits, signed = int(tags.number("BitsAllocated", 0)), tags.number("PixelRepresentation") == 1
-    ends = [int(v) for keyword in ("PixelPaddingValue", "PixelPaddingRangeLimit") for v in tags.numbers(keyword)[:1]]
-    ends = [end - 65536 if signed and end > 32767 else end for end in ends]
-    is_implicit, is_little = tags.datasets[0].original_encoding
-    guessed = pixels.IMPLICIT if is_implicit else pixels.EXPLICIT if is_little else pixels.BIG_ENDIAN
-    return Encoding(
-        re.sub(r"[^\d.]", "", tags.text("TransferSyntaxUID")) or guessed,
-        int(tags.number("Rows", 0)),
-        int(tags.number("Columns", 0)),
-        bits,
-        int(tags.number("BitsStored", 0)) or bits,
-        signed,
-        max(int(tags.number("NumberOfFrames", 1)), 1),
-        (min(ends), max(ends)) if ends else (),
-    )
 
 
 def _frames(

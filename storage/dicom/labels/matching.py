@@ -91,7 +91,10 @@ class Matcher:
             ]
             try:
                 if part.objection:
-                    subject, remedy = f"{part.labels.modality}, {name_file(path)}", "Export it as a SEG with voxels."
+                    subject, remedy = (
+                        f"{part.labels.modality}, {name_file(path)}",
+                        "Export it as an uncompressed binary SEG.",
+                    )
                     raise CaseError(subject, part.objection[0], remedy, part.objection[1])
                 self._attach(part.labels, path, int(frame["signature"]), study)
             except CaseError as problem:
@@ -99,7 +102,8 @@ class Matcher:
                 yield study if study in self._by_key or not near else near[0].study, SetAside(problem, (Path(path),))
 
     def _attach(self, file: LabelFile, path: str, signature: int, study: str) -> None:
-        matches = [self._match(region, file, path, study) for region in file.regions]
+        drawn = {key for region in file.regions for key in region.instances}
+        matches = [self._match(region, file, drawn, path, study) for region in file.regions]
         scans = list(dict.fromkeys(scan for match in matches for scan in match.scans))
         if not scans and any(region.problem != NO_OUTLINE for region in file.regions):
             cause, remedy = "the CT series that it labels is not in the input, or was set aside", "Add that series."
@@ -134,8 +138,11 @@ class Matcher:
         slices = tuple(sorted((key, k) for key, k in candidate.slices.items() if key in referred and k >= 0))
         return Labels(path, signature, file.modality, tuple(taken[-len(kept) :]), regions, slices)
 
-    def _match(self, region: Region, file: LabelFile, path: str, study: str) -> _Match:
-        """Go by the region's slices, else by its series, else by its frame of reference."""
+    def _match(self, region: Region, file: LabelFile, drawn: set[int], path: str, study: str) -> _Match:
+        """Go by the region's slices, else by its series, else by its frame of reference.
+
+        `drawn` are the slices of all the file's regions. A region stays with most of them if it has a slice there.
+        """
         spaces = {other.space for other in file.regions}
 
         def usable(candidates: Iterable[Candidate]) -> list[Candidate]:
@@ -149,7 +156,6 @@ class Matcher:
         around = [] if is_on_ct else self._in_space(region.space, path, study)
         studies = dict.fromkeys([study, *(candidate.study for candidate in named)])
         pool = usable([*named, *around, *(candidate for key in studies for candidate in self._by_key.get(key, []))])
-        drawn = {key for other in file.regions for key in other.instances}
         if hit := [candidate for candidate in pool if candidate.shared(region.instances)]:
             main = [c for c in _best(pool, lambda c: (c.shared(drawn), c in named)) if c in hit]
             return _one(main or _best(hit, lambda c: (c.shared(region.instances), c in named)), "own")

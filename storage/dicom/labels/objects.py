@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ...grid import Array
+from ..headers.encoding import encoding_of
 from ..headers.tags import Extent, Tags, read_start
 from ..parts import NO_OUTLINE, LabelFile, Part, Region, instance_key
+from ..pixels import NoDecoder, check_decoder
 from ..privacy import pseudonym
 
 _SURFACE = "1.2.840.10008.5.1.4.1.1.66.5"
@@ -17,7 +19,7 @@ _FILLED = re.compile("CLOSED|INTERPOLATED")
 
 def describe_labels(part: Part, modality: str, tags: Tags, extent: Extent | None) -> Part:
     """Add the file's regions to its part, or the reason why it cannot be used. A short file may raise EOFError."""
-    if unsupported := _unsupported(modality, tags):
+    if unsupported := _unsupported(modality, tags, extent):
         return part._replace(labels=LabelFile(modality, (), ()), objection=(unsupported, "conversion_failure"))
     labels = _segmentation(part, tags) if modality == "SEG" else _structure_set(part, tags)
     if tags.is_cut_short or (modality == "SEG" and not extent):  # reading it must fail, and not leave regions out
@@ -27,7 +29,7 @@ def describe_labels(part: Part, modality: str, tags: Tags, extent: Extent | None
     return part._replace(labels=labels)
 
 
-def _unsupported(modality: str, tags: Tags) -> str | None:
+def _unsupported(modality: str, tags: Tags, extent: Extent | None) -> str | None:
     if tags.is_cut_short:
         return None
     if modality == "RTSTRUCT":
@@ -35,6 +37,12 @@ def _unsupported(modality: str, tags: Tags) -> str | None:
         return "it has no regions" if is_empty else None
     if tags.text("SOPClassUID") == _SURFACE or tags.has("SurfaceSequence"):
         return "it is a surface segmentation, which has meshes and no voxels"
+    if extent and not tags.items("SegmentSequence"):
+        return "it lists no segments"
+    try:
+        check_decoder(encoding_of(tags))
+    except NoDecoder as error:
+        return error.args[0]
     return "it is a height map, which has no voxels" if tags.text("SegmentationType") == "HEIGHTMAP" else None
 
 

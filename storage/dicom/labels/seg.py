@@ -9,9 +9,9 @@ import numpy as np
 from ...grid import Array, Grid
 from ...volume import Volume
 from ...zarr.spill import allocate
-from ..headers.entries import encoding_of
+from ..headers.encoding import encoding_of
 from ..headers.tags import Extent, Tags
-from ..pixels import check_decoder, open_frames
+from ..pixels import open_frames
 from .objects import frame_sources, frames_of, is_placed
 from .planes import ON_SLICE, Drawing, by_reference, displaced, is_beyond, on_slices, referred_slice
 
@@ -29,7 +29,6 @@ class Segmentation:
         if extent is None:
             raise EOFError
         encoding, self._frames, self._image = encoding_of(tags), tags.frames(), image
-        check_decoder(encoding)
         self._stored, self._owned = open_frames(data, extent[0], encoding), frames_of(tags, self._frames)
         self._size, kind = (encoding.rows, encoding.columns), tags.text("SegmentationType")
         is_graded = kind == "FRACTIONAL" and any(self._stored(n).max() > 1 for n in range(len(self._frames)))
@@ -61,19 +60,20 @@ class Segmentation:
         first = self._frames[own[0]]
         axes = _axes(first) if is_placed(first) else image.steps.T[1:]
         upward, steps = np.cross(*axes) / np.linalg.norm(np.cross(*axes)), np.linalg.solve(image.steps, axes.T)
-        if np.abs(steps[0]) @ self._size > ON_SLICE:
-            return blank._replace(draw=partial(self._across, own, plane, axes, upward))
+        is_across = np.abs(steps[0]) @ self._size > ON_SLICE
         stated = self._starts[:, 0]
         levels = np.array([self._referred.get(round(level, 1), level) for level in stated.tolist()])
-        outside = is_beyond(levels, image)
+        outside = is_beyond(levels, image) & ~is_across
         kept = [n for n in own if not outside[n] or plane(n).any()]
-        beyond, doubts = int(outside[kept].sum()), displaced(stated[own].tolist(), self._referred, image)
-        filled = (bool(plane(n).any()) for n in kept)
+        beyond, filled = int(outside[kept].sum()), (bool(plane(n).any()) for n in kept)
         planes = sum(filled) if beyond else len(kept) * any(filled)
-        inside, cut = np.sum([(0, 0), *(self._overhang(plane, n, steps[1:]) for n in kept)], axis=0)
+        inside, cut = np.sum([(0, 0), *(self._overhang(plane, n, steps, is_across) for n in kept)], axis=0)
         if cut and (is_own or cut > inside):
             return blank._replace(misfit="it reaches outside the image")
-        doubts += (f"{cut / (inside + cut):.0%} of it lies outside the image and was left out",) * bool(cut)
+        doubts = (f"{cut / (inside + cut):.0%} of it lies outside the image and was left out",) if cut else ()
+        if is_across:
+            return Drawing(partial(self._across, own, plane, axes, upward), planes, 0, doubts)
+        doubts += displaced(stated[own].tolist(), self._referred, image)
         chosen = {k: kept[n] for k, n in on_slices(levels[kept], self._reach(first, upward, is_own), image).items()}
         return Drawing(partial(self._along, chosen, plane, steps[1:]), planes, beyond, doubts)
 
@@ -100,13 +100,14 @@ class Segmentation:
             return 0.5
         return step / 2 / abs(float(self._image.steps[:, 0] @ upward))
 
-    def _overhang(self, plane: Plane, n: int, steps: Array) -> tuple[int, int]:
-        """How many pixels of a frame's segment lie inside the image, and how many outside."""
-        if self._is_slice(n, steps):
+    def _overhang(self, plane: Plane, n: int, steps: Array, is_across: bool) -> tuple[int, int]:
+        """How many of a frame's pixels lie inside the image and how many outside, not counting planes beyond it."""
+        if not is_across and self._is_slice(n, steps[1:]):
             return 0, 0
-        pixels, size = np.argwhere(plane(n)) @ steps.T + self._starts[n, 1:], np.array(self._image.shape[1:])
-        cut = int((np.abs(pixels - (size - 1) / 2) > size / 2 + 1).any(axis=1).sum())
-        return len(pixels) - cut, cut
+        voxels, size = np.argwhere(plane(n)) @ steps.T + self._starts[n], np.array(self._image.shape)
+        is_outside = np.abs(voxels - (size - 1) / 2) > size / 2 + 1
+        cut = int(is_outside[:, 0 if is_across else 1 :].any(axis=1).sum())
+        return len(voxels) - cut, cut
 
     def _is_slice(self, n: int, steps: Array) -> bool:
         """Whether a frame has the same pixels as a slice."""
@@ -120,23 +121,29 @@ class Segmentation:
         for k, n in chosen.items():
             pixels = plane(n)
             if not self._is_slice(n, steps):
-                from scipy.ndimage import affine_transform
-
-                offset: Any = -inverse @ self._starts[n, 1:]
-                shape = self._image.shape[1:]
-                pixels = affine_transform(pixels.view(np.uint8), inverse, offset, shape, order=0, mode="grid-constant")
+                pixels = _nearest(pixels.view(np.uint8), inverse, -inverse @ self._starts[n, 1:], self._image.shape[1:])
             out[k : k + 1] = pixels[None]
         return Volume(out, self._image)
 
     def _across(self, own: list[int], plane: Plane, axes: Array, upward: Array) -> Volume:
-        """Frames that cut across the slices make a volume on a grid of their own, which the engine reorients."""
+        """Frames that cut across the slices make a volume of their own, from which each slice takes its voxels."""
         origins, step = self._image.world(self._starts[own]), self._step(self._frames[own[0]], upward)
         depth = origins @ upward
         levels = np.rint((depth - depth.min()) / step).astype(int)
-        out = np.zeros((levels.max() + 1, *self._size), np.uint8)
+        stacked, image = np.zeros((levels.max() + 1, *self._size), np.uint8), self._image
         for n, level in zip(own, levels, strict=True):
-            out[level] |= plane(n)
-        return Volume(out, Grid.of(out.shape, np.column_stack([upward * step, *axes]), origins[depth.argmin()]))
+            stacked[level] |= plane(n)
+        grid = Grid.of(stacked.shape, np.column_stack([upward * step, *axes]), origins[depth.argmin()])
+        out, matrix = allocate(image.shape, np.uint8), np.linalg.solve(grid.steps, image.steps)
+        for k in range(image.shape[0]):
+            out[k : k + 1] = _nearest(stacked, matrix, grid.index(image.world([k, 0, 0]))[0], (1, *image.shape[1:]))
+        return Volume(out, image)
+
+
+def _nearest(mask: Array, matrix: Array, offset: Any, shape: tuple[int, ...]) -> Array:
+    from scipy.ndimage import affine_transform
+
+    return affine_transform(mask, matrix, offset, shape, order=0, mode="grid-constant")
 
 
 def _axes(frame: Tags) -> Array:

@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ _OVERWRITE = "choose another OUT, or give --overwrite to move the earlier result
 
 
 class Rerun:
-    """One run's dealings with what its folder held before. A new folder holds nothing, and nothing is refused.
+    """Applies these rules to one run. Creating it raises UsageError if the options are not the cohort's.
 
     Args:
         run: The folder's run.json, or an empty mapping.
@@ -45,16 +46,17 @@ class Rerun:
     ) -> None:
         self.folder, self.inputs, self.overwrite = folder, inputs, overwrite
         self._stored = set(folder.stored_cases())
-        self.earlier = (
-            {key: value for key, value in run.items() if key != "cases"} if self._stored and run.get("cases") else {}
-        )
+        self.earlier = {key: run[key] for key in run if key != "cases" and self._stored and run["cases"]}
         """What run.json said of the cohort as a whole. Empty if there is no result to protect."""
         self._outcomes = [Outcome(**entry) for entry in run["cases"]] if self.earlier else []
         self._good = {o.case: o for o in self._outcomes if o.is_complete and o.case in self._stored}
-        self._before = recorded_inputs(folder.root) if self.earlier else inputs
+        self._before: Inputs = {} if self.earlier else inputs
+        with suppress(UsageError):
+            self._before = self._before or recorded_inputs(folder.root)
         self.has_other_input = bool(self._before) and _places(self._before) != _places(inputs)
-        if self.earlier and not overwrite and (changes := _changed_options(self.earlier["options"], settings)):
-            raise UsageError(f"{folder.root} was made with {'; '.join(changes)}. Give its options, {_OVERWRITE}.")
+        if self.earlier and not overwrite and (changed := _changed_options(before := run["options"], settings)):
+            then, now = (", ".join(_words(name, given.get(name)) for name in changed) for given in (before, settings))
+            raise UsageError(f"{folder.root} was made with {then}; this run has {now}. Give its options, {_OVERWRITE}.")
         self.roster = Roster.read(folder, self._outcomes)
         self._dealt = self.earlier["dealt"] if "dealt" in self.earlier else first_deal(folder, self._outcomes)
         self.entries: dict[str, Any] = {"dealt": {} if overwrite and self.has_other_input else self._dealt}
@@ -87,11 +89,17 @@ class Rerun:
     def guard(self, flow: Flow, cases: Sequence[Case]) -> Flow:
         """The flow to run. Input at another path is refused here, unless it holds each earlier case unchanged."""
         self._flow = flow = replace(flow, overwrite=self.overwrite, outdated=frozenset(self._stored - set(self._good)))
+        found, names = {case.name: case for case in cases}, sorted(self._good or self._stored)
+
+        def is_unchanged(name: str) -> bool:
+            return name in found and flow.resume(self.folder, found[name], rehash=True) is not None
+
         if self.has_other_input and not self.overwrite:
-            found = {case.name: case for case in cases}
-            for name in self._good or self._stored:
-                if name not in found or not flow.resume(self.folder, found[name], rehash=True):
-                    self.refuse_other_input(f" A moved input is accepted only as it was, and {name} is not.")
+            for name in filterfalse(is_unchanged, names):
+                self.refuse_other_input(f" It cannot have just moved, since {name} is missing from it or differs.")
+        elif not (self._before or self.overwrite or any(map(is_unchanged, names))):
+            cause = f"{self.folder.root} has no readable {SOURCES_FILE}, and none of its cases is in this input"
+            raise UsageError(f"{cause}. Name its input, {_OVERWRITE}.")
         return flow
 
     def begin(self, cases: Sequence[Case], is_redoing: bool) -> None:
@@ -129,23 +137,31 @@ class Rerun:
             return outcome
         review = [*(note for note in kept.review if note != _KEPT), *[_KEPT] * (not is_pending)]
         kept = replace(kept, attempt=outcome.state, reason=outcome.reason, remedy=outcome.remedy, review=review)
-        # A pending case's store may be replaced at any moment, so its seal is not known.
-        return (
-            replace(kept, seal="", resumed=False) if is_pending else replace(kept, run=kept.run | _traceback(outcome))
-        )
+        if is_pending:  # its store may be replaced at any moment, so its seal is not known
+            return replace(kept, seal="", resumed=False)
+        return replace(kept, run=kept.run | {k: v for k, v in outcome.run.items() if k in ("category", "traceback")})
 
     def conclude(self, outcomes: Mapping[str, Outcome]) -> tuple[list[str], list[str]]:
         """Decide what the finished run leaves. Returns the cases to retire once run.json is written, and notes."""
         self._is_concluded = True
-        if not any(outcome.is_complete for outcome in self.listed(outcomes)) and self._copies and self._is_untouched():
+        listed = [outcome for outcome in self.listed(outcomes) if outcome.is_complete]
+        if not listed and self._copies and self._is_untouched():
             self._undo()
             return [], ["No case completed, so nothing was overwritten: the cohort keeps its options and results."]
         refused = {name for name, outcome in outcomes.items() if self.overwrite and outcome.state == "quarantined"}
         leaving = sorted(name for name in self._stored if name not in outcomes or name in refused)
         replaced = sum(o.is_complete and not o.resumed and name in self._stored for name, o in outcomes.items())
         self.roster.write(self.folder.root)
-        counts = {"replaced": replaced, "withdrawn, as their input is gone or unusable": len(leaving)}
-        return leaving, [f"Earlier results {what}: {n}. They are in retired/." for what, n in counts.items() if n]
+        members = self.roster.members
+        kept = sum(outcome.attempt not in (None, "pending") for outcome in listed)
+        leaks = sum(o.case in members and o.split != members[o.case].split for o in listed)
+        counts = {
+            "Earlier results that were replaced, and are now in retired/": replaced,
+            "Earlier results whose input is gone or unusable, and that are now in retired/": len(leaving),
+            "Earlier results that stay in the cohort, since the attempt to replace them gave none": kept,
+            "Cases moved to val or test, because a scan there has the same voxels": leaks,
+        }
+        return leaving, [f"{what}: {count}." for what, count in counts.items() if count]
 
     def _is_untouched(self) -> bool:
         """A worker can commit a case and die before it says so."""
@@ -165,29 +181,24 @@ class Rerun:
         self.roster = Roster.read(self.folder, self._outcomes)
 
 
-def _traceback(outcome: Outcome) -> dict[str, Any]:
-    return {key: outcome.run[key] for key in ("category", "traceback") if key in outcome.run}
-
-
 def _places(inputs: Inputs) -> dict[str, str]:
     return {name: os.path.realpath(path) for name, path in inputs.items()}
 
 
 def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Each difference in words. An option that the cohort's release did not have counts as not given."""
+    """The names of the options that differ. One that the cohort's release did not have counts as not given."""
     now = json.loads(json.dumps(now))
     if not before.get("orientation"):  # giving one changes no result: it only admits files that were quarantined
         now.pop("orientation", None)
-    changed = (name for name, value in now.items() if (before[name] != value if name in before else value))
-    return [f"{_words(name, before.get(name))}, and this run has {_words(name, now[name])}" for name in changed]
+    return [name for name, value in now.items() if (before[name] != value if name in before else value)]
 
 
 def _words(name: str, value: Any) -> str:
     flag = name.replace("_", "-")
     if isinstance(value, bool):
         return f"--{'' if value else 'no-'}{flag}"
-    if value in (None, [], {}):
+    if value in (None, (), [], {}):
         return f"no --{flag}"
     if isinstance(value, dict):
         value = [f"{key}={item}" for key, item in value.items()]
-    return f"--{flag} {','.join(map(str, value)) if isinstance(value, list) else value}"
+    return f"--{flag} {','.join(map(str, value)) if isinstance(value, list | tuple) else value}"

@@ -290,7 +290,7 @@ def _read_sources(root: Path) -> Iterator[dict[str, str]]:
     try:
         with (root / SOURCES_FILE).open(newline="", encoding="utf-8-sig") as file:
             yield from ({key: row[key] or "" for key in ("case", "file", "scan")} for row in csv.DictReader(file))
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):
         return
     except (KeyError, UnicodeError, csv.Error):
         raise UsageError(f"{root / SOURCES_FILE} is not as ctprep wrote it. Remove it, and give --input.") from None

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ..engine.flow import Outcome, quarantined
@@ -39,17 +38,18 @@ def run(job: Job[Any], display: Display) -> Cohort:
         require_gpu()  # refuses before anything is read or written
     Chain(job.out).refuse_if_alive()
     with holding(Batch(job), display) as batch:
-        batch.rerun  # noqa: B018
-        start_afresh(job.out)
+        start_afresh(batch)
         survey = index(batch)
         tasks = freeze(batch, survey.run("survey", batch.runner, batch.folder) if survey else ())
         return finalise(batch, tasks.run("run", batch.runner, batch.folder) if tasks else ())
 
 
-def start_afresh(root: Path) -> None:
-    """Drop what held only for the previous run. Called once when the user starts a job, here or on Slurm."""
-    Chain(root).forget()
-    forget_failures(ResultsFolder(root))
+def start_afresh(batch: Batch) -> None:
+    """When the user starts a job: refuse it if it would replace other results, or drop the last run's leftovers."""
+    if batch.rerun.has_other_input and batch.is_remote:  # submit cannot read the input to see if it has only moved
+        batch.rerun.refuse_other_input(" If it has only moved, correct the first row of sources.csv.")
+    Chain(batch.folder.root).forget()
+    forget_failures(batch.folder)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import SimpleITK as sitk
 import zarr
 from ctprep import jobs
 from ctprep.jobs.cli import app
-from helpers import assert_true_to, prepare, scan, table
+from helpers import add_case, assert_true_to, prepare, scan, table
 from livers import liver
 from typer.testing import CliRunner
 
@@ -132,8 +132,25 @@ def test_a_rerun_of_the_same_command_goes_ahead_and_keeps_the_arrays(old, name):
         cohort = prepare(old / "scans", old / name, **PREPARED[name])
     assert [case.name for case in cohort] == CASES[name]
     assert jobs.verify(old / name, progress=False) == {}
+    assert all(outcome.resumed and not outcome.attempt for outcome in cohort.outcomes)
     for case in cohort:
         assert_same_arrays(before[case.name], arrays(case.path))
+
+
+def test_added_cases_change_no_name_split_fold_or_recipe(old):
+    first = jobs.open_cohort(old / "prepared")
+    add_case(old / "scans/later", "a", seed=2)
+    add_case(old / "scans/later", "b", seed=3)
+    for _ in range(2):
+        cohort = prepare(old / "scans", first.path, **PREPARED["prepared"])
+        assert (len(cohort), cohort.recipe, dict(cohort.dealt).keys()) == (4, first.recipe, {"a", "b"})
+        assert [(cohort[c.name].seal, cohort[c.name].split) for c in first] == [(c.seal, c.split) for c in first]
+    assert all(cohort["a"] in cohort.folds(3, seed)[0]["val"] for seed in range(5))
+
+
+def test_a_new_copy_of_a_released_training_scan_is_found(old):
+    shutil.copy(old / "scans/imagesTr/a.nii.gz", old / "scans/imagesTs/z.nii.gz")
+    assert prepare(old / "scans", old / "native", **PREPARED["native"])["a"].split == "test"
 
 
 @pytest.mark.parametrize("measured_again", [False, True])

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ import pytest
 import SimpleITK as sitk
 from ctprep import jobs
 from ctprep.jobs import UsageError
+from ctprep.jobs.slurm.steps import run_step
 from ctprep.storage.zarr.store import Store
 from helpers import PLAIN, add_case, contents, prepare, save, scan, table
 
@@ -249,3 +251,48 @@ def test_a_damaged_result_is_not_kept_as_complete(source, out):
     (out / "cases/a.ome.zarr/0/c/0/0/0").write_bytes(b"")
     labels.unlink()
     assert len(prepare(source, out)) == 0
+
+
+def test_without_sources_csv_the_input_must_hold_one_of_the_cases(source, out, tmp_path):
+    add_case(source, "a")
+    add_case(tmp_path / "other", "a", seed=1)
+    prepare(source, out, **PLAIN)
+    (out / "sources.csv").unlink()
+    with pytest.raises(UsageError, match="none of its cases"):
+        prepare(tmp_path / "other", out, **PLAIN)
+    assert redone(prepare(source, out, **PLAIN)) == []
+
+
+def test_the_same_rules_hold_on_slurm(source, out, tmp_path, monkeypatch):
+    """Slurm's commands are stood in for, and each step is run here."""
+    (tools := tmp_path / "bin").mkdir()
+    for name, answer in {"sbatch": "$$", "scontrol": "", "squeue": ""}.items():
+        (tools / name).write_text(f'#!/bin/sh\nprintf "{answer}"\n')
+        (tools / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
+
+    def submit(input=source, **options):
+        for step in jobs.submit(jobs.specify("prepare", input, out, device="cpu", **options), nodes=2).jobs:
+            for task in "01" if step in ("profile", "partitions") else "0":
+                monkeypatch.setenv("SLURM_ARRAY_TASK_ID", task)
+                run_step(step, out)
+                assert step == "finalise" or all(name in jobs.open_cohort(out) for name in protected)
+        return jobs.open_cohort(out)
+
+    protected, (_, labels) = "", add_case(source / "A", "a")
+    add_case(source / "A", "b", seed=1)
+    first, protected, before = submit(), "ab", snapshot(out)
+    add_case(tmp_path / "other", "a", seed=5)
+    for options in ({"spacing": 3}, {"input": tmp_path / "other"}):
+        with pytest.raises(UsageError, match="--overwrite"):
+            submit(**options)
+        assert snapshot(out) == before
+    labels.unlink()
+    add_case(source / "B", "b", seed=2)
+    add_case(source / "B", "t", seed=2, split="Ts")
+    second = submit()
+    assert (second.recipe, second.exit_code, second["a"].labels is not None) == (first.recipe, 3, True)
+    assert sorted(second[name].split for name in redone(second)) == ["test", "test"]
+    protected = ""
+    assert (submit(spacing=3, overwrite=True).exit_code, len(retired(out))) == (0, 4)
+    assert jobs.verify(out, progress=False) == {}

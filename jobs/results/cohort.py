@@ -64,7 +64,9 @@ class Cohort:
         except ValueError as error:
             raise UsageError(f"In {self.path / RUN_FILE}, {error}. Restore it, or delete it and run again.") from None
         if outcomes is None:
-            entries = chain(run["cases"], Chain(self.path).outcomes("partitions"))
+            kept = {entry["case"] for entry in run["cases"] if entry.get("attempt")}  # they stay until replaced
+            news = (e for e in Chain(self.path).outcomes("partitions") if e["seal"] or e["case"] not in kept)
+            entries = chain(run["cases"], news)
             outcomes = list({entry["case"]: Outcome(**entry) for entry in entries}.values())
         self.outcomes = outcomes
         """Every case, whatever its state."""

@@ -15,6 +15,7 @@ from ...engine.options import by_name, checked, takes
 from ...storage.errors import UsageError
 from ...storage.output_folder import claim
 from ..arguments import SubmitArguments
+from ..batch import Batch
 from ..driver import start_afresh
 from ..job import Job
 from ..results.cohort import RUN_FILE, write_run
@@ -124,7 +125,7 @@ def _send(draft: Submission, job: Job[Any], asked: SubmitArguments, facts: dict[
     chain.refuse_if_alive()
     try:
         with claim(job.out, job.spec.job):
-            start_afresh(job.out)
+            start_afresh(Batch(job, is_remote=True))
             if not (job.out / RUN_FILE).exists():
                 write_run(job.out, {"job": job.spec.job, "options": {}, "notes": [], "records": {}, "seconds": 0}, ())
             (job.out / "slurm").mkdir(exist_ok=True)

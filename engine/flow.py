@@ -144,10 +144,15 @@ class Outcome:
     """How one case ended: its row of cases.csv, and its entry in run.json."""
 
     case: str
+    """The case's name."""
     state: State
+    """One of "complete_agent", "complete_fallback", "quarantined", "failed_system" and "pending"."""
     reason: str = ""
+    """What went wrong, if anything did."""
     remedy: str = ""
+    """What to do about it."""
     split: str = "train"
+    """Whether it is for "train", "val" or "test"."""
     notes: list[str] = field(default_factory=list)
     """Every remark made while the case ran, routine or not."""
     columns: dict[str, Any] = field(default_factory=dict)
@@ -171,7 +176,13 @@ class Outcome:
 
     @staticmethod
     def of(record: RunRecord, seal: str, resumed: bool = False) -> "Outcome":
-        """The outcome of a complete case, from its run record."""
+        """The outcome of a complete case, from its run record.
+
+        Args:
+            record: The last of its records.
+            seal: That record's digest.
+            resumed: Whether the result was kept from an earlier run.
+        """
         return Outcome(**record.model_dump(exclude=set(record.details)), resumed=resumed, seal=seal)
 
     @property
@@ -185,6 +196,7 @@ class Outcome:
 
     @property
     def is_complete(self) -> bool:
+        """Whether a verified result is stored."""
         return self.state.startswith("complete")
 
     @property

@@ -39,7 +39,7 @@ class Throughput:
     """What `bench` measured."""
 
     machine: str
-    """The processor and the number of workers, in words."""
+    """The processor's name and the number of usable cores."""
     device: str
     """Where the cases ran: "cpu" or "cuda"."""
     cases: int

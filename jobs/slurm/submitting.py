@@ -32,6 +32,7 @@ class Submission:
     """A job that was handed to Slurm. `open_cohort(submission.out)` shows how far it has got."""
 
     out: Path
+    """The output folder."""
     scripts: dict[str, str]
     """The text of each step's script."""
     jobs: dict[str, str] = field(default_factory=dict)
@@ -44,6 +45,7 @@ class Submission:
 def submit(*spec: Any, **options: Any) -> Submission:
     """Queue a job on Slurm, as one Slurm job or array for each phase, and return at once. Submit it again to resume.
 
+    >>> from ctprep.jobs import specify
     >>> submission = submit(specify("prepare", "scans", "prepared", task="abdomen"), nodes=16, gpus=4, dry_run=True)
     >>> list(submission.scripts)
     ['index', 'profile', 'freeze', 'partitions', 'finalise']

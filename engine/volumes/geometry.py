@@ -5,13 +5,21 @@ from numpy.typing import ArrayLike
 
 from ...kernels import Sampling
 from ...kernels.backend.vocabulary import Array
+from ...kernels.resampling.sampling import Warp
 from ...storage.grid import ZYX_TO_LPS, Box, Grid
+from .transform import MovedGrid
 
 
 def sampling(source: Grid, target: Grid) -> Sampling:
     """Where each voxel of `target` lies in `source`, in the form that the resampling kernels take."""
     slices = None if source.slices is None else np.array(source.slices)
-    return Sampling(target.shape, np.linalg.solve(source.matrix, target.matrix)[:3], slices)
+    if not isinstance(source, MovedGrid):
+        return Sampling(target.shape, np.linalg.solve(source.matrix, target.matrix)[:3], slices)
+    to_index, warp = np.linalg.solve(source.matrix, source.transform.matrix)[:3], None
+    if field := source.transform.field:
+        offsets = np.einsum("ab,b...->a...", to_index[:, :3].astype(np.float32), field.mm)
+        warp = Warp(offsets, np.linalg.solve(field.grid.matrix, target.matrix)[:3])
+    return Sampling(target.shape, to_index @ target.matrix, slices, warp)
 
 
 def spacing_zyx(grid: Grid) -> Array:
@@ -36,7 +44,7 @@ def upright(source: Grid, spacing: ArrayLike) -> Grid:
 
 def covering(target: Grid, source: Grid, box: Box, reach: float = 1) -> Box:
     """The box of `target` that a box of source voxels can influence, given `reach` source voxels around it."""
-    corners = target.index(source.corners(box, reach))
+    corners = (target.hull_index if isinstance(target, MovedGrid) else target.index)(source.corners(box, reach))
     ends = np.clip(np.rint([corners.min(axis=0), corners.max(axis=0)]), 0, np.array(target.shape) - 1).astype(int)
     return tuple(map(slice, ends[0].tolist(), (ends[1] + 1).tolist()))
 

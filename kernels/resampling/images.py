@@ -14,13 +14,14 @@ from ..backend.vocabulary import Array, Crew, kernel, lanes, share
 from .intensity import IMAGE_TYPES, Knots, apply_ramps, ramps
 from .sampling import (
     FRACTION,
-    ONE,
     Sampling,
-    cell,
     coefficient_table,
+    fraction,
     linear_table,
     locate,
     spline_table,
+    start_row,
+    trilinear,
 )
 from .separable import apply_tables
 
@@ -96,53 +97,30 @@ def sample_spline(coefficients: Array, sampling: Sampling, knots: Knots | None =
 def _sample_oblique(
     device: Device, source: Array, sampling: Sampling, order: int, knots: Knots | None, outside: float
 ) -> Array:
-    out, position = device.xp.empty(sampling.shape, np.float32), sampling.fixed_point(device.xp)
-    teams = device.teams(out.shape[0] * out.shape[1])
+    out, teams = device.xp.empty(sampling.shape, np.float32), device.teams(sampling.shape[0] * sampling.shape[1])
+    position = sampling.fixed_point(device, teams)
     device.launch(_oblique, teams, source, *position, order, np.float32(outside), ramps(knots), out)
     return out
 
 
 @kernel
 def _oblique(
-    crew: Crew, source: Array, matrix: Any, slices: Array, order: int, outside: Any, curve: Any, out: Array
+    crew: Crew, source: Array, matrix: Any, slices: Array, warp: Any, order: int, outside: Any, curve: Any, out: Array
 ) -> None:
     for task in share(crew, out.shape[0] * out.shape[1]):
         z, y = task // out.shape[1], task % out.shape[1]
         row = out[z, y]
+        start_row(crew, warp, z, y)
         for x in lanes(row.size):
-            inside, k, j, i = locate(matrix, slices, source.shape, z, y, np.int64(x))
+            inside, k, j, i = locate(crew, matrix, slices, warp, source.shape, z, y, np.int64(x))
             if not inside:
                 row[x] = outside
             elif order == 1:
-                row[x] = _trilinear(source, k, j, i)
+                row[x] = trilinear(source, k, j, i)
             else:
                 row[x] = _tricubic(source, k, j, i)
         for x in lanes(row.size):
             row[x] = apply_ramps(row[x], curve)
-
-
-def _fraction(position: Any) -> Any:
-    return np.float32(position & (ONE - 1)) * np.float32(1 / ONE)
-
-
-def _lerp(a: Any, b: Any, t: Any) -> Any:
-    return np.float32(a) + (np.float32(b) - np.float32(a)) * t
-
-
-def _trilinear(source: Array, k: Any, j: Any, i: Any) -> Any:
-    z0, z1, dz = cell(k, source.shape[0])
-    y0, y1, dy = cell(j, source.shape[1])
-    x0, x1, dx = cell(i, source.shape[2])
-    tx, ty = _fraction(dx), _fraction(dy)
-    a, b = (
-        _lerp(source[z0, y0, x0], source[z0, y0, x1], tx),
-        _lerp(source[z0, y1, x0], source[z0, y1, x1], tx),
-    )
-    c, d = (
-        _lerp(source[z1, y0, x0], source[z1, y0, x1], tx),
-        _lerp(source[z1, y1, x0], source[z1, y1, x1], tx),
-    )
-    return _lerp(_lerp(a, b, ty), _lerp(c, d, ty), _fraction(dz))
 
 
 def _reflect(index: Any, count: int) -> Any:
@@ -152,7 +130,7 @@ def _reflect(index: Any, count: int) -> Any:
 
 def _spline(position: Any, count: int) -> tuple[Any, Any]:
     """The four coefficients around a position, and their weights."""
-    base, t = position >> FRACTION, _fraction(position)
+    base, t = position >> FRACTION, fraction(position)
     u, sixth, half = np.float32(1) - t, np.float32(1 / 6), np.float32(0.5)
     weights = (
         u * u * u * sixth,

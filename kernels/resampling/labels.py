@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backend.device import as_volume, device_of
 from ..backend.vocabulary import Array, Crew, bits_changed, kernel, lanes, share, sync, team
-from .sampling import FRACTION, Sampling, Shape, cell, linear_table, locate
+from .sampling import FRACTION, Sampling, Shape, cell, linear_table, locate, start_row
 
 LABEL_TYPES = ("uint8", "int16", "uint16", "int32", "int64")
 _BLOCK = 256
@@ -71,7 +71,7 @@ def sample_labels(labels: Array, sampling: Sampling) -> Array:
         device.launch(_separable_labels, teams, source, *tables, stretch, mixed, cells, out.reshape(-1), strides)
     else:
         teams = device.teams(out.shape[0] * out.shape[1])
-        device.launch(_oblique_labels, teams, source, *sampling.fixed_point(xp), out)
+        device.launch(_oblique_labels, teams, source, *sampling.fixed_point(device, teams), out)
     return out
 
 
@@ -141,13 +141,14 @@ def _mark_cells(a: Array, b: Array, c: Array, d: Array, start: int, count: int, 
 
 
 @kernel
-def _oblique_labels(crew: Crew, source: Array, matrix: Any, slices: Array, out: Array) -> None:
+def _oblique_labels(crew: Crew, source: Array, matrix: Any, slices: Array, warp: Any, out: Array) -> None:
     drop = FRACTION - _WEIGHT_BITS
     for task in share(crew, out.shape[0] * out.shape[1]):
         z, y = task // out.shape[1], task % out.shape[1]
         row = out[z, y]
+        start_row(crew, warp, z, y)
         for x in lanes(row.size):
-            inside, k, j, i = locate(matrix, slices, source.shape, z, y, np.int64(x))
+            inside, k, j, i = locate(crew, matrix, slices, warp, source.shape, z, y, np.int64(x))
             if not inside:
                 row[x] = 0
                 continue

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.vocabulary import Array
+from ..backend.device import Device
+from ..backend.vocabulary import Array, Crew, lanes, sync, team
 
 Shape = tuple[int, int, int]
 
@@ -22,6 +23,17 @@ PREFILTER_TAPS = 32
 FRACTION = 32
 ONE = 1 << FRACTION
 HALF = ONE >> 1
+_STRAIGHT, _WARPED, _WARPED_BY_ROWS = range(3)
+
+
+@dataclass(frozen=True)
+class Warp:
+    """Displacements at the nodes of a coarse grid. They are linear in between, and the edge's hold outside."""
+
+    offsets: Array
+    """float32 on the host, of the shape (3, z, y, x): what is added to the source index along each axis."""
+    matrix: Array
+    """The 3×4 matrix from an output index, followed by 1, to a node's index."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,8 @@ class Sampling:
     """The 3×4 matrix from an output index, followed by 1, to a source index."""
     slices: Array | None = None
     """The ascending positions of unevenly spaced source slices. The matrix's first row then gives such a position."""
+    warp: Warp | None = None
+    """A displacement field, which is added to what the matrix gives."""
 
     @staticmethod
     def same_extent(source: Sequence[int], shape: Sequence[int]) -> "Sampling":
@@ -56,7 +70,7 @@ class Sampling:
     def separate(self, source: Sequence[int]) -> tuple[list[Array], Shape] | None:
         """For each source axis, the coordinates sampled on it and the output's stride along it.
 
-        None if the grids are oblique or the output reaches outside the source.
+        None if the grids are oblique or warped, or the output reaches outside the source.
 
         Args:
             source: The source's shape, in voxels.
@@ -65,7 +79,7 @@ class Sampling:
         axes = np.abs(linear).argmax(axis=1)
         skew = linear.copy()
         skew[range(3), axes] = 0
-        if len(set(axes)) < 3 or (np.abs(skew) @ last / 2).max() > ALIGNED_VOXELS:
+        if self.warp or len(set(axes)) < 3 or (np.abs(skew) @ last / 2).max() > ALIGNED_VOXELS:
             return None
         starts = self.matrix[:, 3] + skew @ last / 2
         lines = [starts[a] + linear[a, axes[a]] * np.arange(self.shape[axes[a]]) for a in range(3)]
@@ -77,22 +91,86 @@ class Sampling:
         strides = (self.shape[1] * self.shape[2], self.shape[2], 1)
         return lines, (strides[axes[0]], strides[axes[1]], strides[axes[2]])
 
-    def fixed_point(self, xp: Any) -> tuple[tuple[int, ...], Array]:
-        """The matrix and the slice positions as fixed-point integers, in the form that the oblique kernels take.
+    def fixed_point(self, device: Device, teams: int) -> tuple[tuple[int, ...], Array, tuple[Any, ...]]:
+        """The matrix, the slice positions and the warp, in the form that the oblique kernels take.
 
         Args:
-            xp: The module of the device's arrays: NumPy or CuPy.
+            device: Where the kernel runs.
+            teams: The number of teams that it is launched with.
         """
-        slices = np.zeros(1) if self.slices is None else self.slices
-        matrix = tuple(round(float(value) * ONE) for value in self.matrix.ravel())
-        return matrix, xp.asarray(np.rint(slices * ONE).astype(np.int64))
+        xp, slices = device.xp, np.zeros(1) if self.slices is None else self.slices
+        offsets, to_node, kind = xp.empty((3, 1, 1, 1), np.float32), _fixed(np.zeros(12)), _STRAIGHT
+        if self.warp:
+            offsets, to_node = xp.asarray(np.ascontiguousarray(self.warp.offsets)), _fixed(self.warp.matrix)
+            kind = _WARPED if to_node[2] or to_node[6] else _WARPED_BY_ROWS
+        warp = kind, to_node, offsets, xp.empty((teams, 3, offsets.shape[3]), np.float32)
+        return _fixed(self.matrix), xp.asarray(np.rint(slices * ONE).astype(np.int64)), warp
 
 
-def locate(matrix: Any, slices: Array, shape: Any, z: int, y: int, x: Any) -> tuple[bool, Any, Any, Any]:
-    """Whether an output voxel is inside the source, and its fixed-point source index."""
+def _fixed(matrix: Array) -> tuple[int, ...]:
+    return tuple(round(float(value) * ONE) for value in matrix.ravel())
+
+
+def fraction(position: Any) -> Any:
+    """How far a fixed-point position is past a voxel centre, as float32."""
+    return np.float32(position & (ONE - 1)) * np.float32(1 / ONE)
+
+
+def lerp(a: Any, b: Any, t: Any) -> Any:
+    return np.float32(a) + (np.float32(b) - np.float32(a)) * t
+
+
+def trilinear(source: Array, k: Any, j: Any, i: Any) -> Any:
+    """The value at a fixed-point index that lies below the array's shape."""
+    z0, z1, dz = cell(k, source.shape[0])
+    y0, y1, dy = cell(j, source.shape[1])
+    x0, x1, dx = cell(i, source.shape[2])
+    tx, ty = fraction(dx), fraction(dy)
+    a, b = lerp(source[z0, y0, x0], source[z0, y0, x1], tx), lerp(source[z0, y1, x0], source[z0, y1, x1], tx)
+    c, d = lerp(source[z1, y0, x0], source[z1, y0, x1], tx), lerp(source[z1, y1, x0], source[z1, y1, x1], tx)
+    return lerp(lerp(a, b, ty), lerp(c, d, ty), fraction(dz))
+
+
+def _project(matrix: Any, z: int, y: int, x: Any) -> tuple[Any, Any, Any]:
     k = matrix[0] * z + matrix[1] * y + matrix[2] * x + matrix[3]
     j = matrix[4] * z + matrix[5] * y + matrix[6] * x + matrix[7]
-    i = matrix[8] * z + matrix[9] * y + matrix[10] * x + matrix[11]
+    return k, j, matrix[8] * z + matrix[9] * y + matrix[10] * x + matrix[11]
+
+
+def _node(to_node: Any, shape: Any, z: int, y: int, x: Any) -> tuple[Any, Any, Any]:
+    k, j, i = _project(to_node, z, y, x)
+    return min(k, (shape[1] - 1) * ONE), min(j, (shape[2] - 1) * ONE), min(i, (shape[3] - 1) * ONE)
+
+
+def start_row(crew: Crew, warp: Any, z: int, y: int) -> None:
+    """Where output rows run along the warp's rows of nodes, blend the four around this one, once for all its voxels."""
+    kind, to_node, offsets, lines = warp
+    if kind == _WARPED_BY_ROWS:
+        k, j, _ = _node(to_node, offsets.shape, z, y, 0)
+        sync()
+        for axis in range(3):
+            for x in lanes(offsets.shape[3]):
+                lines[team(crew), axis, x] = trilinear(offsets[axis], k, j, np.int64(x) * ONE)
+        sync()
+
+
+def _offset(crew: Crew, warp: Any, axis: int, node: Any) -> Any:
+    kind, _, offsets, lines = warp
+    if kind == _WARPED_BY_ROWS:
+        first, second, part = cell(node[2], offsets.shape[3])
+        line = lines[team(crew), axis]
+        return np.int64(lerp(line[first], line[second], fraction(part)) * np.float32(ONE))
+    return np.int64(trilinear(offsets[axis], node[0], node[1], node[2]) * np.float32(ONE))
+
+
+def locate(
+    crew: Crew, matrix: Any, slices: Array, warp: Any, shape: Any, z: int, y: int, x: Any
+) -> tuple[bool, Any, Any, Any]:
+    """Whether an output voxel is inside the source, and its fixed-point source index. `start_row` comes first."""
+    k, j, i = _project(matrix, z, y, x)
+    if warp[0] != _STRAIGHT:
+        node = _node(warp[1], warp[2].shape, z, y, x)
+        k, j, i = k + _offset(crew, warp, 0, node), j + _offset(crew, warp, 1, node), i + _offset(crew, warp, 2, node)
     if slices.size > 1:
         low, high = 0, slices.size - 1
         while high - low > 1:

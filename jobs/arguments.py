@@ -1,7 +1,7 @@
 """The arguments of each command that runs cases: its paths, its engine's options, and how it is run.
 
-Each is declared here or in an `engine/*/options.py`, and nowhere else.
-`ctprep --help` imports this module, so it must import nothing that is slow to load.
+Each is declared here or in an `engine/*/options.py`, and nowhere else. `ctprep prepare --help` imports this module,
+so it must import nothing that is slow to load.
 """
 
 import math
@@ -93,6 +93,8 @@ class Patterns:
 
 @dataclass(frozen=True, kw_only=True)
 class _Preparing(PrepareOptions):
+    """What `prepare` and `bench` share."""
+
     recipe: Annotated[
         str | Path | None,
         _other_path("Keep the spacing and calibration of an earlier OUT, which may be this one.", "FOLDER"),
@@ -101,11 +103,13 @@ class _Preparing(PrepareOptions):
 
 @dataclass(frozen=True)
 class PrepareArguments(JobArguments, _Preparing, Patterns):
-    pass
+    """The arguments of `prepare`."""
 
 
 @dataclass(frozen=True)
 class InspectArguments(MachineOptions, PrepareOptions, Patterns):
+    """The arguments of `inspect`."""
+
     input: Scans
     _: KW_ONLY
     voxels: Annotated[
@@ -118,6 +122,8 @@ class InspectArguments(MachineOptions, PrepareOptions, Patterns):
 
 @dataclass(frozen=True)
 class BenchArguments(MachineOptions, _Preparing, Patterns):
+    """The arguments of `bench`."""
+
     input: Annotated[str | Path | None, input_path("Your scans. By default, generated ones.", "[INPUT]")] = None
     _: KW_ONLY
     cases: Annotated[int | None, Option("How many to take. By default six a worker.", "N", (1, math.inf))] = None
@@ -128,6 +134,8 @@ class BenchArguments(MachineOptions, _Preparing, Patterns):
 
 @dataclass(frozen=True)
 class DemoArguments:
+    """The arguments of `demo`."""
+
     out: Annotated[str | Path, _other_path("A new or empty folder.", "[OUT]")] = "ctprep-demo"
     _: KW_ONLY
     device: Device = "auto"
@@ -142,6 +150,8 @@ def _segmenter(given: str | Path) -> str:
 
 @dataclass(frozen=True)
 class LiverArguments(JobArguments, LiverOptions, Patterns):
+    """The arguments of `liver`."""
+
     input: Annotated[
         str | Path, input_path("A folder of masks for each case, label maps, DICOM with SEG, or a prepared cohort.")
     ]
@@ -160,11 +170,15 @@ class LiverArguments(JobArguments, LiverOptions, Patterns):
 
 @dataclass(frozen=True)
 class PlanArguments(JobArguments, PlanOptions):
+    """The arguments of `plan`."""
+
     input: Annotated[str | Path, input_path("The output folder of 'ctprep liver'.", "LIVER_OUT")]
 
 
 @dataclass(frozen=True)
 class RegisterArguments(RunOptions, RegisterOptions):
+    """The arguments of `register`."""
+
     fixed: Annotated[
         str | Path | None, input_path("A scan, a DICOM study, a prepared case, or a folder of those.", "FIXED")
     ] = None
@@ -198,6 +212,8 @@ class RegisterArguments(RunOptions, RegisterOptions):
 
 @dataclass(frozen=True)
 class ReplayArguments(RunOptions):
+    """The arguments of `replay`."""
+
     out: Annotated[str | Path, _other_path("The output folder of an earlier command.", "OUT")]
     new_out: Annotated[str | Path, _other_path("A new or empty folder, or a replay to resume.", "NEW_OUT")]
     _: KW_ONLY
@@ -206,6 +222,8 @@ class ReplayArguments(RunOptions):
 
 @dataclass(frozen=True)
 class SubmitArguments:
+    """The arguments of `submit`."""
+
     spec: Annotated["JobSpec", Option("What `specify` returned.", role="python")]
     _: KW_ONLY
     nodes: Annotated[int, Option("Share the cases among this many tasks, each on one node.", "N", (1, MAX_NODES))] = 1

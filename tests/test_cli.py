@@ -56,8 +56,15 @@ def test_bad_usage_exits_2_and_writes_nothing(source, out, options):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, ctprep.jobs.cli; assert not {'numpy', 'numba', 'dask', 'pydantic'} & set(sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    code = """if True:
+        import sys
+        from ctprep.jobs.cli import _COMMANDS, app
+        for words in [[], *([name] for name in _COMMANDS)]:
+            app([*words, "--help"], standalone_mode=False)
+        assert not {"numpy", "numba", "dask", "pydantic"} & set(sys.modules)
+    """
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, "--min-remnant" in result.stdout) == (0, True), result.stderr
 
 
 def test_a_script_needs_no_main_guard(source, out, tmp_path):

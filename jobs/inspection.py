@@ -88,6 +88,8 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
     preview = Preview.of(dataset, kind)
     choice = decide(asked, policy, preview.profile)[0]
     spacing, notes = None, dataset.notes
+    if 0 < given.voxels < len(dataset.cases):
+        notes += (f"Only the first {given.voxels} had their voxels checked: see --voxels.",)
     try:
         spacing = resolve_spacing(asked, choice, preview.profile) if preview.scans else None
     except UsageError as error:  # the list of cases shows why
@@ -139,7 +141,8 @@ def _usable(row: Mapping[str, Any]) -> str:
 
 def _failure(row: Mapping[str, Any]) -> str:
     """The candidates are listed in place of a reason that would only repeat them."""
-    repeats = "candidates" in row and row["reason"].startswith(row["candidates"][0]["series"])
+    best = row.get("candidates", [{}])[0]
+    repeats = best.get("state") == "set aside" and row["reason"].startswith(best["series"])
     return f"{'no usable series' if repeats else row['reason']}. {row['remedy']}{_series(row)}"
 
 

@@ -146,6 +146,8 @@ BAD_HEADERS = {
     "offset.nrrd": nrrd(RAW, byte_skip=10**15),
     "lines.nrrd": nrrd(RAW, line_skip=10**15),
     "unit.nrrd": nrrd(RAW, space_units='"s" "kg" "mm"'),
+    "too few rows.mha": meta(RAW, DimSize="36 29 16"),
+    "long field.nrrd": nrrd(RAW, kinds="x" * 5000),
     "empty.nrrd": b"",
 }
 

@@ -1,14 +1,18 @@
 """Plant a fault in a reader, or change a file during a run, and see that no job stores the case."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from ctprep import jobs
 from ctprep.jobs.kinds.prepare import PrepareJob
 from ctprep.storage.cases import ImageFile
+from ctprep.storage.dicom.series import Series
 from ctprep.storage.formats import nifti, streams
 from ctprep.storage.grid import Grid
 from ctprep.storage.volume import Collector, Volume
+from dicoms import series, write
 from helpers import PLAIN, add_case, prepare, save, scan
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -75,6 +79,15 @@ def test_register_and_liver_catch_it_too(source, tmp_path, monkeypatch, fault):
     FAULTS[fault](monkeypatch)
     assert_caught(jobs.register(path, path, tmp_path / "registered", labels=mask, progress=False))
     assert_caught(jobs.liver(source, tmp_path / "measured", progress=False))
+
+
+@pytest.mark.parametrize("change", [lambda a: a[:, :, ::-1], lambda a: a[::-1], lambda a: a * np.float32(1.01)])
+@pytest.mark.parametrize("pixel_mm", [0.15, 0.8])
+def test_a_faulty_dicom_reader_is_caught(source, out, monkeypatch, change, pixel_mm):
+    write(source, series(size=(60, 60), spacing=(pixel_mm, pixel_mm)))
+    real = Series.read
+    monkeypatch.setattr(Series, "read", lambda *args: replace(read := real(*args), array=change(read.array)))
+    assert_caught(prepare(source, out, **PLAIN))
 
 
 def test_a_slope_that_the_reader_drops_is_caught(source, out, monkeypatch):

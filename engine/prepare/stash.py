@@ -79,5 +79,5 @@ def take(slot: Path, scan: Scan, device: Device, digests: Digests) -> Inputs | N
         shutil.rmtree(slot, ignore_errors=True)
     digests |= {Path(path): value for path, value in facts["digests"]}
     named = dict(zip(facts["layers"], layers, strict=True))
-    notes = [Doubt(note) if is_doubt else note for note, is_doubt in facts["notes"]]
+    notes: list[str] = [Doubt(note) if is_doubt else note for note, is_doubt in facts["notes"]]
     return Inputs(scan.subject, Volume(image, grid), named, notes, device, facts["region"])

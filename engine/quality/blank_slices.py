@@ -24,7 +24,7 @@ def check_slices(sample: Array, zero: float, spare: int, subject: str) -> list[D
     def is_background(value: float) -> bool:
         """Whether all the air around the body has this value, as in a phantom or a masked scan."""
         outside = sample[has_body][~tissue[has_body]]
-        return value != 0 and np.count_nonzero(outside == value) >= 0.9 * outside.size > 0
+        return value != 0 and int(np.count_nonzero(outside == value)) >= 0.9 * outside.size > 0
 
     for start, stop in _runs(is_blank) if has_body.any() else ():
         beside = [has_body[k] for k in (start - 1, stop) if 0 <= k < len(sample)]

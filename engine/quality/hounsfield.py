@@ -93,6 +93,10 @@ def check_hu(values: Values, field_mm: float, subject: str, may_be_windowed: boo
     floor, gas, _ = values.levels or (AIR_HU, AIR_HU, 0)
     if is_life_size and ((-925 < floor < -700 and gas - floor < 50) or -1150 < gas < -1075):
         return [Doubt(f"its air is near {gas:.0f} HU, so its values may be shifted")]
+    return []
+
+
+def check_zero_filling(values: Values) -> list[Doubt]:
     if values.share_of(0) > max(0.03, 4 * (values.share(-5, 6) - values.share_of(0))) and _has_many_levels(values):
         return [Doubt(f"{values.share_of(0):.0%} of it is exactly 0 HU, as if filled with zeros in place of air")]
     return []
@@ -104,7 +108,7 @@ def not_hu(subject: str, objection: str) -> CaseError:
 
 
 def _has_many_levels(values: Values) -> bool:
-    return len(values.ordered) > _FEWEST and np.count_nonzero(np.diff(values.ordered)) > 50
+    return len(values.ordered) > _FEWEST and int(np.count_nonzero(np.diff(values.ordered))) > 50
 
 
 def _windowed(values: Values, is_life_size: bool) -> str | None:

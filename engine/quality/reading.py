@@ -18,7 +18,7 @@ from ..volumes.sample import extremes, gather, lattice
 from ..volumes.verify_reader import verify_reader
 from .blank_slices import check_slices
 from .body_region import check_region, find_regions
-from .hounsfield import FAT_HU, TISSUE_HU, Values, check_hu, not_hu
+from .hounsfield import FAT_HU, TISSUE_HU, Values, check_hu, check_zero_filling, not_hu
 
 _SAMPLE = 30_000
 _LEAST_SIDE = 16
@@ -61,16 +61,17 @@ def check_scan(volume: Volume, scan: Scan, task: str | None = None, may_be_windo
     samples = {axis: _every_slice(volume, axis) for axis in {0, axes[0]}}
     values = _values(volume, samples[0])
     _check_contents(volume, values, subject)
-    zero, notes = volume.spots.zero if volume.spots else 0, []
+    zero, notes = volume.spots.zero if volume.spots else 0, list[str]()
     for axis, sample in samples.items():
         spare = 0 if scan.traits.key else max(int(_RESAMPLED_EDGE_MM / grid.spacing[axis]), 1)
         notes += check_slices(sample, AIR_HU if zero <= PADDING_HU and scan.traits.key else zero, spare, subject)
-    doubts = check_hu(values, size_mm[axes[1:]].min(), subject, may_be_windowed)
+    notes += [] if notes else check_zero_filling(values)
+    notes += check_hu(values, size_mm[axes[1:]].min(), subject, may_be_windowed)
     _check_raised(samples[0], subject)
     regions = find_regions(volume)
     if values.share(TISSUE_HU) < _LEAST_TISSUE or regions.is_empty_couch:
         raise CaseError(subject, "it shows no tissue", "Check that this is the scan you meant, and that it is in HU.")
-    notes = (notes or doubts) + check_region(regions, scan.traits.regions, task, subject)
+    notes += check_region(regions, scan.traits.regions, task, subject)
     if (padding := _padding(volume, values)) is not None:
         _make_air(volume.array, max(padding + 0.5, _DEEP_HU))
         notes.append(f"its padding of {padding:g} HU was made air")

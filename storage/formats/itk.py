@@ -132,7 +132,8 @@ def _describe(path: Path, subject: str) -> tuple[Description, int]:
     """What the header says, and where it ends."""
     with streams.reporting_damage(subject), streams.open_hashed(path, subject) as file:
         try:
-            return (nrrd if _is_nrrd(path) else metaimage).describe(file), file.tell()
+            with np.errstate(invalid="ignore", over="ignore"):  # `check_grid` refuses what is not finite
+                return (nrrd if _is_nrrd(path) else metaimage).describe(file), file.tell()
         except _HEADER_ERRORS as error:
             detail = f"{str(error)[:40]} is missing or unknown" if isinstance(error, KeyError) else str(error)[:100]
             raise damaged(subject, f"its header is damaged ({detail})") from None
@@ -223,6 +224,9 @@ def _data(file: _File, digests: Digests | None) -> Generator[bytes, None, None]:
                 yield _exactly(stream, min(_CHUNK_BYTES, share - done))
             if told.encoding in ("gzip", "zlib", "bzip2") and streams.drain(stream):
                 raise damaged(file.subject, "its compressed data is damaged (it is longer than the header says)")
+            is_part_of_file = told.header_bytes or told.skipped_bytes or told.skipped_lines
+            if told.encoding == "raw" and not is_part_of_file and raw.read(_CHUNK_BYTES).strip(b"\0\r\n"):
+                raise damaged(file.subject, "it holds more voxels than its header says")
             if digests is not None:
                 digests[path] = streams.digest_of(raw)
 

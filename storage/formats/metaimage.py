@@ -4,7 +4,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .text_header import Description, data_files, lines_of, numbers
+from .text_header import Description, data_files, lines_of, numbers, whole_numbers
 
 _DTYPES = {
     "MET_CHAR": "i1",
@@ -37,7 +37,7 @@ def describe(file: BinaryIO) -> Description:
     def is_true(*names: str) -> bool:
         return first(*names)[:1] in ("T", "t", "1")
 
-    size = tuple(int(n) for n in numbers(fields["DimSize"], int(fields["NDims"])))
+    size = whole_numbers(fields["DimSize"], int(fields["NDims"]))
     spacing, matrix = first("ElementSpacing", "ElementSize"), first("TransformMatrix", "Rotation", "Orientation")
     steps, origin = None, np.zeros(3)
     if len(size) == 3 and spacing:

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .text_header import Description, Encoding, data_files, lines_of, numbers
+from .text_header import Description, Encoding, data_files, lines_of, numbers, whole_numbers
 
 _TYPES = {
     "i1": ("signed char", "int8"),
@@ -36,6 +36,8 @@ _MM_PER_UNIT = {
     **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
     **dict.fromkeys(("in", "inch", "inche"), 25.4),
 }
+_LONGEST_FIELD = 500
+"""ITK overflows a buffer when it reports an error in a much longer one."""
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 
 
@@ -55,6 +57,8 @@ def read_fields(file: BinaryIO) -> tuple[dict[str, str], dict[str, str], list[st
         if separator == ":=":
             pairs[name] = value.strip()
             continue
+        if len(line) > _LONGEST_FIELD and name != "content":
+            raise ValueError("one of its fields is too long")
         fields[name := name.replace(" ", "").casefold()] = value.strip()
         if name == "datafile" and value.split()[:1] == ["LIST"]:
             return fields, pairs, [line for line in lines if line]
@@ -65,7 +69,7 @@ def describe(file: BinaryIO) -> Description:
     """Raises KeyError or ValueError if the header is damaged."""
     fields, _, listed = read_fields(file)
     rank = int(fields["dimension"])
-    size = [int(n) for n in numbers(fields["sizes"], rank)]
+    size = list(whole_numbers(fields["sizes"], rank))
     vectors = re.findall(r"\([^)]*\)|none", fields.get("spacedirections", "").casefold())
     is_layered = rank == 4 and (vectors[:1] == ["none"] or fields.get("kinds", "none").split()[0] not in _SPATIAL_KINDS)
     layers, size = (size[0], size[1:]) if is_layered else (1, size)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from isal import igzip, igzip_lib
@@ -25,6 +25,7 @@ SPOTS = 1024
 
 _BLOCK_VOXELS = 1 << 18
 _BLOCK_BYTES = 1 << 18
+_INFLATE_ERRORS: Any = (igzip.BadGzipFile, igzip_lib.IsalError, zlib.error)
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -124,7 +125,8 @@ def open_hashed(path: Path, subject: str) -> Iterator[io.BufferedReader]:
     """A file whose `raw` attribute is a `DigestReader`."""
     if path.is_fifo():  # opening it would wait for ever
         raise CaseError(subject, "it is a pipe, not a file", "Save the scan as a file.", "conversion_failure")
-    with DigestReader(path) as file, io.BufferedReader(file) as buffered:
+    file: Any = DigestReader(path)
+    with file, io.BufferedReader(file) as buffered:
         yield buffered
 
 
@@ -140,7 +142,7 @@ def reporting_damage(subject: str, what: str = "it") -> Iterator[None]:
         yield
     except EOFError:
         raise damaged(subject, "the file is truncated") from None
-    except (igzip.BadGzipFile, igzip_lib.IsalError, zlib.error) as error:
+    except _INFLATE_ERRORS as error:
         raise damaged(subject, f"its compressed data is damaged ({error})") from None
     except OSError as error:
         if error.errno is None:  # as bzip2 raises it

@@ -57,6 +57,12 @@ def numbers(text: str, count: int) -> Array:
     return values
 
 
+def whole_numbers(text: str, count: int) -> tuple[int, ...]:
+    if not all(map(float.is_integer, values := numbers(text, count).tolist())):
+        raise ValueError(f"{text[:40]!r} is not {count} whole numbers")
+    return tuple(map(int, values))
+
+
 def data_files(field: str, listed: Iterable[str], slices: int = 0) -> tuple[str, ...]:
     """The names that a data file field stands for: a list, a pattern with its first, last and step, or itself."""
     if field.split()[:1] == ["LIST"]:

@@ -161,6 +161,16 @@ class Job(ABC, Generic[Given]):
         return ()
 
     @staticmethod
+    def reported(cohort: Cohort, outcome: Outcome) -> tuple[Outcome, str | None]:
+        """Called as the report is written. Returns the outcome to show, and the path in OUT of the case's own page.
+
+        Args:
+            cohort: The results.
+            outcome: A complete case's row of cases.csv.
+        """
+        return outcome, None
+
+    @staticmethod
     def check(case: StoredCase) -> str | None:
         """For `verify`: what is wrong with the files that the job keeps for a case outside its store.
 

@@ -96,9 +96,9 @@ def test_ties(source, tmp_path, policy):
 
 def test_an_absent_phase_is_quarantined_and_a_new_one_recomputes(source, out):
     study(source, series(SeriesDescription="arterial"), series(offset=40, SeriesDescription="portal venous"))
-    values = [only(source, out, phase=phase)[1].image[0, 0, 0] for phase in ("arterial", "venous")]
+    values = [only(source, out, phase=phase, overwrite=True)[1].image[0, 0, 0] for phase in ("arterial", "venous")]
     assert values[1] - values[0] == 40
-    assert "delayed was asked for" in only(source, out, phase="delayed")[0].reason
+    assert "delayed was asked for" in only(source, out.with_name("other"), phase="delayed")[0].reason
     with pytest.raises(jobs.UsageError, match="not a phase"):
         only(source, out, phase="moon")
 
@@ -127,7 +127,7 @@ def test_options_that_rule_out_every_case_leave_earlier_results_alone(source, ou
     study(source, series())
     recipe = prepare(source, out).recipe
     with pytest.raises(jobs.UsageError, match="earlier results were kept"):
-        prepare(source, out, phase="delayed")
+        prepare(source, out, phase="delayed", overwrite=True)
     assert (jobs.open_cohort(out).recipe, jobs.verify(out, progress=False)) == (recipe, {})
 
 
@@ -137,7 +137,7 @@ def test_a_broken_series_gives_way_and_says_so(source, out):
     path.write_bytes(path.read_bytes()[:-100])
     outcome, _ = only(source, out)
     assert (outcome.columns["series"], "004.dcm" in outcome.review[0]) == ("series 2", True)
-    states = [outcome.state for outcome in prepare(source, out, **NATIVE, all_series=True).outcomes]
+    states = [outcome.state for outcome in prepare(source, out, **NATIVE, all_series=True, overwrite=True).outcomes]
     assert sorted(states) == ["complete_agent", "complete_agent", "quarantined"]
 
 
@@ -173,7 +173,7 @@ def test_names_are_stable_and_a_rerun_reads_no_header(source, out, monkeypatch):
     monkeypatch.setattr(index, "_read_file", lambda path: read.append(path) or original(path))
     assert (prepare(source, out, **NATIVE).outcomes[0].resumed, read) == (True, [])
     shutil.move(source / "a", source / "test")
-    write(source / "b", series(study="b"))
+    write(source / "b", series(study="b", PatientID="other", offset=5))
     cohort = prepare(source, out, **NATIVE)
     assert (len(cohort), cohort[name].split) == (2, "test")
 

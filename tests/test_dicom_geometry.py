@@ -6,7 +6,7 @@ import imagecodecs
 import numpy as np
 import pydicom
 import pytest
-from dicoms import NATIVE, assert_is_the_field, encode, enhanced, hu_of, joined, only, put, series, uid, write
+from dicoms import NATIVE, assert_is_the_field, encode, enhanced, hu_of, joined, only, put, scans_in, series, uid, write
 from helpers import prepare
 from pydicom import uid as syntaxes
 from pydicom.fileset import FileSet
@@ -82,14 +82,15 @@ def test_one_lost_slice_is_interpolated_and_recorded(source, out, lost):
     assert_is_the_field(case, slices, atol=1)
 
 
-def test_thin_and_thick_sections_are_one_volume(source, out):
+def test_thin_and_thick_sections_are_one_volume(source):
     slices = series((0.625,) * 15 + (5.3125,) + (10,) * 5 + (5.3125,) + (0.625,) * 15, SliceThickness=0.625)
     for d in slices[16:22]:
         d.SliceThickness = 10
     write(source, slices)
-    outcome, case = only(source, out, spacing=1.5)
-    assert_is_the_field(case, slices)
-    assert outcome.review == []
+    (scan,) = scans_in(source)
+    positions = scan.grid.world([(k, 0, 0) for k in range(len(slices))])
+    np.testing.assert_allclose(positions, [d.ImagePositionPatient for d in slices], atol=1e-6)
+    assert scan.notes == ("series 2: uneven steps of 0.625 to 10 mm were interpolated from the true positions",)
 
 
 @pytest.mark.parametrize("lost", [(5, 6), (1, 2, 3), (8, 9, 10, 12, 13, 14), (3, 7, 11, 15)])
@@ -161,7 +162,7 @@ def test_lossless_syntaxes_and_their_truncation(source, out, syntax):
     paths = write(source, slices)
     np.testing.assert_array_equal(only(source, out)[1].image[:], expected)
     paths[11].write_bytes(paths[11].read_bytes()[:-60])
-    outcome, _ = only(source, out)
+    outcome, _ = only(source, out.with_name("cut"))
     assert (outcome.state, "011.dcm" in outcome.reason, "again" in outcome.remedy) == ("quarantined", True, True)
 
 

@@ -37,7 +37,7 @@ def write_shared(writer: Writer, outcome: Outcome) -> Outcome:
         shutil.copyfile(transform_file(case.path.parents[1], case.name), writer.path(transform))
     old, digests = case.records, {"input": Fingerprint("", ""), "output": Fingerprint.of(store.files, "", written)}
     review = ["the original is marked for review: ask its owner why"] * bool(outcome.review)
-    run = {"case": name, "state": outcome.state, "split": case.split, "notes": [], "review": review}
+    run = {"case": name, "state": outcome.state, "split": case.split, "notes": review, "review": review}
     run |= {
         "columns": harmless(outcome.columns, _COLUMNS),
         "run": {"transitions": [], "policy_calls": 0, "seconds": {}},

@@ -50,12 +50,11 @@ def grid_of(stack: Array, parts: Sequence[Part], elsewhere: Array) -> tuple[Grid
     step, slices = depth[-1] / len(gaps), None
     if np.abs(depth - step * np.arange(len(depth))).max() > min(ROUNDING_MM, step / 4):
         step = float(np.quantile(gaps, 0.25, method="higher" if len(gaps) > 3 else "lower"))
-        slices, cause = depth / step, f", with {len(lost)} missing," * bool(lost)
-        notes.append(
-            f"uneven steps of {gaps.min():.3g} to {gaps.max():.3g} mm{cause} were interpolated from the true positions"
-        )
+        slices, steps = depth / step, f"{gaps.min():.3g} to {gaps.max():.3g} mm"
         if where := " and ".join(map(str, lost)):
             notes.append(Doubt(f"a missing slice was interpolated after slice {where} of {len(depth)}"))
+        else:
+            notes.append(f"uneven steps of {steps} were interpolated from the true positions")
     in_plane = axes / np.linalg.norm(axes, axis=1, keepdims=True) * np.array(part.spacing)[:, None]
     shape = (len(stack), part.encoding.rows, part.encoding.columns)
     return Grid.of(shape, np.column_stack([direction * step, *in_plane]), positions[0], slices), notes

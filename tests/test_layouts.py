@@ -64,7 +64,7 @@ def understood(root, dataset):
             strays.add(scan.files[0].resolve().relative_to(root).as_posix())
             continue
         place = lambda file: file.path.resolve().relative_to(root).as_posix()  # noqa: E731
-        image = place(scan) if isinstance(scan, ImageFile) else "-"
+        image = place(scan) if scan.files else "-"
         masks = sorted(place(mask) + f"={mask.structure}" * bool(mask.structure) for mask in scan.masks)
         cases[case.name] = ("refused", image) if case.problem else (case.split, image, *masks)
     return cases, strays

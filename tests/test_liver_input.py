@@ -393,7 +393,7 @@ def test_a_rerun_keeps_finished_cases_in_the_tables(source, out):
         (row["vessel"], row["accepted"], row["reason"]) for row in table(out / "bridges.csv") if row["case"] == "a"
     ]
     assert audit == [("portal", "True", ""), ("hepatic", "False", "it would cross a structure to avoid")]
-    assert not any(o.resumed for o in liver(source, out, min_lesion_voxels=1, bridging=False).outcomes)
+    assert not any(o.resumed for o in liver(source, out, min_lesion_voxels=1, bridging=False, overwrite=True).outcomes)
     assert (len(table(out / "lesions.csv")), table(out / "bridges.csv")) == (6, [])
 
 

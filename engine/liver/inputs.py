@@ -8,7 +8,7 @@ import numpy as np
 
 from ...kernels.backend.vocabulary import Array
 from ...storage.cases import Scan
-from ...storage.discovery.mask_sets import MaskSet
+from ...storage.discovery.leftovers import MaskSet
 from ...storage.discovery.prepared import StoredScan
 from ...storage.errors import CaseError
 from ...storage.files import Digests

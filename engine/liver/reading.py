@@ -10,7 +10,7 @@ import numpy as np
 from ...kernels.backend.vocabulary import Array
 from ...storage.cases import Mask, MaskFile, MaskVolume, Scan, volume_stem
 from ...storage.destination import is_as_exported
-from ...storage.discovery.mask_sets import MaskSet
+from ...storage.discovery.leftovers import MaskSet
 from ...storage.errors import CaseError
 from ...storage.grid import Box, Grid, widened, within
 from ...storage.zarr.spill import discard

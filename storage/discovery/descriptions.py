@@ -23,10 +23,7 @@ class Description:
     channels: dict[int, str] = field(default_factory=dict)
     splits: dict[str, Split] = field(default_factory=dict)  # by a case's name, or its scan's path without the ending
     problem: CaseError | None = None
-
-    @property
-    def ct_ending(self) -> str:
-        return f"_{next((n for n, name in self.channels.items() if name.casefold() == 'ct'), 0):04}"
+    ct_ending: str = "_0000"
 
     def ct_beside(self, stem: str) -> str | None:
         """For the name of one of nnU-Net's other channels, the name of the CT."""
@@ -57,8 +54,8 @@ class Descriptions:
         own, word = self.nearest(image), self._meta.get(case)
         if word and word not in SPLITS:
             return None, CaseError("meta.csv", f"'{word}' is not a split", "Write train, val or test.")
-        names = (_bare(image), _bare(image.parent / case), case) if own.splits else ()
-        return SPLITS[word] if word else next(filter(None, map(own.splits.get, names)), None), own.problem
+        names = [n for n in (_bare(image), _bare(image.parent / case), case) if n in own.splits] if own.splits else []
+        return SPLITS[word] if word else own.splits[names[0]] if names else None, own.problem
 
 
 def _read(path: Path) -> Description:
@@ -67,21 +64,23 @@ def _read(path: Path) -> Description:
         own = Description(path, {value: name for value, name in _class_names(facts.get("labels", {})) if value})
         older = facts["modality"] if isinstance(facts.get("modality"), dict) and len(facts["modality"]) > 1 else {}
         own.channels = {int(n): str(name) for n, name in facts.get("channel_names", older).items()}
+        own.ct_ending = f"_{next((n for n, name in own.channels.items() if name.casefold() == 'ct'), 0):04}"
         listed = facts["splits"].items() if isinstance(facts.get("splits"), dict) else ()
         own.splits = {case: SPLITS[word] for case, word in listed if str(word) in SPLITS}
         lists = {SPLITS[k.casefold()]: v for k, v in facts.items() if k.casefold() in SPLITS and isinstance(v, list)}
         for split, row in ((name, entry) for name in SPLIT_ORDER for entry in lists.get(name, ())):
             images = row.get("image", []) if isinstance(row, dict) else row
             for image in map(str, images if isinstance(images, list) else [images]):
-                own.splits[image] = own.splits[_bare(path.parent / image)] = split
+                own.splits[image] = own.splits[_bare(path.parent / image)] = SPLITS[split]
         return own
     except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        cause = f"it is not a valid data set description ({getattr(error, 'strerror', error)})"
+        why = "an entry has the wrong form" if isinstance(error, TypeError | AttributeError) else error
+        cause = f"it is not a valid data set description ({getattr(error, 'strerror', why)})"
         return Description(path, problem=CaseError("its dataset.json", cause, "Mend or remove it."))
 
 
 def _class_names(labels: dict[str, Any]) -> Iterator[tuple[int, str]]:
-    """An nnU-Net region, such as "liver": [1, 2], names the one value that no smaller region has."""
+    """An nnU-Net region, such as "organ": [1, 2], names the one value that no smaller region has."""
     taken: set[int] = set()
     for key, value in sorted(labels.items(), key=lambda item: len(item[1]) if isinstance(item[1], list) else 0):
         is_region = isinstance(value, list)

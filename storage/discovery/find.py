@@ -30,8 +30,7 @@ def discover(source: Path, index: Index | None = None, search: Search | None = N
     if not os.path.exists(source):
         raise UsageError(f"{source} does not exist. Check the path.")
     if source.is_dir() or source.name.upper() == "DICOMDIR":
-        root = source if source.is_dir() else source.parent
-        dataset = _from_files(root, None, index, search)
+        dataset = _from_files(source if source.is_dir() else source.parent, None, index, search)
     elif search.images or search.masks:
         raise UsageError(f"--images and --masks choose files under a folder, and {source} is a file. Name the folder.")
     elif (stem := volume_stem(source.name)) and search.knows is knows_none:

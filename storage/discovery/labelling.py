@@ -19,17 +19,18 @@ from .walking import walk
 
 def choose_masks(owners: Sequence[Owner], classes: Mapping[int, str], knows: Knows) -> None:
     """Leave each owner the masks that count, with a note on the others or a problem if two are rivals."""
+    listed = lambda claims: ", ".join(c.file.subject for c in claims[:9]) + " and more" * (len(claims) > 9)  # noqa: E731
     mapped = {owner.file.home for owner in owners if any(not claim.structure for claim in owner.claims)}
     for owner in owners:
         used = _favoured(owner) if knows is knows_none else sorted(owner.claims, key=lambda claim: not claim.structure)
         names = Counter((c.structure or "").casefold() for c in used if not LAYER_FOLDER.fullmatch(c.file.folder))
         strange = [c for c in used if c.is_filed and c.structure not in (None, *classes.values())]
         if rivals := [claim for claim in used if names[(claim.structure or "").casefold()] > 1]:
-            owner.refuse(f"it has more than one {rivals[0].structure or 'label'} map ({_list(rivals)})")
+            owner.refuse(f"it has more than one {rivals[0].structure or 'label'} map ({listed(rivals)})")
         elif strange and owner.file.home in mapped and not (owner.scan or any(knows(c.structure or "") for c in used)):
-            owner.refuse(f"it has no label map as the scans beside it have, but {_list(strange)} may be its labels")
+            owner.refuse(f"it has no label map as the scans beside it have, but {listed(strange)} may be its labels")
         elif unused := [claim for claim in owner.claims if claim not in used]:
-            owner.notes += (f"{_list(unused)} gave way to its {'single masks' if used[0].structure else 'label map'}",)
+            owner.notes += (f"{listed(unused)} gave way to its {'single masks' if used[0].structure else 'label map'}",)
         owner.claims = used
     _name_lone_masks(owners, knows)
 
@@ -44,12 +45,8 @@ def _favoured(owner: Owner) -> list[Claim]:
     return parts if is_summary or not maps or (are_several and all(is_binary(c.file.path) for c in maps)) else maps
 
 
-def _list(claims: Sequence[Claim]) -> str:
-    return ", ".join(claim.file.subject for claim in claims[:10]) + " and more" * (len(claims) > 10)
-
-
 def _name_lone_masks(owners: Sequence[Owner], knows: Knows) -> None:
-    """A case's only mask, such as liver_mask, is a label map; unless it is binary and others have other names."""
+    """A case's only mask, such as organ_mask, is a label map; unless it is binary and others have other names."""
 
     def key(owner: Owner, name: str) -> str:
         return re.sub(r"[\d.]", "", key_of(owner.scan.scrub(name) if owner.scan else name))

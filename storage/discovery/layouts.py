@@ -11,8 +11,7 @@ from ..cases import Case, Dataset, ImageFile, SetAside, safe_name, with_unique_n
 from ..dicom.privacy import name_file
 from .descriptions import Descriptions
 from .labelling import choose_masks, labelled, mask_at
-from .leftovers import settle
-from .mask_sets import MaskSet
+from .leftovers import MaskSet, settle
 from .naming import DERIVED_FOLDER, IMAGE_WORDS, PHASE, PREDICTION, folders_of, key_of, plain_role, role_of, words_of
 from .pairing import File, Knows, Owner, Owners, knows_none
 from .patterns import select
@@ -61,8 +60,7 @@ def _by_role(root: Path, files: list[File], told: Descriptions, knows: Knows) ->
     index = Owners(scans if "" in roles.values() else [], root, knows)
     for file in [file for file in roles if not roles[file]]:
         is_map = knows is not knows_none and "scan" not in (role_of(file.stem), plain_role(file.folder))
-        claims = index.named(file).values()
-        roles[file] = "mask" if is_map or any(c.structure or role_of(file.stem) == "mask" for c in claims) else ""
+        roles[file] = "mask" if is_map or any(c.structure or file.is_said for c in index.named(file).values()) else ""
     unsure = _named(root, [file for file in roles if not roles[file]], told)
     return scans + [replace(owner, is_certain=False) for owner in unsure], [f for f in roles if roles[f] == "mask"]
 
@@ -70,6 +68,7 @@ def _by_role(root: Path, files: list[File], told: Descriptions, knows: Knows) ->
 def _named(root: Path, scans: list[File], told: Descriptions) -> Iterator[Owner]:
     """A scan has its file's name or, as ct.nii.gz, its folder's. Of nnU-Net's numbered channels only the CT counts."""
     plain = Counter(file.home for file in scans if file.stem.casefold() in IMAGE_WORDS)
+    flat = {file.home for file in scans if re.search(r"\d{3}|^\d" if file.home else r"\d\d|^\d", file.stem)}
     filed = {(file.home, key_of(file.stem), file.split) for file in scans if plain_role(file.folder)}
     zeros = sum(file.stem.endswith("_0000") for file in scans)
     counting = {file.folders for file in scans if re.search(r"_(?!0000)\d{4}$", file.stem)}
@@ -80,7 +79,7 @@ def _named(root: Path, scans: list[File], told: Descriptions) -> Iterator[Owner]
         if are_channels and (name := file.stem.removesuffix(own.ct_ending)) not in ("", file.stem):
             notes = (f"of its channels, only the CT ({own.ct_ending[1:]}) is prepared",) * (len(own.channels) > 1)
             owner = Owner(replace(file, stem=f"{name}_0000"), name, notes=notes)
-        elif plain[file.home] and not re.search(r"\d{3}|^\d", file.stem):
+        elif plain[file.home] and file.home not in flat:
             is_main = file.stem.casefold() in IMAGE_WORDS and plain[file.home] == 1
             owner.name, owner.patient = folder if is_main else f"{folder}_{file.stem}", repr(file.home)
         elif PHASE.fullmatch(key):
@@ -106,16 +105,14 @@ def _case(owner: Owner, told: Descriptions, knows: Knows, hide: Callable[[str], 
     """With the longer name that tells it from a namesake."""
     file, name, known = owner.file, owner.name, [claim for claim in owner.claims if knows(claim.structure or "")]
     if known and file.subject and not (owner.is_named or known[0].file.stem.startswith(file.stem)):
-        name = known[0].case or name  # as its masks call it: 001 for ct_001 with liver_001
+        name = known[0].case or name  # as its masks call it: 001 for ct_001 with organ_001
     is_path = file.subject and not known and not owner.is_named
     longer = [*file.folders, file.stem] if is_path else [*file.home, *[name] * (file.home[-1:] != (name,))]
     masks = [mask_at(c.file.path, c.file.subject, c.structure and hide(c.structure)) for c in owner.claims]
-    scan = owner.scan or (
-        ImageFile(file.path, file.subject, tuple(masks)) if file.subject else MaskSet.of(masks, knows)
-    )
+    scan = ImageFile(file.path, file.subject, tuple(masks)) if file.subject else MaskSet.of(masks, knows)
     split, problem = told.split_of(file.path, name)
     split = split or (file if file.subject else owner.claims[0].file).split or "train"
-    case = Case(hide(name), (scan,), split, problem or owner.problem, owner.notes, patient=owner.patient)
+    case = Case(hide(name), (owner.scan or scan,), split, problem or owner.problem, owner.notes, patient=owner.patient)
     return replace(case, is_named=owner.is_named, description=told.nearest(file.path).path), hide("_".join(longer))
 
 
@@ -123,11 +120,8 @@ def _study(study: Case, owners: dict[int, Owner]) -> Case | None:
     scans, series = [], [owners[id(scan)] for scan in study.scans if id(scan) in owners]
     for owner in series:
         scan, masks = owner.scan, [mask_at(c.file.path, "", c.structure) for c in owner.claims]
-        if masks and scan.masks:
-            scan = replace(
-                scan, notes=(*scan.notes, *(f"{name_file(m.path)} gave way to the DICOM labels" for m in masks))
-            )
+        notes = [f"{name_file(mask.path)} gave way to the DICOM labels" for mask in masks if scan.masks]
         scans.append(labelled(scan, masks) if masks and not scan.masks else scan)
-        study = replace(study, problem=study.problem or owner.problem, notes=(*study.notes, *owner.notes))
+        study = replace(study, problem=study.problem or owner.problem, notes=(*study.notes, *owner.notes, *notes))
     split = next((owner.file.split for owner in series if not isinstance(owner.scan, SetAside)), None) or "train"
     return replace(study, name=series[0].name, scans=tuple(scans), split=split, is_named=True) if series else None

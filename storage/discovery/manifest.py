@@ -18,7 +18,7 @@ from ..files import digest_json
 from ..formats.tables import CASE_HEADINGS, SPLIT_HEADINGS, Row, read_table, write_table
 from .descriptions import Descriptions
 from .labelling import labelled, masks_at
-from .mask_sets import MaskSet
+from .leftovers import MaskSet
 from .naming import IMAGE_WORDS, MASK_WORDS, composed, plain_role, words_of
 from .pairing import File, Knows, is_structure, knows_none
 from .walking import walk

@@ -20,13 +20,12 @@ _VERSION = re.compile(
     r"|training|train|validation|val|test|part|batch|labell?ed)\d*)*"
 )
 PHASE = re.compile(r"(arterial|venous|portal|delayed|late|native|(non)?contrast|phase|cta|baseline|followup|pre|post)+")
-PREDICTION = re.compile(r"preds?|predict(ed|ions?)|infer(ence|red)?|outputs?|results?")
-_SPLIT_WORDS: dict[str, Split] = SPLITS | {"tuning": "val", "holdout": "test", "heldout": "test"}
+PREDICTION = re.compile(r"preds?|predict(ed|ions?(ts)?)|infer(ence|red)?|outputs?|results?")
+_SPLIT_WORDS: dict[str, Split] = {**SPLITS, "tuning": "val", "holdout": "test", "heldout": "test"}
 _LONG_SPLIT = "|".join(word for word in SPLITS if len(word) > 2)
+_SHORT_SPLIT = re.compile(r"^(?:image|img|label|mask|seg|scan|volume)(?:s[ _-]?)?(tr|va|ts)(?![a-z])")
 _WORD = re.compile(r"(?P<mask>(?i:ground[ _-]?truths?|mask_\d+label))|\d+|[^\W\d_](?:(?!(?<=[a-z])[A-Z])[^\W\d_])*")
-_GLUED = re.compile(
-    rf"({_LONG_SPLIT})?({'|'.join(IMAGE_WORDS | MASK_WORDS)}|set|data|dataset|predictions)({'|'.join(SPLITS)})?"
-)
+_GLUED = re.compile(rf"({_LONG_SPLIT})?({'|'.join(IMAGE_WORDS | MASK_WORDS)}|set|data|dataset)({'|'.join(SPLITS)})?")
 LAYER_FOLDER = re.compile(r"overlap_\d+")  # in an export: whole copies of structures that its label map covers
 DERIVED_FOLDER = re.compile(r"(distance|instances)_\d+")  # in an export: neither scans nor masks
 
@@ -87,8 +86,7 @@ def is_version(name: str) -> bool:
 
 
 def role_of(name: str) -> Role:
-    words = set(words_of(name))
-    return "mask" if words & MASK_WORDS else "scan" if words & IMAGE_WORDS else ""
+    return "mask" if MASK_WORDS & (words := {*words_of(name)}) else "scan" if IMAGE_WORDS & words else ""
 
 
 @lru_cache(4096)
@@ -103,11 +101,9 @@ def names_masks(folders: Sequence[str]) -> bool:
 
 
 def split_of(names: Sequence[str]) -> Split | None:
-    """What the last of these names to state one split says. "Ts" needs a word like "images": it may be initials."""
-    for words in map(words_of, reversed(names)):
-        is_plain = not (IMAGE_WORDS | MASK_WORDS).isdisjoint(words)
-        stated = {_SPLIT_WORDS[w] for w in words[1:] if w in _SPLIT_WORDS and is_plain}
-        stated |= {_SPLIT_WORDS[w] for w in words if w in _SPLIT_WORDS and len(w) > 2}
-        if len(stated) == 1 and "retest" not in words:
-            return stated.pop()
+    """What the last of these names to state one split says. "Ts" may be initials, so it counts only as in imagesTs."""
+    for name in reversed(names):
+        words = [word for word in words_of(name) if len(word) > 2] + _SHORT_SPLIT.findall(name.casefold())
+        if len(stated := {_SPLIT_WORDS[w]: w for w in words if w in _SPLIT_WORDS}) == 1 and "retest" not in words:
+            return _SPLIT_WORDS[stated.popitem()[1]]
     return None

@@ -4,10 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from ..cases import SPLITS, Split, is_binary, voxels_show
 from ..errors import CaseError
@@ -19,10 +18,11 @@ Knows = Callable[[str], int | None]
 
 knows_none: Knows = lambda _: None  # noqa: E731
 _MODALITIES = {"pet", "suv", "mr", "mri", "dose", "rtdose"}
+_SCAN_NAME = re.compile(rf"(?!portal$){PHASE.pattern}|.*(baseline|followup).*")
 _ROOT = "/"  # the key of INPUT itself
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class File:
     """A scan or a mask, as its path under INPUT names it. `links` are its other paths."""
 
@@ -33,24 +33,13 @@ class File:
     links: tuple["File", ...] = ()
     is_stated: bool = False  # by --masks: then its only folder is its case, and its stem is its structure
 
-    @cached_property
-    def split(self) -> Split | None:
+    def __post_init__(self) -> None:
+        self.folder, self.keys = "".join(self.folders[-1:]), [key for key in map(key_of, self.folders) if key]
+        self.home = self.folders[:-1] if plain_role(self.folder) else self.folders  # the folder above images/
+        self.is_said = self.is_stated or naming.names_masks(self.folders) or naming.names_masks([self.stem])  # a mask
         above = zip(reversed(self.folders), self.path.parents, strict=False)
-        short = (SPLITS[name] for name, at in above if name in ("va", "ts") and at.with_name("tr").is_dir())
-        return naming.split_of((self.stem, *self.folders)) or next(short, None)
-
-    @cached_property
-    def keys(self) -> list[str]:
-        return [key for key in map(key_of, self.folders) if key]
-
-    @property
-    def folder(self) -> str:
-        return self.folders[-1] if self.folders else ""
-
-    @property
-    def home(self) -> tuple[str, ...]:
-        """Its folders, without a last one such as images/."""
-        return self.folders[:-1] if plain_role(self.folder) else self.folders
+        short = next((name for name, at in above if name in ("va", "ts") and at.with_name("tr").is_dir()), "")
+        self.split: Split | None = naming.split_of((self.stem, *self.folders)) or SPLITS.get(short)
 
     def role(self, knows: Knows) -> naming.Role:
         """From this file alone. Empty if its name and its voxels leave it open."""
@@ -99,17 +88,8 @@ class Owner:
         self.problem = CaseError(self.scan.subject if self.scan else self.file.subject or "the case", cause, remedy)
 
 
-class _Reading(NamedTuple):
-    """A mask's path, read as the name of a case and a rest."""
-
-    by: Literal["start", "end", "folder"]
-    key: str
-    case: str
-    rest: str
-
-
 def is_structure(name: str, knows: Knows) -> bool:
-    """A number in a name may count cases, as in liver_31, so such a name proves nothing."""
+    """A number in a name may count cases, as in organ_31, so such a name proves nothing."""
     return bool(knows(name)) and not (re.search(r"\d", name) and knows(re.sub(r"\d", "", name)))
 
 
@@ -122,10 +102,8 @@ class Owners:
 
     def __init__(self, owners: Collection[Owner], root: Path, knows: Knows, hint: int = 0) -> None:
         self._knows, self._own = knows, set()
-        self._stems: dict[str, dict[Owner, int]] = defaultdict(dict)
-        self._folders: dict[str, dict[Owner, int]] = defaultdict(dict)
-        self._under: dict[str, set[Owner]] = defaultdict(set)
-        self._numbered: dict[str, set[Owner]] = defaultdict(set)
+        self._stems, self._folders = defaultdict[str, dict[Owner, int]](dict), defaultdict[str, dict[Owner, int]](dict)
+        self._under, self._numbered = defaultdict[str, set[Owner]](set), defaultdict[str, set[Owner]](set)
         for owner in owners:
             for file in (owner.file, *owner.file.links):
                 self._add(owner, file, key_of(root.name), hint)
@@ -163,11 +141,11 @@ class Owners:
 
     def named(self, mask: File, among: Collection[Owner] | None = None) -> dict[Owner, Claim]:
         """The scans that a mask is named for: one, unless that is in doubt. `among` holds those with its grid."""
-        for file, reading in ((own, way) for own in (mask, *mask.links) for way in self._readings(own)):
-            strengths = (self._folders if reading.by == "folder" else self._stems).get(reading.key, {})
+        for file, by, case, rest in ((own, *way) for own in (mask, *mask.links) for way in self._readings(own)):
+            strengths = (self._folders if by == "folder" else self._stems).get(key_of(case) if case else _ROOT, {})
             near = self.admitted(file, strengths)
             fitting = near if among is None else near.intersection(among)
-            found = {o: claim for o in fitting if (claim := self._claim(file, o, reading, strengths[o]))}
+            found = {o: claim for o in fitting if (claim := self._claim(file, o, by, case, rest, strengths[o]))}
             if among is not None and (found or near - fitting):
                 return found
             if merits := {owner: (strengths[owner], *_likeness(file, owner.file)) for owner in found}:
@@ -179,41 +157,41 @@ class Owners:
         """Give a mask to the scan that it is named for. If there are none or several, return them."""
         if len(found := self.named(mask)) != 1:
             return list(found)
-        for owner, claim in found.items():
-            owner.claims.append(claim)
+        next(iter(found)).claims.extend(found.values())
 
-    def _readings(self, mask: File) -> Iterator[_Reading]:
-        """Best first: by the start of its name as in p1_liver, by the end as in liver_001, and by its folders."""
+    def _readings(self, mask: File) -> Iterator[tuple[str, str, str]]:
+        """Each way to read a path as a case and a rest: by the start as in p1_organ, by the end, then by a folder."""
         stem = mask.stem
         words = [] if mask.is_stated or is_structure(stem, self._knows) else naming_words(stem)
         for n, last in reversed(list(enumerate(words, 1))):
             if n == len(words) or not (words[n].text.isdigit() or len(joined(words[n:])) < 2):
-                yield _Reading("start", joined(words[:n]), stem[words[0].start : last.stop], stem[last.stop :])
+                yield "start", stem[words[0].start : last.stop], stem[last.stop :]
         for n, first in enumerate(words[1:], 1):
             is_count = len(key := joined(words[n:])) < 4 and first.text.isdigit() and key in mask.keys  # 9/rib_9
             if "." not in joined(words[:n]) and not is_count:
-                yield _Reading("end", key, stem[first.start : words[-1].stop], stem[: first.start])
-        yield from (_Reading("folder", key_of(folder), folder, stem) for folder in reversed(mask.folders))
-        yield _Reading("folder", _ROOT, "", stem)
+                yield "end", stem[first.start : words[-1].stop], stem[: first.start]
+        yield from (("folder", folder, stem) for folder in [*reversed(mask.folders), *[""] * (not mask.is_stated)])
 
-    def _claim(self, mask: File, owner: Owner, reading: _Reading, strength: int) -> Claim | None:
+    def _claim(self, mask: File, owner: Owner, by: str, case: str, rest: str, strength: int) -> Claim | None:
         """What the mask would be to this scan. None if its path also names something that may be another case."""
-        by, key, case, rest = reading
         if mask.is_stated:
-            return Claim(mask, mask.stem or None, case) if key != _ROOT else None
-        is_worded = role_of(mask.stem) == "mask"
+            return Claim(mask, mask.stem or None, case)
+        key, is_worded = key_of(case), role_of(mask.stem) == "mask"
         theirs = {key, *(key for file in (owner.file, *owner.file.links) for key in (*file.keys, key_of(file.stem)))}
         spare = [name for name in mask.folders if key_of(name) not in theirs and not _only_files(name, is_worded)]
         is_filed = by != "folder" and bool(spare) and is_version(rest)
         if by != "start" and any("." in key_of(folder) or not strength for folder in spare):
             return None
-        is_whole = by == "folder" or not key_of(owner.file.stem)
-        name = spare[-1] if is_filed else "" if is_version(rest) else _trimmed(rest, is_whole)
-        is_foreign = series_of(key_of(mask.stem if by == "end" and name else name)) in self._series
-        is_foreign |= bool(re.search("baseline|followup", key_of(name))) or (is_worded and key_of(name) in self._own)
-        if name and ((is_foreign and not self._knows(name)) or not (strength or is_structure(name, self._knows))):
+        words = [word for word in naming.spans_of(rest) if word.text == "gt" or word in naming_words(rest)]
+        name = rest[words[0].start : words[-1].stop] if words and by != "folder" and key_of(owner.file.stem) else rest
+        name = spare[-1] if is_filed else "" if is_version(rest) else name.strip(" _-.")
+        is_other = series_of(key_of(mask.stem if by == "end" else name)) in self._series  # p2_seg beside p1
+        is_other |= is_worded and (key_of(name) in self._own or bool(_SCAN_NAME.fullmatch(key_of(name))))  # late_seg
+        is_bare = by != "folder" and "." not in key and not role_of(owner.file.stem) and key not in mask.keys
+        is_other |= is_bare and not is_filed and (is_worded or bool(plain_role(mask.folder)))  # anna_maria_seg for anna
+        if name and ((is_other and not self._knows(name)) or not (strength or is_structure(name, self._knows))):
             return None
-        may_be_map = role_of(name) == "mask" if is_filed else is_worded and key_of(name) not in map(key_of, spare)
+        may_be_map = role_of(name) == "mask" or (is_worded and (by == "end" or bool(re.search("seg-|dseg", rest))))
         name = "" if naming.LAYER_FOLDER.fullmatch(name) or (is_filed and "dseg" in words_of(rest)) else name
         return Claim(mask, name or None, case, is_filed, may_be_map or bool(owner.scan))
 
@@ -222,12 +200,6 @@ def _only_files(folder: str, is_worded: bool) -> bool:
     """Whether a folder's name says nothing of what its masks show, as labels_v2/ and seg-LUNA16/ do."""
     is_batch = "." in key_of(folder) or naming.split_of([folder])
     return is_version(folder) or bool(plain_role(folder) or (is_batch and (is_worded or role_of(folder) == "mask")))
-
-
-def _trimmed(rest: str, keeps_words: bool) -> str:
-    """A structure's name without separators around it and, in a name such as p1_liver_mask, without "mask"."""
-    words = [word for word in naming.spans_of(rest) if word.text == "gt" or word in naming_words(rest)]
-    return rest.strip(" _-.") if keeps_words else rest[words[0].start : words[-1].stop]
 
 
 def _likeness(mask: File, scan: File) -> tuple[bool, int, bool]:

@@ -15,6 +15,7 @@ from ...engine.options import narrowed
 from ...engine.policy.rules import POLICIES
 from ...engine.segmenting.choosing import choose
 from ...engine.segmenting.segmenter import MODEL_BYTES, Model
+from ...engine.stored.case import StoredCase
 from ...storage.cases import Case, Dataset
 from ...storage.discovery.find import Search
 from ...storage.discovery.prepared import find_prepared, is_prepared
@@ -23,7 +24,7 @@ from ..arguments import LiverArguments
 from ..batch import Batch
 from ..executors.resources import Resources
 from ..job import Job, Plot, Row
-from ..results.cohort import Cohort, StoredCase
+from ..results.cohort import Cohort
 from ..results.summary import counted
 from ..spec import JobSpec
 

@@ -52,7 +52,7 @@ def build(root, title):
             state, scan, *masks = words
             cases[first] = (state, scan) if state == "refused" else (state, scan, *sorted(masks))
             for name in {scan, *masks} - {"-"}:
-                put(root, name.partition("=")[0], name == scan)
+                put(root, re.sub(r"(?<!/)=.*", "", name), name == scan)
     return cases, strays, LIVER if title.startswith("liver:") else Search()
 
 

@@ -24,11 +24,12 @@ def choose_masks(owners: Sequence[Owner], classes: Mapping[int, str], knows: Kno
     for owner in owners:
         used = _favoured(owner) if knows is knows_none else sorted(owner.claims, key=lambda claim: not claim.structure)
         names = Counter((c.structure or "").casefold() for c in used if not LAYER_FOLDER.fullmatch(c.file.folder))
-        strange = [c for c in used if c.is_filed and c.structure not in (None, *classes.values())]
+        is_odd = any(c.is_filed and c.structure not in (None, *classes.values()) for c in used) and not owner.scan
+        is_odd = is_odd and owner.file.home in mapped and not any(knows(claim.structure or "") for claim in used)
         if rivals := [claim for claim in used if names[(claim.structure or "").casefold()] > 1]:
             owner.refuse(f"it has more than one {rivals[0].structure or 'label'} map ({listed(rivals)})")
-        elif strange and owner.file.home in mapped and not (owner.scan or any(knows(c.structure or "") for c in used)):
-            owner.refuse(f"it has no label map as the scans beside it have, but {listed(strange)} may be its labels")
+        elif is_odd or (owner.claims and not used):
+            owner.refuse(f"it lacks the label map that other scans have, but has {listed(owner.claims)}")
         elif unused := [claim for claim in owner.claims if claim not in used]:
             owner.notes += (f"{listed(unused)} gave way to its {'single masks' if used[0].structure else 'label map'}",)
         owner.claims = used

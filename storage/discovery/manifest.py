@@ -1,6 +1,7 @@
 """A CSV file that lists the cases: reading it, and writing what discovery found."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -90,6 +91,8 @@ def read_rows(path: Path, columns: Mapping[str, Sequence[str]], required: Sequen
     """As `read_table`, but a scan under a heading that means nothing to us is an error."""
     rows = read_table(path, columns, required)
     for row in rows:
+        # We write a quote before what a spreadsheet would take for a formula.
+        row.cells.update({name: re.sub(r"^'(?=[=+@-])", "", cell) for name, cell in row.cells.items()})
         for heading, value in row.others.items():
             if volume_stem(Path(value).name):
                 raise UsageError(

@@ -44,8 +44,8 @@ class File:
     def role(self, knows: Knows) -> naming.Role:
         """From this file alone. Empty if its name and its voxels leave it open."""
         words, folder, named = words_of(self.stem), plain_role(self.folder), role_of(self.stem)
-        ends_as_mask = naming.MASK_WORDS & {*words[-1:]}
-        if (folder == "mask" and named != "scan") or (ends_as_mask and not folder) or self.path.is_dir():
+        ends_as_mask = naming.MASK_WORDS & {*words[-1:]}  # "gt" is also said of scans, so its voxels are asked
+        if (folder == "mask" and named != "scan") or (ends_as_mask - {"gt"} and not folder) or self.path.is_dir():
             return "mask"
         if (shown := voxels_show(self.path)) == "ct":
             return "scan"
@@ -161,8 +161,7 @@ class Owners:
 
     def _readings(self, mask: File) -> Iterator[tuple[str, str, str]]:
         """Each way to read a path as a case and a rest: by the start as in p1_organ, by the end, then by a folder."""
-        stem = mask.stem
-        words = [] if mask.is_stated or is_structure(stem, self._knows) else naming_words(stem)
+        words = [] if is_structure(stem := mask.stem, self._knows) or mask.is_stated else naming_words(stem)
         for n, last in reversed(list(enumerate(words, 1))):
             if n == len(words) or not (words[n].text.isdigit() or len(joined(words[n:])) < 2):
                 yield "start", stem[words[0].start : last.stop], stem[last.stop :]

@@ -18,6 +18,7 @@ from ..storage.cases import Case, Dataset
 from ..storage.errors import UsageError
 from ..storage.files import replacing
 from .flow import Flow, Outcome
+from .options import parameters
 from .records import BrokenRecords, CaseRecords
 from .results_folder import ResultsFolder
 from .roster import ROSTER_FILE, SOURCES_FILE, Inputs, Roster, recorded_inputs, write_sources
@@ -34,6 +35,7 @@ class Rerun:
     Args:
         run: The folder's run.json, or an empty mapping.
         settings: This run's options, as run.json will record them.
+        arguments: The class that declares them. An option that the cohort's release lacked had its default.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Rerun:
         folder: ResultsFolder,
         run: Mapping[str, Any],
         settings: Mapping[str, Any],
+        arguments: type,
         inputs: Inputs,
         overwrite: bool,
     ) -> None:
@@ -54,7 +57,9 @@ class Rerun:
         with suppress(UsageError):
             self._before = self._before or recorded_inputs(folder.root)
         self.has_other_input = bool(self._before) and _places(self._before) != _places(inputs)
-        if self.earlier and not overwrite and (changed := _changed_options(before := run["options"], settings)):
+        defaults = {name: parameter.default for name, parameter in parameters(arguments).items() if name in settings}
+        before = json.loads(json.dumps(defaults, default=lambda _: None)) | self.earlier.get("options", {})
+        if self.earlier and not overwrite and (changed := _changed_options(before, settings)):
             then, now = (", ".join(_words(name, given.get(name)) for name in changed) for given in (before, settings))
             raise UsageError(f"{folder.root} was made with {then}; this run has {now}. Give its options, {_OVERWRITE}.")
         self.roster = Roster.read(folder, self._outcomes)
@@ -186,11 +191,9 @@ def _places(inputs: Inputs) -> dict[str, str]:
 
 
 def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """The names of the options that differ. One that the cohort's release did not have counts as not given."""
-    now = json.loads(json.dumps(now))
-    if not before.get("orientation"):  # giving one changes no result: it only admits files that were quarantined
-        now.pop("orientation", None)
-    return [name for name, value in now.items() if (before[name] != value if name in before else value)]
+    """The names of the options that differ. A first --orientation changes no result: it only admits more files."""
+    changed = (name for name, value in json.loads(json.dumps(now)).items() if before.get(name) != value)
+    return [name for name in changed if name != "orientation" or before.get(name)]
 
 
 def _words(name: str, value: Any) -> str:
@@ -200,5 +203,7 @@ def _words(name: str, value: Any) -> str:
     if value in (None, (), [], {}):
         return f"no --{flag}"
     if isinstance(value, dict):
-        value = [f"{key}={item}" for key, item in value.items()]
+        value = [
+            f"{key}={item}" for key, items in value.items() for item in (items if type(items) is list else [items])
+        ]
     return f"--{flag} {','.join(map(str, value)) if isinstance(value, list | tuple) else value}"

@@ -225,7 +225,7 @@ class Roster:
 def latest(splits: Iterable[str]) -> Split:
     """The most held-out of these splits."""
     given = set(splits)
-    return next((split for split in reversed(SPLITS) if split in given), "train")
+    return "test" if "test" in given else "val" if "val" in given else "train"
 
 
 def _files(case: Case) -> Iterator[Path]:

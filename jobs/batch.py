@@ -132,7 +132,7 @@ class Batch:
         is_guarded = not job.arguments.overwrite and self.folder.stored_cases()
         if self.original is not None and is_guarded and run.get("replay_of") != self._replay_of:
             raise UsageError(f"{job.out} holds other results, which a replay would replace. Choose another.")
-        rerun = Rerun(self.folder, run, job.settings, job.inputs, job.arguments.overwrite)
+        rerun = Rerun(self.folder, run, job.settings, job.Arguments, job.inputs, job.arguments.overwrite)
         if self.original is not None:
             rerun.borrow(ResultsFolder(self.original.path), self.original.outcomes, self.original.dealt)
         return rerun

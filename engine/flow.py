@@ -187,6 +187,7 @@ class Outcome:
 
     @property
     def routine_notes(self) -> list[str]:
+        """The notes that need no action: those that are not in `review`."""
         return [note for note in self.notes if note not in self.review]
 
     @property

@@ -11,6 +11,9 @@ from ctprep import jobs
 from ctprep.engine.volumes.phantoms import write_cohort
 from helpers import prepare, save
 
+RESULTS = {"prepared": "prepare", "measured": "liver", "planned": "plan"}
+"""The folders that `write_results` makes, and the job that makes each."""
+
 
 def write_study(folder, passes):
     """A DICOM study with one series for each description and SimpleITK image of `passes`."""
@@ -59,7 +62,7 @@ def write_inputs(root):
 
 def write_results(root):
     """What earlier commands would have left: examples may start from these."""
-    prepare(root / "scans", root / "prepared", task="abdomen", distances="liver", instances="tumor")
+    prepare(root / "scans", root / "prepared", task="abdomen")
     jobs.export(root / "prepared", root / "exported", progress=False)
     (root / "exported/labels").rename(root / "predicted")
     shutil.rmtree(root / "exported")

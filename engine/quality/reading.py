@@ -29,6 +29,7 @@ _LEAST_TISSUE = 2e-4
 _RESAMPLED_EDGE_MM = 3
 _DEEP_HU = -1500
 """Where there is padding, every value up to this goes with it, because resampling blurs its edge."""
+_OTHER_SCAN = "Check that this is the scan you meant, and that it is in HU."
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def check_scan(volume: Volume, scan: Scan, task: str | None = None, may_be_windo
     _check_raised(samples[0], subject)
     regions = find_regions(volume)
     if values.share(TISSUE_HU) < _LEAST_TISSUE or regions.is_empty_couch:
-        raise CaseError(subject, "it shows no tissue", "Check that this is the scan you meant, and that it is in HU.")
+        raise CaseError(subject, "it shows no tissue", _OTHER_SCAN)
     notes += check_region(regions, scan.traits.regions, task, subject)
     if (padding := _padding(volume, values)) is not None:
         _make_air(volume.array, max(padding + 0.5, _DEEP_HU))
@@ -99,7 +100,7 @@ def _check_contents(volume: Volume, values: Values, subject: str) -> None:
     if values.ordered[0] > FAT_HU or values.ordered[0] == values.ordered[-1]:
         low, high = extremes(volume.array)
         if low == high:
-            raise not_hu(subject, f"every voxel is {low:g}")
+            raise CaseError(subject, f"it is blank: every voxel is {low:g}", _OTHER_SCAN)
         if low > FAT_HU:
             raise not_hu(subject, f"they run from {low:g} to {high:g}, with no air or fat")
 

@@ -37,9 +37,12 @@ def _other_path(help: str, metavar: str) -> Option:
 
 _NEW_OUT = _other_path("A new or empty folder, or one to resume.", "OUT")
 Scans = Annotated[str | Path, input_path("A folder of scans, one scan, or a CSV manifest.")]
-Device = Annotated[Literal["auto", "cpu", "cuda"], Option("auto uses GPUs where it can; cuda insists.", role="run")]
+Device = Annotated[
+    Literal["auto", "cpu", "cuda"],
+    Option("auto takes a GPU only where one was measured to be faster; cuda insists.", role="run"),
+]
 Workers = Annotated[
-    int | None, Option("The number of worker processes. By default one a core or GPU.", "N", (1, math.inf), role="run")
+    int | None, Option("The number of worker processes. By default one a core.", "N", (1, math.inf), role="run")
 ]
 
 

@@ -38,7 +38,7 @@ def local_cluster(resources: Resources, team: WorkerCounts) -> Iterator[Any]:
     from distributed.utils import silence_logging_cmgr
 
     settings = {**_SETTINGS, "distributed.worker.multiprocessing-method": "forkserver"}
-    start = gpu_cluster_type() if resources.device == "cuda" else LocalCluster
+    start: Any = gpu_cluster_type() if resources.device == "cuda" else LocalCluster
     with (
         silence_logging_cmgr(logging.CRITICAL),
         _main_left_alone(),

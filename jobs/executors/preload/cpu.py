@@ -9,4 +9,4 @@ with preloading():
 
     from ....kernels.backend import cpu  # noqa: F401
 
-    cpu_target.target_context.refresh()
+    cpu_target.target_context.refresh()  # pyright: ignore[reportAttributeAccessIssue]

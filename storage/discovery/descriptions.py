@@ -1,6 +1,7 @@
 """What a data set says of itself, in dataset.json and meta.csv."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from ..errors import CaseError, UsageError
 from ..files import read_json
 from ..formats.tables import CASE_HEADINGS, SPLIT_HEADINGS, read_table
 from .naming import composed
+
+_ELSEWHERE = re.compile(r"^(\w:)?/.*/(?=[^/]+/[^/]+$)")  # of an absolute path, all but the last folder and the name
 
 
 @dataclass
@@ -51,10 +54,10 @@ class Descriptions:
 
     def split_of(self, image: Path, case: str) -> tuple[Split | None, CaseError | None]:
         """The split that a case is listed in, and any problem with what is said of it."""
-        own, word = self.nearest(image), self._meta.get(case)
+        own, word = self.nearest(image), self._meta.get(case.casefold())
         if word and word not in SPLITS:
             return None, CaseError("meta.csv", f"'{word}' is not a split", "Write train, val or test.")
-        names = [n for n in (_bare(image), _bare(image.parent / case), case) if n in own.splits] if own.splits else []
+        names = [n for n in (_bare(image), _bare(image.parent / case), str(image), case) if n in own.splits]
         return SPLITS[word] if word else own.splits[names[0]] if names else None, own.problem
 
 
@@ -70,8 +73,8 @@ def _read(path: Path) -> Description:
         lists = {SPLITS[k.casefold()]: v for k, v in facts.items() if k.casefold() in SPLITS and isinstance(v, list)}
         for split, row in ((name, entry) for name in SPLIT_ORDER for entry in lists.get(name, ())):
             images = row.get("image", []) if isinstance(row, dict) else row
-            for image in map(str, images if isinstance(images, list) else [images]):
-                own.splits[image] = own.splits[_bare(path.parent / image)] = SPLITS[split]
+            for image in (str(i).replace("\\", "/") for i in (images if isinstance(images, list) else [images])):
+                own.splits[image] = own.splits[_bare(path.parent / _ELSEWHERE.sub("", image))] = SPLITS[split]
         return own
     except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         why = "an entry has the wrong form" if isinstance(error, TypeError | AttributeError) else error
@@ -98,7 +101,7 @@ def _read_splits(path: Path) -> dict[str, str]:
         if os.access(path, os.R_OK) and path.is_file() and b"image_id;" in path.read_bytes()[:99]:
             raise
         return {}
-    splits = {composed(row.cells["case"]): row.cells["split"].casefold() for row in rows if row.cells["split"]}
+    splits = {composed(r.cells["case"]).casefold(): r.cells["split"].casefold() for r in rows if r.cells["split"]}
     return splits if SPLITS.keys() & splits.values() else {}
 
 

@@ -150,3 +150,15 @@ def test_no_single_file_stops_a_cohort(source, out):
     cohort = prepare(source, out, **PLAIN)
     assert [case.name for case in cohort] == ["good"]
     assert {"empty", "gone", "loop"} <= reasons(cohort).keys()
+
+
+@pytest.mark.parametrize(
+    ("folder", "change", "options"),
+    [
+        ("lesions", lambda a: np.where(a == 1, 0, a), {"labels": "ignore=tumor"}),
+        ("labels", lambda a: np.where((a == 2) & (np.arange(a.shape[2]) > 8), 1, a), {"masks": "labels/{case}"}),
+    ],
+)
+def test_a_correction_in_what_was_made_can_be_measured(copy, out, folder, change, options):
+    correct(copy / folder, change)
+    assert [row["voxels"] for row in measured(copy, out, review=False, **options)[1]["lesions"]] == [24]

@@ -20,7 +20,7 @@ from ..volumes.masks import align
 from .measurements import analyse
 from .options import Options
 from .parts import Part, boxes_of, merged, overlap_of, parts_of, size_of
-from .structures import IGNORED, LESION_LAYER, VALUES, VESSELS, is_part, mended, name_key, resembled
+from .structures import IGNORED, LESION_LAYER, VALUES, VESSELS, is_part, mended, name_key, resembled, structure_of
 
 _LISTED = 5
 _PARTS_SHARE = 0.25
@@ -159,7 +159,7 @@ class Reader:
 
     def _are_numbered_lesions(self, name: str | None) -> bool:
         names = (other for mask in self._scan.masks for other in mask.structures if other != name)
-        return name == LESION_LAYER and self._options.wanted(name) == "tumor" in map(self._options.wanted, names)
+        return name == LESION_LAYER and self._options.wanted(name) == "tumor" in map(structure_of, names)
 
     def _settle_lesions(self) -> None:
         """Numbered lesions repeat the tumour if they lack only its fragments. Or else they are a further mask of it."""
@@ -171,7 +171,8 @@ class Reader:
         _, lesions, tumour = self._dense(parts, self._parts["tumor"])
         pieces: Array = ndimage.label(tumour)[0]  # type: ignore
         whole = tumour & (np.bincount(pieces.ravel()) >= self._options.min_lesion_voxels)[pieces]
-        if self._is_as_exported(mask) or np.array_equal(lesions, whole) or np.array_equal(lesions, tumour):
+        is_made = self._is_as_exported(mask) or np.array_equal(lesions, whole) or np.array_equal(lesions, tumour)
+        if is_made and self._named["tumor"]:
             self._repeats.append(mask.subject)
         else:
             self._add_named(mask, "tumor", parts)

@@ -21,8 +21,6 @@ from .naming import composed, folders_of, names_masks
 from .pairing import File, knows_none
 from .walking import routes, walk
 
-_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".7z", ".rar")
-
 
 def discover(source: Path, index: Index | None = None, search: Search | None = None) -> Dataset:
     """Find the cases in a folder, a CSV manifest or a single file."""
@@ -40,8 +38,7 @@ def discover(source: Path, index: Index | None = None, search: Search | None = N
     elif not (dataset := _from_files(source.parent, [str(source)], index, search)).cases:
         raise UsageError(f"{source} is not a scan or a CSV manifest. Name one of those, or a folder.")
     if not dataset.cases:
-        looked = "ctprep looks for DICOM, NIfTI, NRRD and MetaImage files."
-        raise UsageError(" ".join([f"{source} holds no scans.", looked, *dataset.notes]))
+        raise UsageError(" ".join([f"{source} holds no scans in DICOM, NIfTI, NRRD or MetaImage.", *dataset.notes]))
     return _together(with_segments(dataset))
 
 
@@ -67,7 +64,7 @@ def _from_files(root: Path, files: list[str] | None, index: Index, search: Searc
         cause = f"this folder cannot be listed ({error.strerror})"
         problem = CaseError(f"folder {file_tag(error.filename)} in sources.csv", cause, "Check its permissions.")
         cases.append(Case(f"folder-{file_tag(error.filename)}", (SetAside(problem, (Path(error.filename),)),)))
-    archives = sum(file.casefold().endswith(_ARCHIVES) for file in others)
+    archives = sum(f.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".7z", ".rar")) for f in others)
     notes = (f"Archives were not opened ({archives} found): unpack any that hold scans.",) * bool(archives)
     return replace(dataset, cases=cases, notes=dataset.notes + notes)
 

@@ -114,7 +114,7 @@ class Owners:
         is_case = own.startswith(home or _ROOT) or PHASE.fullmatch(own) or ("." in home and "." not in own and above)
         strength = 2 if not own else 1 if is_case else 0
         start = takewhile(lambda w: not (role_of(w.text) or PHASE.fullmatch(w.text)), naming.spans_of(file.stem))
-        hints = [joined(start), own[: own.rfind(".") + 1], re.sub(r"^dataset\d+\.", "", own)]
+        hints = [joined(start), own[: own.rfind(".") + 1], re.sub(r"^dataset\d+\.", "", own)]  # p1 for p1_orig
         stems = dict.fromkeys([*hints, *(key for key in file.keys if "." in key)], hint)
         stems |= {home: strength} if strength else {}
         stems |= dict.fromkeys([own, own.removesuffix("0000."), home + own if own else "".join(above[-1:]) + home], 2)

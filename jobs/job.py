@@ -51,7 +51,12 @@ class Job(ABC, Generic[Given]):
     plots: ClassVar[Sequence[Plot]] = ()
     """The report's scatter plots."""
     listed: ClassVar[Sequence[str]] = ()
-    """The keys of the execution record that hold lists of rows. The report shows each as a table."""
+    """The keys of the execution record that hold lists of rows. The report shows each as a table.
+
+    A row whose "picture" names one of the case's attached files leads to that picture.
+    """
+    worst: ClassVar[Mapping[str, str]] = {}
+    """Columns of cases.csv, each with its bad end: "lowest" or "highest". The report pictures the cases at that end."""
     surveys = False
     """Whether `survey` may have work to do. Without it, Slurm is spared two steps."""
 
@@ -159,6 +164,15 @@ class Job(ABC, Generic[Given]):
             cohort: The results.
         """
         return ()
+
+    @staticmethod
+    def sections(cohort: Cohort) -> Mapping[str, Iterable[Row]]:
+        """Tables on the whole cohort for the report, by their titles. A row that has a "case" leads to that case.
+
+        Args:
+            cohort: The results.
+        """
+        return {}
 
     @staticmethod
     def reported(cohort: Cohort, outcome: Outcome) -> tuple[Outcome, str | None]:

@@ -101,12 +101,14 @@ class Owners:
     """
 
     def __init__(self, owners: Collection[Owner], root: Path, knows: Knows, hint: int = 0) -> None:
-        self._knows, self._own = knows, set()
+        self._knows, self._own = knows, {key_of(owner.file.stem) for owner in owners}
         self._stems, self._folders = defaultdict[str, dict[Owner, int]](dict), defaultdict[str, dict[Owner, int]](dict)
         self._under, self._numbered = defaultdict[str, set[Owner]](set), defaultdict[str, set[Owner]](set)
         for owner in owners:
             for file in (owner.file, *owner.file.links):
                 self._add(owner, file, key_of(root.name), hint)
+        for shared in (own for own in self._folders.values() if len(own) > 20 and not any(own.values())):
+            shared.clear()  # a hint at so many scans settles nothing, and would be tried for every stray mask
         self._series = {series_of(key) for key, named in self._stems.items() if 2 in named.values()} - {""}
 
     def _add(self, owner: Owner, file: File, root: str, hint: int) -> None:
@@ -115,8 +117,7 @@ class Owners:
         strength = 2 if not own else 1 if is_case else 0
         start = takewhile(lambda w: not (role_of(w.text) or PHASE.fullmatch(w.text)), naming.spans_of(file.stem))
         hints = [joined(start), own[: own.rfind(".") + 1], re.sub(r"^dataset\d+\.", "", own)]  # p1 for p1_orig
-        stems = dict.fromkeys([*hints, *(key for key in file.keys if "." in key)], hint)
-        stems |= {home: strength} if strength else {}
+        stems = dict.fromkeys([*hints, *(k for k in file.keys if "." in k)], hint) | {home * bool(strength): strength}
         stems |= dict.fromkeys([own, own.removesuffix("0000."), home + own if own else "".join(above[-1:]) + home], 2)
         folders = dict.fromkeys([_ROOT, *file.keys], hint) | stems | ({} if above else {_ROOT: strength})
         for table, keys in ((self._stems, stems), (self._folders, folders)):
@@ -126,7 +127,6 @@ class Owners:
             self._under[key].add(owner)
         for series in filter(None, map(series_of, file.keys)):
             self._numbered[series].add(owner)
-        self._own.add(own)
 
     def admitted(self, mask: File, owners: Collection[Owner]) -> set[Owner]:
         """Those that the mask's place allows. A split, a folder with scans, and p2/ beside p1/ keep their own masks."""

@@ -119,7 +119,11 @@ def _read(file: Path, plan: Plan) -> Volume:
 
 def place(prediction: Volume, plan: Plan, subject: str) -> Volume:
     """A prediction on the exact grid that it was made for: the prepared one, or the scan's at native spacing."""
-    for grid in (plan.target, uncropped(plan.source, "native")):
+    grids = [plan.target, native := uncropped(plan.source, "native")]
+    if plan.recipe.crop_to:  # the raw nnU-Net export is cropped too
+        part = native.window(prediction.grid.reorient(native.steps), ROUNDING_VOXELS * native.spacing.min())
+        grids += [native.crop(part)] if part else []
+    for grid in grids:
         turned = prediction.reorient(grid.steps)
         if turned.grid.shape == grid.shape and grid.window(turned.grid, ROUNDING_VOXELS * grid.spacing.min()):
             return Volume(np.ascontiguousarray(turned.array), grid)

@@ -1,6 +1,5 @@
 """The state of one run: its cases, their outcomes so far, and the tables that show them in the output folder."""
 
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -110,12 +109,6 @@ class Batch:
         """Reads DICOM headers, on the workers if there are many, and remembers them for the next run."""
         may_be_refused = self.rerun.has_other_input and not self.rerun.overwrite
         return Index(DiskCache(None if may_be_refused else self.folder.cache / "headers"), header_readers(self.runner))
-
-    @property
-    def spare_bytes(self) -> int:
-        """How much scratch can be left for a later phase, and still be in this machine's page cache then."""
-        memory = 0 if self.is_remote else self.runner.memory or 0
-        return min(memory // 4, shutil.disk_usage(self.folder.root).free // 10)
 
     @property
     def pending(self) -> list[Case]:

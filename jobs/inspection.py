@@ -12,8 +12,10 @@ from ..engine.options import by_name, checked, narrowed, takes
 from ..engine.policy.custom import find_policy
 from ..engine.prepare.kind import Prepare
 from ..engine.prepare.options import Options
-from ..engine.prepare.recipe import is_calibrated, patch_size, resolve_spacing
-from ..engine.prepare.survey.decision import contained, decide
+from ..engine.prepare.recipe import is_calibrated, resolve_spacing
+from ..engine.prepare.selection import Selection
+from ..engine.prepare.spacing import as_json, patch_size
+from ..engine.prepare.survey.decision import contained, decide, needs_voxels
 from ..engine.prepare.survey.forecast import forecast_case
 from ..engine.prepare.survey.headers import Preview
 from ..storage.dicom.index import Index
@@ -44,8 +46,8 @@ class Forecast:
     """The name of the policy that chose."""
     choice: dict[str, str]
     """The option that it chose for "geometry" and for "intensity"."""
-    spacing: float | str | None
-    """The voxel size in mm, or "native". None if it cannot be planned."""
+    spacing: float | str | dict[str, float] | None
+    """The voxel size in mm, as one number or by the names of the axes; or "native". None if it cannot be planned."""
     patch_size: list[int] | None
     """The suggested size of a training patch, in voxels along z, y and x."""
     calibrated: bool
@@ -80,6 +82,7 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
             write_manifest(Path(given.manifest), found)
         dataset = cases_to_prepare(found, asked)
         kind = Prepare(dataset.structure_values(), replace(resources, device="cpu").hardware, asked.preference)
+        kind = replace(kind, selection=Selection.of(asked, dataset))
         look = partial(Flow(kind, policy).foresee, check=kind.glance)
         first = [case for case in dataset.cases if not case.problem][: given.voxels]
         seen = {case.name: found for case, found in runner.map(look, first) if isinstance(found, Outcome)}
@@ -94,7 +97,8 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
         spacing = resolve_spacing(asked, choice, preview.profile) if preview.scans else None
     except UsageError as error:  # the list of cases shows why
         notes += (str(error),)
-    forecast, flow = partial(forecast_case, kind, asked, choice, spacing or "native"), Flow(kind, policy)
+    surveyed = {case.name for case in preview.sample(dataset.cases, kind)[0] if needs_voxels(asked, choice)}
+    forecast, flow = partial(forecast_case, kind, surveyed, choice, spacing or "native"), Flow(kind, policy)
     each = [forecast(case, seen.get(case.name) or flow.foresee(case), given.paths) for case in dataset.cases]
     memory = max((preview.peak(case, kind, spacing)[0] for case in dataset.cases), default=0)
     team = resources.team(len(each))
@@ -103,8 +107,8 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
         notes=notes,
         policy=policy.name,
         choice=choice,
-        spacing=spacing,
-        patch_size=patch_size(spacing) if isinstance(spacing, float) else None,
+        spacing=spacing and as_json(spacing),
+        patch_size=patch_size(spacing) if spacing and spacing != "native" else None,
         calibrated=is_calibrated(asked, choice),
         device=resources.device,
         workers=team.processes,
@@ -119,6 +123,8 @@ def describe(forecast: Forecast) -> Iterator[str]:
     splits = ", ".join(f"{n} {split}" for split, n in Counter(row["split"] for row in forecast.cases).items())
     yield f"{counted(len(forecast.cases), 'case')} ({splits}); {sum(row['masks'] > 0 for row in usable)} with labels."
     yield from forecast.notes
+    if usable:
+        yield "Sizes and spacings are columns × rows × slices. After 'to', that is left-right × front-back × head-foot."
     yield from section("Usable", list(map(_usable, usable)), "--json")
     yield from section("For review", [f"{r['case']}: {doubt}" for r in usable for doubt in r["review"]], "--json")
     lines = [f"{r['case']}: {_failure(r)}" for r in forecast.cases if "reason" in r]

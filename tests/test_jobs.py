@@ -65,7 +65,7 @@ def test_a_specification_survives_json_and_fits_its_schema(job, paths, options, 
     ("job", "options", "message"),
     [
         ("prepare", {"task": "knee"}, "--task takes abdomen, lung, bone or mediastinum"),
-        ("prepare", {"spacing": 51}, "--spacing takes a number from 0.01 to 50 or native"),
+        ("prepare", {"spacing": 51}, "--spacing takes a number from 0.01 to 50; three of them"),
         ("prepare", {"spacing": True}, "not a valid spacing"),
         ("prepare", {"crop": "perhaps"}, "--crop takes true or false"),
         ("prepare", {"workers": 1.5}, "--workers takes a whole number of at least 1"),

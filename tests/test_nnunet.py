@@ -37,7 +37,7 @@ def cohort(inline, source, out):
         image, labels = scan(n, (90, 70, 34))
         add_case(source, f"c{n}", image, np.uint8([0, 4, 9, 30 * (n > 0)])[labels], split="Ts" if n == 4 else "Tr")
     (source / "dataset.json").write_text(json.dumps({"labels": {"4": "liver", "9": "tumor", "30": "cyst"}}))
-    return prepare(source, out, task="abdomen", spacing=6.5)
+    return prepare(source, out, task="abdomen", spacing="4x4x9")
 
 
 def python(tmp_path, *args):

@@ -216,9 +216,7 @@ def test_micro_ct_keeps_a_spacing_near_its_own(source, out):
     assert cohort.recipe["spacing"] == 0.09 and cohort["mouse"].image.shape == IMAGE.T.shape
 
 
-def test_doubts_are_shown_apart_from_notes(source, out, monkeypatch):
-    monkeypatch.setattr("ctprep.engine.prepare.survey.headers._SMALLEST_STASH", 0)
-    monkeypatch.setattr("ctprep.engine.prepare.stash._WORTH", 1e6)
+def test_doubts_are_shown_apart_from_notes(source, out):
     add_case(source, "placeholder", affine=np.eye(4))
     add_case(source, "plain", padded(IMAGE.T, -3024).T, affine=AFFINE)
     summary = list(jobs.results.summary.summarise(prepare(source, out)))

@@ -5,13 +5,10 @@ import json
 import numpy as np
 import pytest
 import references
-from ctprep import jobs
 from ctprep.engine.policy.guard import Catalog, guard
 from ctprep.engine.policy.rules import Rules
-from ctprep.engine.prepare import stash
-from ctprep.engine.prepare.recipe import patch_size, planner_spacing
+from ctprep.engine.prepare.spacing import patch_size, planner_spacing
 from ctprep.jobs import UsageError
-from ctprep.jobs.kinds import prepare as preparing
 from ctprep.storage.cases import ImageFile
 from ctprep.storage.errors import CaseError
 from helpers import PLAIN, add_case, prepare, save, scan, stored
@@ -122,19 +119,18 @@ def test_the_guard_refuses(answer, category):
     assert refusal.value.category == category
 
 
-@pytest.mark.parametrize(("worth", "again"), [(1e9, "b"), (1e-9, "ab")], ids=["quick disk", "slow disk"])
-def test_a_case_is_decoded_again_only_if_it_changed_or_the_disk_is_slow(
-    inline, source, tmp_path, monkeypatch, worth, again
-):
-    for name in "ab":
-        add_case(source, name)
-    reads, real = [], ImageFile.read
+def test_a_large_cohort_is_calibrated_on_a_fixed_sample_in_any_order(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("ctprep.engine.prepare.survey.headers.SAMPLE_CASES", 2)
+    rows = []
+    for n in range(5):
+        add_case(source, f"c{n}", scan(n)[0] + np.int16(7 * n), affine=np.diag([1, 1.2, 2 + n / 4, 1]))
+        rows.append(f"c{n},imagesTr/c{n}.nii.gz,{f'labelsTr/c{n}.nii.gz' * (n < 3)}")
+    reads, real, recipes = [], ImageFile.read, []
     monkeypatch.setattr(ImageFile, "read", lambda self, *args: reads.append(self.path.name) or real(self, *args))
-    monkeypatch.setattr("ctprep.engine.prepare.survey.headers._SMALLEST_STASH", 1)
-    monkeypatch.setattr(stash, "_WORTH", worth)
-    monkeypatch.setattr(preparing.PrepareJob, "before_cases", lambda *_: add_case(source, "b", seed=3))
-    cohort = prepare(source, tmp_path / "stashed", task="abdomen")
-    assert sorted(reads) == sorted(f"{name}.nii.gz" for name in "ab" + again)
-    monkeypatch.undo()
-    assert [o.columns["replay"] for o in jobs.replay(cohort.path, tmp_path / "again").outcomes] == ["identical"]
-    assert "has changed" in cohort.quarantined[0].reason
+    for step in (1, -1):
+        (source / "cases.csv").write_text("\n".join(["case,image,label", *rows[::step]]))
+        recipes.append(prepare(source / "cases.csv", tmp_path / str(step), spacing="median").recipe)
+    assert len(reads) == 2 * (5 + 2)
+    assert recipes[0] == recipes[1]
+    assert (recipes[0]["calibration"]["cases"], recipes[0]["calibration"]["foreground"]) == (2, "labels")
+    assert recipes[0]["spacing"] == {"head_foot": 2.5, "front_back": 1.2, "left_right": 1}

@@ -1,6 +1,5 @@
 """A case's voxels, checked, and what plans and the cohort's profile need from them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -17,14 +16,13 @@ from ...kernels.resampling.intensity import occupied
 from ...storage.cases import Scan
 from ...storage.decoder import Decoder, decoding_with
 from ...storage.files import Digests
-from ...storage.grid import Box, widened
+from ...storage.grid import Box, Grid, whole, widened
 from ...storage.volume import Volume
 from ...storage.zarr.spill import Spill, slabs
 from ...storage.zarr.store import MAIN_LAYER
 from ..hardware import each
 from ..quality.reading import read_scan
 from ..volumes.geometry import spacing_zyx
-from ..volumes.masks import gather
 from .intensity import Foreground, encode_histogram
 
 
@@ -40,25 +38,19 @@ class Inputs:
     device: Device
     region: str = ""
     """The parts of the body that the scan shows."""
+    crop_box: Box | None = None
+    """The box around the labels of --crop-to."""
+    merged_sizes: dict[int, int] | None = None
+    """If its label map was renumbered: the voxels that each class should have, summed from those of its parts."""
 
     @staticmethod
     def load(
-        scan: Scan,
-        structures: Mapping[str, int],
-        device: Device,
-        digests: Digests,
-        threads: int = 1,
-        decoder: Decoder | None = None,
-        task: str | None = None,
+        scan: Scan, device: Device, digests: Digests, threads: int, decoder: Decoder | None, task: str | None
     ) -> "Inputs":
-        """With a `decoder`, the scan and a label map stay on its GPU. Separate structures are merged on the host."""
+        """The scan without its labels. With a `decoder`, it stays on that GPU."""
         with decoding_with(decoder):
             checked = read_scan(scan, digests, threads, task)
-        image, notes = checked.volume, [*scan.header()[1], *checked.notes]
-        masks = (volume for mask in scan.masks for volume in mask.read(image.grid, digests))
-        with decoding_with(None if any(mask.structures for mask in scan.masks) else decoder):
-            layers = gather(masks, image.grid, structures, notes)
-        return Inputs(scan.subject, image, layers, notes, device, checked.region)
+        return Inputs(scan.subject, checked.volume, {}, [*scan.header()[1], *checked.notes], device, checked.region)
 
     @property
     def is_spilled(self) -> bool:
@@ -116,14 +108,25 @@ def _count_labelled(image: Array, labels: Array, device: Device, slab: Box) -> t
     return occupied(histogram(device.xp.asarray(image[slab]), device.xp.asarray(labels[slab])))
 
 
-def survey(inputs: Inputs) -> dict[str, Any]:
-    """The case's spacing, and the histogram of its labelled voxels or, if it has none, of its body."""
-    image, parts = inputs.device_image, []
+def with_margin(box: Box, grid: Grid, margin: float) -> Box:
+    """A box of a grid, widened by at least `margin` mm on every side as far as the grid reaches."""
+    voxels = np.ceil(margin / grid.spacing - 1e-6).astype(int).tolist()
+    return tuple(widened((side,), n, (size,))[0] for side, n, size in zip(box, voxels, grid.shape, strict=True))
+
+
+def geometry_facts(grid: Grid) -> dict[str, Any]:
+    """What the rules for the cohort's spacing need of one scan, along z, y and x."""
+    return {"spacing": spacing_zyx(grid).tolist(), "shape": [grid.shape[axis] for axis in grid.axes_along()[0]]}
+
+
+def survey(inputs: Inputs, margin: float) -> dict[str, Any]:
+    """The case's spacing, and the histogram of its labelled voxels within the crop or, if it has none, of its body."""
+    image, grid, parts = inputs.device_image, inputs.image.grid, []
     if inputs.layers:
         count = partial(_count_labelled, image, inputs.device_layers[MAIN_LAYER], inputs.device)
-        parts = each(image, count, slabs(image))
+        box = with_margin(inputs.crop_box, grid, margin) if inputs.crop_box else whole(grid.shape)
+        parts = each(image, count, slabs(image, box))
     labelled, total = any(counts.size for _, counts in parts), Foreground("")
     for start, counts in parts if labelled else inputs.body_histogram():
         total.include(start, counts)
-    spacing = spacing_zyx(inputs.image.grid).tolist()
-    return {"spacing": spacing, "labelled": labelled, "histogram": encode_histogram(total.counts)}
+    return geometry_facts(grid) | {"labelled": labelled, "histogram": encode_histogram(total.counts)}

@@ -64,13 +64,14 @@ class Foreground:
         low, high = _HU[np.searchsorted(np.cumsum(self.counts), [np.floor(rank), np.ceil(rank)], side="right")]
         return float(low + (high - low) * (rank % 1))
 
-    def calibrate(self, profile: str) -> tuple[Knots, Calibration]:
-        """Knots that apply the profile and standardise in one step. A foreground of one value is only centred."""
-        if profile == "global_zscore":
+    def calibrate(self, knots: Knots | None) -> tuple[Knots, Calibration]:
+        """Knots that apply these and standardise in one step. A foreground of one value is only centred.
+
+        With None, HU are clipped to the foreground's percentiles.
+        """
+        if knots is None:
             ends = [self.percentile(percent) for percent in CLIP_PERCENTILES]
             knots = tuple((end, end) for end in (ends if ends[1] - ends[0] >= 1 else _CT_RANGE))
-        else:
-            knots = PROFILES[profile]
         values = np.interp(_HU, *np.transpose(knots))
         mean = float(np.average(values, weights=self.counts))
         std = float(np.sqrt(np.average((values - mean) ** 2, weights=self.counts)))

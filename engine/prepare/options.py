@@ -1,23 +1,19 @@
 """The options of `prepare`. No policy can override them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from ...storage.errors import UsageError
 from ..options import SPACING_LIMITS_MM, InterpolationOption, Option, phase_name, settings
 from ..policy.rules import Policy
+from .parsing import parse_labels, parse_spacing, parse_window, words
 
 if TYPE_CHECKING:
     from ..policy.series import SeriesPreference
 
 Task = Literal["abdomen", "lung", "bone", "mediastinum"]
 Intensity = Literal["abdomen_soft_tissue", "abdomen_organ", "lung", "bone", "mediastinum", "global_zscore", "hu"]
-
-
-def _listed(given: Any) -> tuple[str, ...]:
-    words = given.split(",") if isinstance(given, str) else [given] if isinstance(given, int) else given
-    return tuple(word for word in (str(word).strip().casefold() for word in words) if word)
 
 
 def _axis_code(given: str) -> str:
@@ -51,19 +47,43 @@ class Options:
         ),
     ] = "auto"
     spacing: Annotated[
-        float | Literal["native"] | None,
+        float | str | Sequence[float] | None,
         Option(
-            "The voxel size in mm, or native to keep each scan's. By default the policy chooses.",
-            "MM|native",
+            "The voxel size in mm: one number, or left-right, front-back and head-foot, as in 0.8x0.8x2.5. median is "
+            "nnU-Net's rule, and native keeps each scan's. By default the policy chooses.",
+            "MM|XxYxZ|median|native",
             SPACING_LIMITS_MM,
+            parse=parse_spacing,
         ),
     ] = None
     intensity: Annotated[
         Intensity | None,
         Option("How HU are mapped; hu leaves them as they are. By default the policy chooses.", "NAME"),
     ] = None
+    window: Annotated[
+        str | Sequence[float] | Sequence[Sequence[float]] | None,
+        Option(
+            "Your own map in place of --intensity: the lowest and highest HU, as in -100,240, or HU:VALUE knots, as "
+            "in -1000:0,-100:0.2,250:1.",
+            "LOW,HIGH",
+            parse=parse_window,
+        ),
+    ] = None
+    labels: Annotated[
+        str | Sequence[str | int] | Mapping[str, str | int | Sequence[str | int]] | None,
+        Option(
+            "The classes to keep, numbered from 1 in this order. Each is made of values, names or patterns, as in "
+            "liver=1,tumor=2+5 or 'liver,tumor=livertumor*'.",
+            "NAME=LABEL+...,...",
+            parse=parse_labels,
+        ),
+    ] = None
     interpolation: InterpolationOption = "linear"
     crop: Annotated[bool, Option("Crop to the body and the labels.")] = True
+    crop_to: Annotated[
+        Sequence[str] | str, Option("Crop to these classes, not to the body.", "CLASS,...", parse=words)
+    ] = ()
+    margin: Annotated[float, Option("What --crop-to keeps on every side, in mm.", "MM", (0, 1000))] = 0.0
     calibration: Annotated[bool, Option("Standardise by the training foreground's mean and SD.")] = True
     phase: Annotated[
         str | None,
@@ -78,11 +98,11 @@ class Options:
     orientation: Orientation = None
     distances: Annotated[
         Sequence[str] | str,
-        Option("Also store signed distance maps, in mm, of these classes.", "CLASS,...", parse=_listed),
+        Option("Also store signed distance maps, in mm, of these classes.", "CLASS,...", parse=words),
     ] = ()
     instances: Annotated[
         Sequence[str] | str,
-        Option("Also store the numbered connected pieces of these classes.", "CLASS,...", parse=_listed),
+        Option("Also store the numbered connected pieces of these classes.", "CLASS,...", parse=words),
     ] = ()
     llm_url: Annotated[str | None, Option("For the llm policy: an OpenAI-compatible endpoint.", "URL", role="run")] = (
         None
@@ -94,6 +114,12 @@ class Options:
     def __post_init__(self) -> None:
         if self.intensity == "global_zscore" and not self.calibration:
             raise UsageError("global_zscore is a calibration. Drop --no-calibration, or choose another --intensity.")
+        if self.window and self.intensity:
+            raise UsageError("--window and --intensity both say how HU are mapped. Drop one.")
+        if self.crop_to and not self.crop:
+            raise UsageError("--crop-to does not go with --no-crop. Drop one.")
+        if self.margin and not self.crop_to:
+            raise UsageError("--margin belongs to --crop-to. Name the class to crop to, as in --crop-to liver.")
 
     @property
     def preference(self) -> "SeriesPreference":

@@ -1,7 +1,6 @@
 """The plan for preparing one case, and the memory that it needs."""
 
 import math
-from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -15,8 +14,9 @@ from ..hardware import PROCESS_BYTES
 from ..quality.result_size import check_result_size
 from ..volumes.geometry import covering, spacing_zyx, union, upright
 from ..volumes.resampling import PIECE_BYTES
-from .inputs import Inputs
+from .inputs import Inputs, with_margin
 from .recipe import Recipe
+from .spacing import Spacing
 
 
 class Plan(BaseModel):
@@ -30,14 +30,14 @@ class Plan(BaseModel):
     resampled: bool
     """False if the target's voxels are the source's own, only reordered and cropped."""
     whole: bool = True
-    """False if the target is another scan's grid, so that the body and labels may reach beyond it."""
+    """False if the body and labels may reach beyond the target: it is another scan's grid, or cropped to a class."""
 
 
-def keeps_voxels(source: Grid, spacing: float | Literal["native"]) -> bool:
+def keeps_voxels(source: Grid, spacing: Spacing) -> bool:
     return spacing == "native" and source.is_regular
 
 
-def uncropped(source: Grid, spacing: float | Literal["native"]) -> Grid:
+def uncropped(source: Grid, spacing: Spacing) -> Grid:
     """The output grid before cropping."""
     if keeps_voxels(source, spacing):
         return source.reorient()
@@ -61,14 +61,19 @@ def peak_bytes(scan: Scan, target: Grid | None, derives: bool = False) -> tuple[
 
 def resolve(recipe: Recipe, inputs: Inputs) -> Plan:
     source = inputs.image.grid
-    target = uncropped(source, recipe.spacing)
+    target = field = uncropped(source, recipe.spacing)
     resampled = not keeps_voxels(source, recipe.spacing)
-    if recipe.crop and (body := inputs.body_box()):
+    if (box := inputs.crop_box) and resampled:
+        around = with_margin(covering(target, source, box, reach=0.5), target, recipe.margin)
+        target = target.crop(union([around, covering(target, source, box)]))
+    elif box:
+        target = source.crop(with_margin(box, source, recipe.margin)).reorient()
+    elif recipe.crop and (body := inputs.body_box()):
         labelled = [regions.box(regions.present) for regions in inputs.regions.values() if len(regions.present)]
         box = union([body, *labelled])
         target = target.crop(covering(target, source, box)) if resampled else source.crop(box).reorient()
     if math.prod(target.shape) > MAX_VOXELS:
         cause = f"the result would be {target.describe()}, and the limit is {MAX_VOXELS:,} voxels"
         raise CaseError(inputs.subject, cause, "Choose a coarser --spacing.", "resources")
-    check_result_size(source, target, inputs.subject)
-    return Plan(recipe=recipe, source=source, target=target, resampled=resampled)
+    check_result_size(source, field if inputs.crop_box else target, inputs.subject)
+    return Plan(recipe=recipe, source=source, target=target, resampled=resampled, whole=not inputs.crop_box)

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
 from ...storage.cases import Dataset, number_structures
 from ...storage.errors import UsageError
@@ -15,21 +14,19 @@ from ..options import settings
 from ..policy.guard import Catalog, Choice
 from .intensity import PROFILES, Calibration, Foreground, Knots
 from .options import Options
+from .parsing import window_knots
+from .selection import Groups, Selection, class_names, class_values
+from .spacing import FIXED_SPACING_MM, Spacing, VoxelSize, median_spacing, planner_spacing
 
-FIXED_SPACING_MM = 1.5
-PATCH_MM = 144
-PATCH_MULTIPLE = 16
-_SPACING_LIMITS_MM = {"abdomen": (0.8, 2.0), None: (0.7, 2.0)}
-_OTHER_TASKS_MM = (0.7, 1.5)
-_MICRO_CT_MM = 0.2001
-_MICRO_CT_PATCH = 128
+_LATER_FIELDS = ("labels", "input_classes", "crop_to", "margin")
+"""The first release lacked these. They are not written when unused, so that its recipes stay as they are."""
 _RENUMBER = "Renumber the labels, or make a new recipe: give --overwrite or another OUT, and no --recipe."
 
 
 class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    spacing: float | Literal["native"]
+    spacing: Spacing
     intensity: str
     knots: Knots | None
     """(HU, stored value), calibration included. None stores plain HU."""
@@ -37,33 +34,57 @@ class Recipe(BaseModel):
     interpolation: Literal["linear", "cubic"]
     crop: bool
     classes: dict[int, str]
-    """The names of label values."""
+    """The names of the stored label values."""
     structures: dict[str, int]
-    """The label value of each structure that comes as a binary mask."""
+    """The input's label value for each structure that comes as a binary mask."""
     distances: tuple[int, ...] = ()
     """The classes that get a signed distance map."""
     instances: tuple[int, ...] = ()
     map_values: int = 0
     """The highest value that is reserved for label maps. Structures that come as binary masks follow it."""
+    labels: Groups = ()
+    """What --labels makes each stored class of."""
+    input_classes: dict[int, str] = {}
+    """With `labels`: the input's names for its label values."""
+    crop_to: tuple[str, ...] = ()
+    margin: float = 0.0
+    """In mm, around `crop_to`."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in dump(self).items() if value or name not in _LATER_FIELDS}
 
     @property
     def settings(self) -> dict[str, Any]:
         """Everything but the classes, which more cases may add to."""
-        return self.model_dump(mode="json", exclude={"classes", "structures"})
+        return self.model_dump(mode="json", exclude={"classes", "structures", "input_classes"})
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.input_classes if self.labels else self.classes, self.labels, self.crop_to, self.margin)
+
+    def labelled_as(self, other: "Recipe") -> "Recipe":
+        """This recipe with another's classes, and with its --crop-to."""
+        names = ("classes", "structures", "map_values", "labels", "input_classes", "crop_to", "margin")
+        return self.model_copy(update={name: getattr(other, name) for name in names})
 
     def extended(self, dataset: Dataset) -> "Recipe":
         """The recipe for a data set with more cases. Known classes keep their values, and new structures follow."""
-        known = {name.casefold(): value for value, name in self.classes.items()}
+        before = self.selection.names
+        known = {name.casefold(): value for value, name in before.items()}
         for value, name in dataset.classes.items():
             if known.get(name.casefold(), value) != value:
                 cause = f"'{name}' is label {value} here, and {known[name.casefold()]} in the recipe."
                 raise UsageError(f"{cause} {_RENUMBER}")
-            if self.classes.get(value, name).casefold() != name.casefold():
-                cause = f"Label {value} is '{name}' here, and '{self.classes[value]}' in the recipe."
+            if before.get(value, name).casefold() != name.casefold():
+                cause = f"Label {value} is '{name}' here, and '{before[value]}' in the recipe."
                 raise UsageError(f"{cause} {_RENUMBER}")
-        names = {**dataset.classes, **self.classes}
+        names = {**dataset.classes, **before}
         added = number_structures(dataset.structure_values(), names, max(self.map_values, dataset.map_values))
-        return self.model_copy(update={"classes": class_names(names, added), "structures": self.structures | added})
+        listed = {"input_classes" if self.labels else "classes": class_names(names, added)}
+        recipe = self.model_copy(update={**listed, "structures": self.structures | added})
+        recipe.selection.check()
+        return recipe
 
 
 @dataclass
@@ -71,11 +92,13 @@ class Profile:
     """The spacings and foreground intensities of the training cases, from which the recipe is chosen."""
 
     spacings: list[list[float]] = field(default_factory=list)
+    shapes: list[list[int]] = field(default_factory=list)
     labelled: Foreground = field(default_factory=lambda: Foreground("labels"))
     unlabelled: Foreground = field(default_factory=lambda: Foreground("body"))
 
     def add(self, survey: Mapping[str, Any]) -> None:
         self.spacings.append(survey["spacing"])
+        self.shapes.append(survey["shape"])
         if "histogram" in survey:
             (self.labelled if survey["labelled"] else self.unlabelled).add(*survey["histogram"])
 
@@ -84,7 +107,7 @@ class Profile:
         held_out = {survey.get("voxels") for split, survey in surveys if split != "train"} - {None}
         training = [survey for split, survey in surveys if split == "train"]
         clean = [survey for survey in training if survey.get("voxels") not in held_out]
-        for survey in clean if clean or self.spacings else training:
+        for survey in clean if clean or self.foreground.cases else training:
             self.add(survey)
 
     @property
@@ -105,9 +128,10 @@ class Profile:
 def inspect_cohort(options: Options, profile: Profile) -> Inspection:
     """The choices of geometry and intensity that the user's options leave open, and what a policy may see."""
     intensities = ("global_zscore", *PROFILES) if options.calibration else ("hu", *PROFILES)
+    asked = "window" if options.window else options.intensity
     choices = {
         "geometry": ("requested",) if options.spacing else ("fixed", "planner_isotropic"),
-        "intensity": (options.intensity,) if options.intensity else intensities,
+        "intensity": (asked,) if asked else intensities,
     }
     view = {"task": options.task, **profile.summary()}
     return Inspection({"options": settings(options), **profile.summary()}, view, Catalog(choices))
@@ -117,34 +141,22 @@ def is_calibrated(options: Options, choice: Choice) -> bool:
     return options.calibration and choice["intensity"] != "hu"
 
 
-def planner_spacing(spacings: ArrayLike, task: str | None) -> float:
-    """The geometric mean of the median spacings, to 0.1 mm, within the task's limits.
-
-    An axis over three times coarser than the others counts with its 10th percentile. Micro-CT keeps its own
-    spacing, to two digits.
-    """
-    spacings = np.asarray(spacings)
-    typical = np.median(spacings, axis=0)
-    coarsest = typical.argmax()
-    if typical[coarsest] > 3 * np.delete(typical, coarsest).max():
-        typical[coarsest] = np.percentile(spacings[:, coarsest], 10)
-    mean, (low, high) = float(np.cbrt(typical.prod())), _SPACING_LIMITS_MM.get(task, _OTHER_TASKS_MM)
-    return float(f"{mean:.2g}") if typical.max() <= _MICRO_CT_MM else min(max(round(mean, 1), low), high)
+def is_planned(options: Options, choice: Choice) -> bool:
+    """Whether the spacing follows from the training cases'."""
+    return options.spacing == "median" or choice["geometry"] == "planner_isotropic"
 
 
-def patch_size(spacing: ArrayLike) -> list[int]:
-    """Voxels along z, y and x for a field of 144 mm, to a multiple of 16. Micro-CT has no such field."""
-    if np.max(spacing) <= _MICRO_CT_MM:
-        return [_MICRO_CT_PATCH] * 3
-    multiples = np.floor(PATCH_MM / np.broadcast_to(spacing, 3) / PATCH_MULTIPLE + 0.5)
-    return (np.maximum(multiples, 1).astype(int) * PATCH_MULTIPLE).tolist()
-
-
-def resolve_spacing(options: Options, choice: Choice, profile: Profile) -> float | Literal["native"]:
-    if options.spacing or choice["geometry"] == "fixed":
-        return options.spacing or FIXED_SPACING_MM
+def resolve_spacing(options: Options, choice: Choice, profile: Profile) -> Spacing:
+    asked = options.spacing or FIXED_SPACING_MM
+    if not is_planned(options, choice):
+        if asked == "native":
+            return "native"
+        sizes = [float(size) for size in str(asked).split("x")]
+        return VoxelSize(*reversed(sizes)) if len(sizes) == 3 else sizes[0]
     if not profile.spacings:
-        raise UsageError("There is no usable training case to plan the spacing from. Add one, or give --spacing.")
+        raise UsageError("There is no usable training case to plan the spacing from. Add one, or give --spacing in mm.")
+    if asked == "median":
+        return median_spacing(profile.spacings, profile.shapes)
     return planner_spacing(profile.spacings, options.task)
 
 
@@ -154,20 +166,17 @@ def resolve_recipe(
     profile: Profile,
     dataset: Dataset,
 ) -> Recipe:
-    spacing, knots, calibration = (
-        resolve_spacing(options, choice, profile),
-        PROFILES.get(choice["intensity"]),
-        None,
-    )
+    spacing, calibration = resolve_spacing(options, choice, profile), None
+    knots = window_knots(options.window) if options.window else PROFILES.get(choice["intensity"])
     if is_calibrated(options, choice):
         if not profile.foreground.cases:
             raise UsageError(
                 "There is no usable training case with labels or a body to calibrate on. "
                 "Add one, or give --no-calibration."
             )
-        knots, calibration = profile.foreground.calibrate(choice["intensity"])
-    structures = dataset.structure_values()
-    names = class_names(dataset.classes, structures)
+        knots, calibration = profile.foreground.calibrate(knots)
+    selection = Selection.of(options, dataset)
+    names = selection.classes
     return Recipe(
         spacing=spacing,
         intensity=choice["intensity"],
@@ -176,22 +185,12 @@ def resolve_recipe(
         interpolation=options.interpolation,
         crop=options.crop,
         classes=names,
-        structures=structures,
+        structures=dataset.structure_values(),
         map_values=dataset.map_values,
         distances=class_values(options.distances, names),
         instances=class_values(options.instances, names),
+        labels=selection.groups,
+        input_classes=dict(selection.names) if selection.groups else {},
+        crop_to=selection.crop_to,
+        margin=selection.margin,
     )
-
-
-def class_names(classes: Mapping[int, str], structures: Mapping[str, int]) -> dict[int, str]:
-    return dict(sorted({**{value: name for name, value in structures.items()}, **classes}.items()))
-
-
-def class_values(asked: Sequence[str], names: Mapping[int, str]) -> tuple[int, ...]:
-    """The label values of classes that were given by name, in any letter case, or by number."""
-    known = {name.casefold(): value for value, name in names.items()}
-    for word in asked:
-        if word not in known and not (word.isdecimal() and 0 < int(word[:9]) < 2**16):
-            listed = f"one of {', '.join(list(names.values())[:20])}, or " if names else ""
-            raise UsageError(f"{word!r} is not a class of this cohort. Give {listed}a label's number.")
-    return tuple(sorted({known.get(word) or int(word) for word in asked}))

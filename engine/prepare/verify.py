@@ -1,6 +1,7 @@
 """Reopen a stored case and check it against the source, by other logic than the executor's."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from ...storage.grid import ZYX_TO_LPS, Array, Box, Grid, corner, shape_of, with
 from ...storage.volume import AIR_HU, Volume
 from ...storage.zarr.shards import Shards
 from ...storage.zarr.spill import slabs
-from ...storage.zarr.store import Store
+from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from ..hardware import each
 from ..volumes import reference
@@ -36,8 +37,16 @@ _TISSUE_KEPT = 0.65
 
 
 def verify(
-    plan: Plan, subject: str, source: Volume, layers: dict[str, Array], execution: Execution, store: Store
+    plan: Plan,
+    subject: str,
+    source: Volume,
+    layers: dict[str, Array],
+    execution: Execution,
+    store: Store,
+    crop_box: Box | None = None,
+    merged_sizes: Mapping[int, int] | None = None,
 ) -> dict[str, Any]:
+    """`crop_box` and `merged_sizes` are as in `Inputs`."""
     seed, digests, findings = int(digest(plan.model_dump_json()), 16), Digests(), Counter[str]()
     with verifying(subject):
         grid, knots = _geometry(plan, store, None), plan.recipe.knots
@@ -51,7 +60,10 @@ def verify(
             levels.update(extremes)
         if plan.whole:
             _coverage(plan, source, grid, np.random.default_rng(seed))
+        if crop_box:
+            _margin(source.grid, crop_box, plan.recipe.margin, grid)
         require(store.layers == list(layers), "a label layer is missing")
+        kept = plan.recipe.selection.crop_classes
         for layer, original in layers.items():
             claims = execution.record["labels"][layer]
             require(store.classes(layer) == {c["value"]: c["name"] for c in claims}, "the class names differ")
@@ -59,7 +71,7 @@ def verify(
                 Volume(original, source.grid), Shards(store.array_path(layer)), grid, claims, seed, plan.whole
             )
             _geometry(plan, store, layer)
-            findings["label_samples"] += labels.verify(digests)
+            findings["label_samples"] += labels.verify(digests, kept, merged_sizes if layer == MAIN_LAYER else None)
         for claim in execution.record.get("derived", ()):
             verify_derived(claim, source.array, store, digests)
         require(digests == execution.digests, "the stored bytes are not the ones that were written")
@@ -89,7 +101,9 @@ def _geometry(plan: Plan, store: Store, layer: str | None) -> Grid:
     require(agree, "the OME scale or translation disagrees with the affine")
     require(grid.axes_along() == ([0, 1, 2], [False] * 3), "the axes are not z, y, x in LPS")
     if plan.recipe.spacing != "native":
-        require(np.array_equal(grid.steps, ZYX_TO_LPS * plan.recipe.spacing), "the spacing is not the recipe's")
+        require(
+            np.array_equal(grid.steps, ZYX_TO_LPS * np.array(plan.recipe.spacing)), "the spacing is not the recipe's"
+        )
     return grid
 
 
@@ -114,7 +128,9 @@ def _image(
     tolerance = TOLERANCE_HU + TOLERANCE_OF_CONTRAST * contrast + 1e-5 * np.abs(hu)
     low, expected, high, rounding = hu - tolerance, hu, hu + tolerance, 0.0
     if knots := plan.recipe.knots:
-        low, expected, high = np.interp([low, hu, high], *np.transpose(knots))
+        turns = [np.clip(at, low, high) for at, _ in knots]  # a map may fall as well as rise
+        mapped = np.interp([hu, low, high, *turns], *np.transpose(knots))
+        low, expected, high = mapped.min(axis=0), mapped[0], mapped.max(axis=0)
         rounding = 1e-5 * max(abs(value) for _, value in knots)
     decided = np.abs(depth) > _RIM
     wrong = decided & ~((stored >= low - rounding) & (stored <= high + rounding))
@@ -144,6 +160,14 @@ def _coverage(plan: Plan, source: Volume, grid: Grid, rng: np.random.Generator) 
     require(tissue.sum() < 200 or covered[tissue].mean() >= _TISSUE_KEPT, "the crop cuts off much of the body")
 
 
+def _margin(source: Grid, box: Box, margin: float, grid: Grid) -> None:
+    """The result must reach `margin` mm beyond a box of the source or else to the scan's edge, to within a voxel."""
+    inner, scan = (grid.index(source.corners(part, 0)) for part in (box, None))
+    low = np.maximum(inner.min(axis=0) - margin / grid.spacing, scan.min(axis=0))
+    high = np.minimum(inner.max(axis=0) + margin / grid.spacing, scan.max(axis=0))
+    require((low >= -1).all() and (high <= grid.shape).all(), "the crop cuts into the margin")
+
+
 @dataclass(frozen=True)
 class _Labels:
     source: Volume
@@ -153,20 +177,27 @@ class _Labels:
     seed: int
     is_whole: bool
 
-    def verify(self, digests: Digests) -> int:
-        """Check the classes, their volumes, and voxels where an error shows most: on the boundaries."""
+    def verify(self, digests: Digests, kept: list[int], merged_sizes: Mapping[int, int] | None) -> int:
+        """Check the classes, their volumes, and voxels where an error shows most: on the boundaries.
+
+        The classes in `kept` must be whole, even where others may be cut.
+        """
         home, sizes, samples = self.source.array, Counter[int](), 0
         before = each(home, self._outline, slabs(home))
+        given = sum((Counter(counts) for counts, _ in before), Counter[int]())
+        require(merged_sizes in (None, dict(given)), "the merged classes are not the sums of their parts")
         outline = np.concatenate([points for _, points in before])
-        is_covered = _is_covered(self.source.grid, outline, self.grid).all()
-        require(is_covered or not self.is_whole, "the crop cuts off labelled voxels")
+        is_covered = _is_covered(self.source.grid, outline, self.grid)
+        if not self.is_whole:
+            is_covered = is_covered[np.isin(gather(home, outline), kept)] if kept and len(outline) else is_covered[:0]
+        require(is_covered.all(), "the crop cuts off labelled voxels")
         near = np.clip(np.rint(self.grid.index(self.source.grid.world(outline))), 0, np.array(self.grid.shape) - 1)
         tasks = [(s, near[(near[:, 0] >= s[0].start) & (near[:, 0] < s[0].stop)]) for s in self.stored.layout.slabs]
         for read, counts, checked in each(home, self._slab, tasks):
             digests |= read
             sizes.update(counts)
             samples += checked
-        changed = sorted({value for values, _ in before for value in values} ^ set(sizes))
+        changed = sorted(set(given) ^ set(sizes))
         changed = [value for value in changed if self.is_whole or not self._reaches_outside(value)]
         require(not changed, f"labels {changed[:10]} were lost or invented")
         require(sizes == {c["value"]: c["voxels"] for c in self.claims}, "label volumes differ from the record")
@@ -182,10 +213,10 @@ class _Labels:
                 return True
         return False
 
-    def _outline(self, slab: Box) -> tuple[list[int], Array]:
+    def _outline(self, slab: Box) -> tuple[dict[int, int], Array]:
         runs, rng = reference.Runs.of(self.source.array[slab]), np.random.default_rng([self.seed, slab[0].start])
         points = np.column_stack(np.unravel_index(runs.edges(LABEL_SAMPLES, rng), shape_of(slab)))
-        return runs.classes(), points + corner(slab)
+        return runs.sizes(), points + corner(slab)
 
     def _slab(self, task: tuple[Box, Array]) -> tuple[Digests, dict[int, int], int]:
         (slab, near), digests = task, Digests()

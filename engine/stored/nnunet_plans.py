@@ -37,7 +37,7 @@ def plans(dataset: str, facts: dict[str, Any], patch: list[int]) -> dict[str, An
         "spacing": spacing,
         "normalization_schemes": ["NoNormalization"],
         "use_mask_for_norm": [False],
-        "architecture": _network(patch[0]),
+        "architecture": _network(patch, spacing),
     }
     for what, order in (("data", 3), ("seg", 1), ("probabilities", 1)):
         settings = {"is_seg": what == "seg", "order": order, "order_z": 0, "force_separate_z": None}
@@ -58,15 +58,31 @@ def plans(dataset: str, facts: dict[str, Any], patch: list[int]) -> dict[str, An
     }
 
 
-def _network(side: int) -> dict[str, Any]:
-    """A plain U-Net that halves a cubic patch while its side stays whole and at least four voxels."""
-    stages = max(n for n in range(1, _MAX_STAGES + 1) if side % 2 ** (n - 1) == 0 and side >> (n - 1) >= _SMALLEST_MAP)
+def _stages(patch: list[int], spacing: list[float]) -> tuple[list[list[int]], list[list[int]]]:
+    """Each stage's kernel and stride. An axis twice as coarse as the finest is neither convolved nor halved yet."""
+    size, mm, kernels, strides = np.array(patch), np.array(spacing), [], [[1] * 3]
+    is_convolved = np.zeros(3, bool)
+    while True:
+        is_fine = mm < 2 * mm.min()
+        is_convolved |= is_fine
+        kernels.append(np.where(is_convolved, 3, 1).tolist())
+        stride = np.where(is_fine & (size % 2 == 0) & (size >= 2 * _SMALLEST_MAP), 2, 1)
+        if stride.max() == 1 or len(kernels) == _MAX_STAGES:
+            return kernels, strides
+        strides.append(stride.tolist())
+        size, mm = size // stride, mm * stride
+
+
+def _network(patch: list[int], spacing: list[float]) -> dict[str, Any]:
+    """A plain U-Net that halves each side of the patch while it stays whole and at least four voxels."""
+    kernels, strides = _stages(patch, spacing)
+    stages = len(kernels)
     settings = {
         "n_stages": stages,
         "features_per_stage": [min(32 << n, 320) for n in range(stages)],
         "conv_op": "torch.nn.modules.conv.Conv3d",
-        "kernel_sizes": [[3] * 3] * stages,
-        "strides": [[1] * 3] + [[2] * 3] * (stages - 1),
+        "kernel_sizes": kernels,
+        "strides": strides,
         "n_conv_per_stage": [2] * stages,
         "n_conv_per_stage_decoder": [2] * (stages - 1),
         "conv_bias": True,

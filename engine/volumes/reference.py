@@ -171,9 +171,6 @@ class Runs:
         last[self.values] = np.arange(len(self.values))
         return last
 
-    def classes(self) -> list[int]:
-        return (np.flatnonzero(self._last_runs[1:] >= 0) + 1).tolist()
-
     def sizes(self) -> dict[int, int]:
         """The voxel count of each class that is present."""
         counts = np.bincount(self.values, self.lengths)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ...engine import splits
+from ...engine.prepare.recipe import Recipe
 from ...engine.restore import VALUES_KEY, nnunet_classes
 from ...engine.roster import recorded_inputs
 from ...engine.stored.case import StoredCase
@@ -18,12 +19,15 @@ from ...storage.destination import Destination
 from ...storage.errors import CaseError, UsageError
 from ...storage.grid import Array
 from ...storage.zarr.store import MAIN_LAYER
-from ..api import prepare
+from .. import driver
+from ..api import specify
+from ..kinds.prepare import PrepareJob
 from ..progress import Display
 from ..results.cohort import Cohort
 from .folder import write_cases
 
 _DESCRIPTIONS = ("dataset.json", "splits_final.json")
+_ON_READING = ("task", "phase", "all_series", "orientation", "images", "masks")
 
 
 def check(cohort: Cohort, root: Path, is_raw: bool) -> None:
@@ -73,9 +77,6 @@ def write_raw(cohort: Cohort, folder: Destination, display: Display) -> dict[str
     plain = cohort if is_plain else _plain(cohort, folder.scratch / "native", display)
     by_source = {} if is_plain else {_source(case): case for case in plain}
     training, table = {case.name for case in _training(cohort)}, _numbering(cohort)[1]
-    numbers = {name: table[value] for name, value in recipe["structures"].items()}
-    for name, value in (plain.recipe or recipe)["structures"].items():  # they may be numbered otherwise there
-        table[value] = numbers.get(name, 0)
 
     def files(case: StoredCase) -> Files:
         side = "Tr" if case.name in training else "Ts"
@@ -101,10 +102,10 @@ def _plain(cohort: Cohort, folder: Path, display: Display) -> Cohort:
     if not Path(inputs["input"]).exists():
         remedy = f"Put them back, or correct the first row of {cohort.path / 'sources.csv'}."
         raise UsageError(f"The raw format needs the source scans, and {inputs['input']} is gone. {remedy}")
-    options = {name: cohort.options[name] for name in ("task", "phase", "all_series")}
-    return prepare(
-        **inputs, out=folder, spacing="native", intensity="hu", crop=False, **options, progress=display.enabled
-    )
+    options = {name: cohort.options.get(name) for name in _ON_READING}
+    job = PrepareJob(specify("prepare", **inputs, out=folder, spacing="native", intensity="hu", crop=False, **options))
+    job.labelled_as = Recipe.model_validate(cohort.recipe)
+    return driver.run(job, Display(display.enabled))
 
 
 def _source(case: StoredCase) -> tuple[str, ...]:
@@ -130,7 +131,7 @@ def write_preprocessed(cohort: Cohort, folder: Destination, display: Display) ->
     descriptions = [*_DESCRIPTIONS, "dataset_fingerprint.json", "nnUNetPlans.json"]
     problems = write_cases(folder, cohort, files, write, display, descriptions)
     if written := [name for name in training if name not in problems]:
-        spacing = [(cohort.recipe or {})["spacing"]] * 3
+        spacing = np.broadcast_to(Recipe.model_validate(cohort.recipe).spacing, 3).tolist()
         facts = fingerprint([shapes[name] for name in written], spacing, np.concatenate([samples[n] for n in written]))
         folder.write_json("dataset_fingerprint.json", facts)
         folder.write_json("nnUNetPlans.json", plans(folder.root.name, facts, cohort.patch_size or []))

@@ -13,14 +13,11 @@ from ...engine.policy.custom import Absent, find_policy
 from ...engine.policy.rules import POLICIES, Rules
 from ...engine.policy.series import every_series
 from ...engine.prepare.kind import Prepare
+from ...engine.prepare.labels import LACKS
 from ...engine.prepare.options import Options
-from ...engine.prepare.recipe import (
-    Profile,
-    Recipe,
-    class_names,
-    class_values,
-    resolve_recipe,
-)
+from ...engine.prepare.recipe import Profile, Recipe, resolve_recipe
+from ...engine.prepare.selection import Selection, class_values
+from ...engine.prepare.spacing import describe_spacing
 from ...engine.prepare.survey.decision import cohort_records, contained, decide, fell_back, needs_voxels
 from ...engine.prepare.survey.headers import Preview
 from ...engine.prepare.survey.voxels import survey_case, survey_key
@@ -66,7 +63,9 @@ class PrepareJob(Job[PrepareArguments]):
         if self.own is not None and (self.frozen is not None or not fell_back(self.own.records)):
             self.frozen = self.own  # if the policy failed last time, it is asked again instead
         self.surveys = self.frozen is None
-        self.preview, self.stash = Preview({}, Profile()), None
+        self.preview, self.selection = Preview({}, Profile()), Selection()
+        self.labelled_as: Recipe | None = None
+        """Set to read labels as another cohort does, whatever the options say."""
         self.survey_cache: DiskCache | None = None
         """Set if the voxels are surveyed."""
         self.profile, self.alike, self.unsure = Profile(), set[str](), list[tuple[str, dict[str, Any]]]()
@@ -80,28 +79,30 @@ class PrepareJob(Job[PrepareArguments]):
         given = self.arguments
         dataset = cases_to_prepare(batch.find_cases(Path(given.input), Search(given.images, given.masks)), self.options)
         if self.frozen is None:  # refuse a class that does not exist before any work is done
-            names = class_names(dataset.classes, dataset.structure_values())
-            class_values([*self.options.distances, *self.options.instances], names)
+            self.selection = Selection.of(self.options, dataset)
+            class_values([*self.options.distances, *self.options.instances], self.selection.classes)
         return dataset
 
     def _kind(self, batch: Batch) -> Prepare:
         structures, named = batch.dataset.structure_values(), batch.dataset.classes
-        return Prepare(structures, batch.resources.hardware, self.options.preference, stash=self.stash, named=named)
+        return Prepare(structures, batch.resources.hardware, self.options.preference, None, named, self.selection)
 
     def survey(self, batch: Batch) -> Tasks | None:
-        """Read the voxels of the training cases not read before, unless our own rules can do with the headers."""
+        """If the recipe needs it: read a sample of the training cases, and held-out ones that may be their copies."""
         options = self.options
         self.preview = Preview.of(batch.dataset, self._kind(batch))
         early = isinstance(self.policy, Rules) and decide(options, self.policy, self.preview.profile)[0]
         if early and not needs_voxels(options, early):
             self.profile = self.preview.profile
             return None
-        self.alike = lookalikes(cases := batch.dataset.cases, self.preview.scans)
-        training = [c for c in cases if c.split == "train" or c.name in self.alike or c.name not in self.preview.scans]
-        self.stash = self.preview.stash(training, batch.folder.scratch / "stash", batch.spare_bytes)
+        sample, others = self.preview.sample(cases := batch.dataset.cases, kind := self._kind(batch))
+        for facts in others:
+            self.profile.add(facts)
+        self.alike = lookalikes([*sample, *(case for case in cases if case.split != "train")], self.preview.scans)
+        names = self.alike | {case.name for case in sample}
         self.survey_cache = DiskCache(batch.folder.cache / "survey")
-        flow, todo = Flow(kind := self._kind(batch), self.policy), []
-        for case in training:
+        flow, todo = Flow(kind, self.policy), []
+        for case in (case for case in cases if case.name in names or case.name not in self.preview.scans):
             if not case.problem and (known := self.survey_cache.get(survey_key(flow, options, case))):
                 self._measured(case.name, case.split, known)
             else:
@@ -128,6 +129,9 @@ class PrepareJob(Job[PrepareArguments]):
         if self.frozen is not None:
             self.preview = Preview.of(batch.dataset, self._kind(batch))
         self.recipe, records = self._new_recipe(batch) if self.frozen is None else self._kept_recipe(batch, self.frozen)
+        if self.labelled_as:
+            self.recipe = self.recipe.labelled_as(self.labelled_as.extended(batch.dataset))
+        self.selection = self.recipe.selection
         self.kind = replace(self._kind(batch), recipe=self.recipe, structures=self.recipe.structures)
         batch.records = link(records)
         return Flow(self.kind, self.policy, after_fallback=fell_back(records))
@@ -177,21 +181,30 @@ class PrepareJob(Job[PrepareArguments]):
         if recipe := cohort.recipe:
             decision = cohort.records["decision"]
             yield from describe_choices(decision["policy"], decision["choice"], recipe["spacing"], cohort.patch_size)
-            if fit := recipe["calibration"]:
-                where = f"the {fit['foreground']} of {counted(fit['cases'], 'training case')}"
-                clip = f"clipped to {recipe['knots'][0][0]:g} to {recipe['knots'][-1][0]:g} HU"
-                yield f"  calibration  {clip}; mean {fit['mean']:.4g} and SD {fit['std']:.4g}, from {where}"
-            crop = "cropped to the body" if recipe["crop"] else "not cropped"
-            yield f"  resampling   {recipe['interpolation']}, {crop}"
+            yield from _describe_recipe(Recipe.model_validate(recipe), [o for o in cohort.outcomes if o.is_complete])
+
+
+def _describe_recipe(recipe: Recipe, complete: Sequence[Outcome]) -> Iterator[str]:
+    clip = recipe.knots and f"clipped to {recipe.knots[0][0]:g} to {recipe.knots[-1][0]:g} HU"
+    if fit := recipe.calibration:
+        where = f"the {fit.foreground} of {counted(fit.cases, 'training case')}"
+        yield f"  calibration  {clip}; mean {fit.mean:.4g} and SD {fit.std:.4g}, from {where}"
+    elif recipe.intensity == "window":
+        yield f"  calibration  none; {clip}"
+    for number, (name, parts) in enumerate(recipe.labels, 1):
+        is_absent = complete and not any(f"{LACKS}{name}" not in o.notes and o.columns["classes"] for o in complete)
+        yield f"  class {number:<6} {name}, from {'+'.join(parts)}{'; no case has it' if is_absent else ''}"
+    around = f"{', '.join(recipe.crop_to)} with a margin of {recipe.margin:g} mm" if recipe.crop_to else "the body"
+    yield f"  resampling   {recipe.interpolation}, {f'cropped to {around}' if recipe.crop else 'not cropped'}"
 
 
 def describe_choices(
     policy: str, choice: Mapping[str, str], spacing: Any, patch: Sequence[int] | None
 ) -> Iterator[str]:
     yield f"  policy       {policy}"
-    yield f"  spacing      {spacing if spacing == 'native' else f'{spacing:g} mm'} ({choice['geometry']})"
+    yield f"  spacing      {describe_spacing(spacing)} ({choice['geometry']})"
     if patch:
-        yield f"  patch        {'×'.join(map(str, patch))} voxels"
+        yield f"  patch        {'×'.join(map(str, patch))} voxels{' along z, y, x' * (len(set(patch)) > 1)}"
     yield f"  intensity    {choice['intensity']}"
 
 

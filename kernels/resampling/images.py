@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backend.device import Device, as_volume
 from ..backend.vocabulary import Array, Crew, kernel, lanes, share
-from .intensity import IMAGE_TYPES, Knots, apply_ramps, ramps
+from .intensity import IMAGE_TYPES, Knots, apply_ramps, is_fused, map_intensity, ramps
 from .sampling import (
     FRACTION,
     Sampling,
@@ -56,7 +56,7 @@ def sample_image(
         array: A 3-D image, in HU or any other unit.
         sampling: The grid of the result, in the source's voxel indices.
         order: 1 for linear interpolation, or 3 for a cubic B-spline.
-        knots: Two to four (HU, value) pairs, as for `map_intensity`. With None, values are not mapped.
+        knots: (HU, value) pairs, as for `map_intensity`. With None, values are not mapped.
         outside: The source's value beyond its edge, before the map. The edge is half a voxel past the outer voxel
             centres.
 
@@ -70,6 +70,8 @@ def sample_image(
     """
     if order not in (1, 3):
         raise ValueError(f"order must be 1 (linear) or 3 (cubic), got {order}")
+    if knots is not None and not is_fused(knots):
+        return map_intensity(sample_image(array, sampling, order, None, outside), knots)
     device, source = as_volume(array, IMAGE_TYPES, "float32")
     if separated := sampling.separate(source.shape):
         (lines, strides), out = separated, device.xp.empty(sampling.shape, np.float32)
@@ -91,6 +93,8 @@ def spline_coefficients(array: Array) -> Array:
 
 def sample_spline(coefficients: Array, sampling: Sampling, knots: Knots | None = None, outside: float = 0.0) -> Array:
     """As `sample_image` of order 3, from `spline_coefficients`."""
+    if knots is not None and not is_fused(knots):
+        return map_intensity(sample_spline(coefficients, sampling, None, outside), knots)
     return _sample_oblique(*as_volume(coefficients, (), "float32"), sampling, 3, knots, outside)
 
 

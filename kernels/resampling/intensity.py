@@ -15,8 +15,18 @@ Knots = Sequence[tuple[float, float]]
 
 HISTOGRAM_START = -32768
 HISTOGRAM_BINS = 65536
-_MAX_KNOTS = 4
+FUSED_KNOTS = 4
+"""A map of up to this many knots is applied while sampling. A longer one takes a pass of its own."""
 _GPU_HISTOGRAMS = 32
+
+
+def _check(knots: Knots) -> None:
+    if len(knots) < 2 or not np.all(np.diff([hu for hu, _ in knots]) > 0):
+        raise ValueError(f"a map takes two or more knots in ascending order of HU, got {knots}")
+
+
+def is_fused(knots: Knots | None) -> bool:
+    return knots is None or len(knots) <= FUSED_KNOTS
 
 
 def ramps(knots: Knots | None) -> tuple[Any, ...]:
@@ -24,13 +34,12 @@ def ramps(knots: Knots | None) -> tuple[Any, ...]:
     if knots is None:
         terms = [0.0, -np.inf, np.inf, 0.0, 1.0]
     else:
-        if not 2 <= len(knots) <= _MAX_KNOTS or not np.all(np.diff([hu for hu, _ in knots]) > 0):
-            raise ValueError(f"a map takes 2 to {_MAX_KNOTS} knots in ascending order of HU, got {knots}")
+        _check(knots)
         terms = [knots[0][1]]
         for n in range(1, len(knots)):
             (low, start), (high, end) = knots[n - 1], knots[n]
             terms += [low, high, low, (end - start) / (high - low)]
-    return tuple(np.array(terms + [0] * (4 * _MAX_KNOTS - 3 - len(terms)), np.float32))
+    return tuple(np.array(terms + [0] * (4 * FUSED_KNOTS - 3 - len(terms)), np.float32))
 
 
 def _ramp(value: Any, low: Any, high: Any, origin: Any, gain: Any) -> Any:
@@ -51,12 +60,27 @@ def _map_rows(crew: Crew, source: Array, curve: Any, out: Array) -> None:
             out[row, x] = apply_ramps(np.float32(source[row, x]), curve)
 
 
+@kernel
+def _map_rows_by_search(crew: Crew, source: Array, table: Array, out: Array) -> None:
+    """`table` has a row for each knot: its HU, its value, and the gain from there to the next."""
+    for row in share(crew, out.shape[0]):
+        for x in lanes(out.shape[1]):
+            value, at, left = np.float32(source[row, x]), np.uint64(0), np.uint64(table.shape[0])
+            value = table[0, 0] if value < table[0, 0] else value
+            value = table[table.shape[0] - 1, 0] if value > table[table.shape[0] - 1, 0] else value
+            while left > np.uint64(1):
+                half = left >> np.uint64(1)
+                at = at + half if table[at + half, 0] <= value else at
+                left -= half
+            out[row, x] = table[at, 1] + (value - table[at, 0]) * table[at, 2]
+
+
 def map_intensity(array: Array, knots: Knots) -> Array:
     """Map an image's values through a piecewise-linear function, which is constant beyond its ends.
 
     Args:
         array: A 3-D image, in HU or any other unit.
-        knots: Two to four (HU, value) pairs, in ascending order of HU.
+        knots: Two or more (HU, value) pairs, in ascending order of HU.
 
     Returns:
         A float32 image of the same shape.
@@ -68,7 +92,13 @@ def map_intensity(array: Array, knots: Knots) -> Array:
     device, source = as_volume(array, IMAGE_TYPES, "float32")
     rows = source.reshape(-1, source.shape[2])
     out = device.xp.empty(rows.shape, np.float32)
-    device.launch(_map_rows, device.teams(len(rows)), rows, ramps(knots), out)
+    if is_fused(knots):
+        device.launch(_map_rows, device.teams(len(rows)), rows, ramps(knots), out)
+    else:
+        _check(knots)
+        hu, values = np.transpose(knots)
+        table = np.column_stack([hu, values, [*np.diff(values) / np.diff(hu), 0]]).astype(np.float32)
+        device.launch(_map_rows_by_search, device.teams(len(rows)), rows, device.xp.asarray(table), out)
     return out.reshape(source.shape)
 
 

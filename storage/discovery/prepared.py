@@ -32,6 +32,8 @@ def _intact(subject: str) -> Iterator[None]:
 def _read(store: Store, layer: str | None, digests: Digests) -> Volume:
     shards = Shards(store.array_path(layer))
     knots = store.attributes["knots"] if layer is None else None
+    if knots and (np.diff(np.transpose(knots)[1]) < 0).any():
+        raise ValueError("its --window falls somewhere, so its HU cannot be recovered")
     array = allocate(shards.shape, shards.dtype)
     in_memory = isinstance(array, np.ndarray)
     for slab in shards.layout.slabs:

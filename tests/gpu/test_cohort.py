@@ -41,6 +41,7 @@ def assert_same_on_both(source, tmp_path, cases, **options):
         {"spacing": "native"},
         {"spacing": "native", "intensity": "hu"},
         {"spacing": 4, "interpolation": "cubic"},
+        {"spacing": "3x3x5", "window": "-900:0,0:1,90:2,200:1,300:3", "labels": "a=2+3,b=1", "crop_to": "a"},
     ],
 )
 def test_cuda_equals_cpu(source, tmp_path, options):

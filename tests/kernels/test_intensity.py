@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from ctprep.kernels import histogram, map_intensity
+from ctprep.kernels.masks.relabelling import relabel
 from references import noise
 
 
@@ -8,6 +9,20 @@ from references import noise
 def test_maps_are_clipped_and_piecewise_linear(run, knots):
     array = noise((3, 4, 70))
     np.testing.assert_allclose(run(map_intensity, array, knots), np.interp(array, *np.transpose(knots)), atol=1e-6)
+
+
+@pytest.mark.parametrize("count", [5, 8, 37])
+def test_a_map_may_have_many_knots_and_may_fall(run, count):
+    array, rng = noise((2, 3, 70)), np.random.default_rng(count)
+    knots = np.column_stack([np.linspace(array.min() + 50, array.max() - 50, count).round(), rng.random(count)])
+    array[0, 0, :count] = knots[:, 0]
+    np.testing.assert_allclose(run(map_intensity, array, knots.tolist()), np.interp(array, *knots.T), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_labels_are_looked_up(run, dtype):
+    labels = np.random.default_rng(0).integers(5, size=(2, 3, 70)).astype(dtype)
+    np.testing.assert_array_equal(run(relabel, labels, {1: 2, 4: 2, 3: 1, 300: 7}), np.array([0, 2, 0, 1, 2])[labels])
 
 
 def test_knots_must_ascend(run):

@@ -13,7 +13,8 @@ from ...policy.rules import Policy, Rules
 from ...records import Payloads
 from ...results_folder import ResultsFolder
 from ..options import Options
-from ..recipe import Profile, Recipe, inspect_cohort, is_calibrated, patch_size
+from ..recipe import Profile, Recipe, inspect_cohort, is_calibrated, is_planned
+from ..spacing import patch_size
 
 
 def contained(policy: Policy, folder: ResultsFolder | None) -> Policy:
@@ -32,7 +33,7 @@ def decide(options: Options, policy: Policy, profile: Profile) -> tuple[Choice, 
 
 def needs_voxels(options: Options, choice: Choice) -> bool:
     """Whether the recipe depends on a survey: for calibration, or to leave unusable scans out of the median spacing."""
-    return is_calibrated(options, choice) or choice["geometry"] == "planner_isotropic"
+    return is_calibrated(options, choice) or is_planned(options, choice)
 
 
 def cohort_records(options: Options, profile: Profile, choice: Choice, trail: Trail, recipe: Recipe) -> Payloads:

@@ -1,15 +1,15 @@
 """What `prepare` would do with one case, and what that would cost."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Container
+from typing import Any, NamedTuple
 
 from ....storage.cases import Case, ImageFile, Scan
 from ...flow import Outcome
 from ...policy.guard import Choice
 from ...policy.series import candidates, chosen
 from ..kind import Prepare
-from ..options import Options
 from ..plan import keeps_voxels, uncropped
-from .decision import needs_voxels
+from ..spacing import Spacing
 
 # From the cohort benchmark. They are meant to be right within a factor of two.
 _SOURCE_VOXEL_SECONDS = 6e-9
@@ -26,9 +26,9 @@ class CaseForecast(NamedTuple):
 
 def forecast_case(
     kind: Prepare,
-    options: Options,
+    surveyed: Container[str],
     choice: Choice,
-    spacing: float | Literal["native"],
+    spacing: Spacing,
     case: Case,
     outcome: Outcome,
     paths: bool,
@@ -46,7 +46,7 @@ def forecast_case(
     row |= {"region": ", ".join(taken.traits.regions), "review": []} | outcome.columns
     del row["series"]
     row["masks"] = sum(max(len(mask.structures), 1) for mask in masks)
-    reads = 2 if needs_voxels(options, choice) and case.split == "train" else 1
+    reads = 2 if case.name in surveyed else 1
     seconds = reads * grid.voxels * _SOURCE_VOXEL_SECONDS + target.voxels * _TARGET_VOXEL_SECONDS
     is_int16 = choice["intensity"] == "hu" and keeps_voxels(grid, spacing)
     return CaseForecast(row, seconds, target.voxels * (2 if is_int16 else 4) * _COMPRESSED_SHARE)

@@ -3,20 +3,19 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from ....storage.cases import Case, Dataset, Scan
 from ....storage.errors import CaseError
+from ....storage.files import digest
 from ...policy.series import candidates
-from ...volumes.geometry import spacing_zyx
+from ..inputs import geometry_facts
 from ..kind import Prepare
 from ..recipe import Profile
-from ..stash import Stash
+from ..spacing import Spacing
 
-_STASHED_BYTES = 5
-"""For each voxel of a float32 scan with its labels."""
-_SMALLEST_STASH = 2**24
+SAMPLE_CASES = 40
+"""A survey reads this many training cases. The mean is then known to a sixth of its spread between cases."""
 
 
 @dataclass(frozen=True)
@@ -35,22 +34,26 @@ class Preview:
                 if not case.problem and (ranked := kind.inspect(case).catalog.choices["series"]):
                     scans[case.name] = scan = candidates(case)[ranked[0]]
                     if case.split == "train":
-                        profile.add({"spacing": spacing_zyx(scan.header()[0]).tolist()})
+                        profile.add(geometry_facts(scan.header()[0]))
         return Preview(scans, profile)
 
-    def peak(self, case: Case, kind: Prepare, spacing: float | Literal["native"] | None) -> tuple[int, bool]:
+    def peak(self, case: Case, kind: Prepare, spacing: Spacing | None) -> tuple[int, bool]:
         """A case's bytes of memory, to prepare it at `spacing` or with None to survey it; and whether it is spilled."""
         with suppress(CaseError, OSError):
             return kind.peak(self.scans[case.name], spacing) if case.name in self.scans else (0, False)
         return 0, False
 
-    def stash(self, cases: Sequence[Case], folder: Path, room: int) -> Stash:
-        """Choose the cases whose decoded voxels are kept from the survey: as many as fit in `room` bytes."""
-        names = []
-        for case in cases:
-            with suppress(KeyError, CaseError, OSError):
-                size = _STASHED_BYTES * self.scans[case.name].header()[0].voxels if room else 0
-                if _SMALLEST_STASH <= size <= room:
-                    room -= size
-                    names.append(case.name)
-        return Stash(folder, frozenset(names))
+    def sample(self, cases: Sequence[Case], kind: Prepare) -> tuple[list[Case], list[dict[str, Any]]]:
+        """The training cases to survey, and what the headers say of the others' geometry.
+
+        Those with labels come first, and among them a digest of the name decides, so the input's order does not.
+        """
+        kept = kind.selection.values if kind.selection.groups else kind.structures.values()
+        wanted = {name for name, value in kind.structures.items() if value in kept}
+
+        def rank(case: Case) -> tuple[bool, str]:
+            masks = self.scans[case.name].masks
+            return not any(not mask.structures or wanted & {*mask.structures} for mask in masks), digest(case.name)
+
+        ranked = sorted((case for case in cases if case.split == "train" and case.name in self.scans), key=rank)
+        return ranked[:SAMPLE_CASES], [geometry_facts(self.scans[c.name].header()[0]) for c in ranked[SAMPLE_CASES:]]

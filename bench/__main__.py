@@ -6,9 +6,18 @@ from pathlib import Path
 from .measure import heading
 
 SUITES = ("resampling", "cohort", "dicom", "masks", "liver", "bridging", "review", "registration")
-SUITES += ("planning", "scale", "training", "policies", "nnunet", "variety")
+SUITES += ("deformable", "planning", "scale", "training", "policies", "nnunet", "variety")
 PACKAGES = ("ctprep", "numba", "numpy", "distributed", "SimpleITK", "torch", "nnunetv2", "dcm2niix")
-PACKAGES += ("edt", "connected-components-3d", "scikit-image", "itk-elastix", "monai", "blosc2", "nibabel")
+PACKAGES += (
+    "edt",
+    "connected-components-3d",
+    "scikit-image",
+    "itk-elastix",
+    "picsl-greedy",
+    "monai",
+    "blosc2",
+    "nibabel",
+)
 
 parser = argparse.ArgumentParser("python -m bench", description="Time ctprep beside its peers, on the CPU.")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")

@@ -9,7 +9,7 @@ import pytest
 import SimpleITK as sitk
 from anatomy import error_mm, image_of, moved, patient, rigid, write
 from ctprep import jobs
-from ctprep.engine.register import kind, plan, verify
+from ctprep.engine.register import alignment, kind, plan, verify
 from ctprep.engine.register.poses import shift
 from ctprep.engine.register.rigid.optimiser import Climb
 from ctprep.jobs import UsageError
@@ -165,7 +165,7 @@ def column(seed):
     ("make", "patients", "reason"),
     [
         (lambda: (IMAGE, IMAGE * 0), "same", "moving b.nii: it is blank: every voxel is 0"),
-        (lambda: (IMAGE * 0.01 - 990, IMAGE), "same", "fixed a.nii: it is blank: no voxel is above -500 HU"),
+        (lambda: (IMAGE * 0.01 - 990, IMAGE), "same", "fixed a.nii: it shows no tissue"),
         (lambda: (IMAGE, IMAGE + 1024), "same", "moving b.nii: its values are not HU"),
         (lambda: (IMAGE, IMAGE[:, :, :3]), "same", "too thin"),
         (lambda: (IMAGE, head()), "same", "do not show the same anatomy"),
@@ -187,13 +187,13 @@ def test_a_pair_that_cannot_be_aligned_is_quarantined_with_the_reason(source, ou
     [
         (lambda result: replace(result, converged=False), "did not converge"),
         (lambda result: replace(result, pose=result.pose @ shift([3, 0, 0])), "reverse direction disagrees by 3.0 mm"),
-        (lambda result: replace(result, pose=result.pose @ shift([0, 60, 20])), "their details correlate"),
+        (lambda result: replace(result, pose=result.pose @ shift([0, 60, 20])), "reverse direction disagrees by 6"),
         (lambda result: Climb(shift([0, 0, 900]), 1, True), "too little overlap"),
         (lambda result: replace(result, pose=result.pose @ np.diag([1.002, 1, 1, 1])), "not rigid"),
     ],
 )
 def test_the_verifier_catches_a_faulty_optimiser(scans, out, monkeypatch, fault, reason):
-    monkeypatch.setattr(plan, "align", lambda *arguments: fault(verify.align(*arguments)))
+    monkeypatch.setattr(alignment, "align", lambda *arguments: fault(verify.align(*arguments)))
     assert reason in refusal(register(*scans, out))
 
 
@@ -227,9 +227,9 @@ def test_transforms_follow_their_cases_through_reruns(scans, out, tmp_path):
     assert error_mm(sitk.CompositeTransform([found(out, "later"), truth]), TRUTH, IMAGE) < 0.3
     write(scans[1], IMAGE * 0)
     assert register(*scans, out).exit_code == 3
-    assert transforms(out) == ["mine"] and own.read_bytes() == first
-    register(scans[0], scans[0], out)
-    register(scans[0], shutil.copy(scans[0], tmp_path / "copy.nii"), out)
+    assert transforms(out) == ["later", "mine"] and own.read_bytes() == first
+    register(scans[0], scans[0], out, overwrite=True)
+    register(scans[0], shutil.copy(scans[0], tmp_path / "copy.nii"), out, overwrite=True)
     assert transforms(out) == ["copy", "mine"]
 
 

@@ -1,19 +1,29 @@
-"""The verifier's measures of how well two scans agree under a pose. They share no arithmetic with the optimiser."""
+"""The verifier's measures of how well two scans agree under a transform. They share no code with the optimisers."""
+
+from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 
 from ...kernels.backend.device import to_host
 from ...kernels.backend.vocabulary import Array
 from ...kernels.registration.points import Points
+from ...kernels.registration.pyramid import Level
 from ...storage.volume import Volume
 from ..volumes import reference
+from ..volumes.transform import Transform
 from .poses import move
-from .pyramids import COARSE, FEWEST_POINTS, MIDDLE, Pair, Pyramid
+from .pyramids import COARSE, FEWEST_POINTS, FULL, MIDDLE, Pair, Pyramid, shrink
 
 LEAST_DETAIL = 0.4
 """The least `detail` of a true alignment.
 
 Real contrast phases reach 0.8. A wrong pose, a mirrored scan and another patient stay under 0.35.
+"""
+LEAST_FINE_DETAIL = 0.65
+"""The least `fine_detail` of one patient under a deformation.
+
+Real pairs reach 0.8, and two patients stay under 0.55.
 """
 _POINTS = 3000
 _FAT_HU, _BONE_HU = -150, 240
@@ -21,17 +31,37 @@ _SEED = 101
 _AROUND = np.vstack([np.eye(3), -np.eye(3)])
 
 
-def detail(pair: Pair, pose: Array) -> float:
+def detail(pair: Pair, transform: Transform) -> float:
     """The correlation of structures a centimetre or two in size: vessels, ribs and the edges of organs.
 
     Each value is compared with six around it. That removes the body's outline, which any two torsos share, and the
     contrast phase. A square root keeps the skin from outweighing the rest.
     """
-    centres = pair.sample(MIDDLE, pose, _POINTS, _SEED).points.places
+    return detail_at(pair, _shared_body(pair, transform), transform.to_moving)
+
+
+def detail_at(pair: Pair, centres: Array, to_moving: Callable[[Array], Array]) -> float:
+    """`detail` at these points of the fixed scan."""
+    return _contrasts(pair.fixed.levels[MIDDLE], pair.moving.levels[MIDDLE], centres, to_moving, pair.coarse_mm)
+
+
+def fine_detail(pair: Pair, transform: Transform) -> float:
+    """As `detail`, at half the size. A deformation can make the organs of two patients match, but not this."""
+    fixed, moving = (shrink(scan.levels[FULL], pair.coarse_mm / 4, pair.window) for scan in (pair.fixed, pair.moving))
+    return _contrasts(fixed, moving, _shared_body(pair, transform), transform.to_moving, pair.coarse_mm / 2)
+
+
+def _shared_body(pair: Pair, transform: Transform) -> Array:
+    return pair.sample(MIDDLE, transform.matrix, _POINTS, _SEED).points.places
+
+
+def _contrasts(
+    fixed: Level, moving: Level, centres: Array, to_moving: Callable[[Array], Array], radius_mm: float
+) -> float:
     if len(centres) < FEWEST_POINTS:
         return 0.0
-    places = np.concatenate([centres[None], centres + pair.coarse_mm * _AROUND[:, None]]).reshape(-1, 3)
-    sides = _look_up(pair.fixed, MIDDLE, places), _look_up(pair.moving, MIDDLE, move(pose, places))
+    places = np.concatenate([centres[None], centres + radius_mm * _AROUND[:, None]]).reshape(-1, 3)
+    sides = _look_up(fixed, places), _look_up(moving, to_moving(places))
     usable = (sides[0][1] & sides[1][1]).reshape(7, -1)[1:]
     rises = [((values.reshape(7, -1)[1:] - values[: len(centres)]) * usable).sum(axis=0) for values, _ in sides]
     return _correlation(*(np.sign(rise) * np.sqrt(abs(rise)) for rise in rises))
@@ -45,7 +75,7 @@ def firmness(pair: Pair, pose: Array) -> float:
     """
     places = pair.sample(MIDDLE, pose, _POINTS, _SEED).points.places
     around = (places + pair.coarse_mm / 2 * _AROUND[:, None]).reshape(-1, 3)
-    values = _look_up(pair.fixed, COARSE, around)[0].reshape(2, 3, -1)
+    values = _look_up(pair.fixed.levels[COARSE], around)[0].reshape(2, 3, -1)
     slopes, arms = (values[0] - values[1]).T, places - places.mean(axis=0)
     strengths = np.linalg.svdvals(np.hstack([np.cross(arms, slopes) / np.linalg.norm(arms.std(axis=0)), slopes]))
     return float(strengths[-1] / max(strengths[0], 1e-9))
@@ -54,7 +84,9 @@ def firmness(pair: Pair, pose: Array) -> float:
 def outline(pair: Pair, pose: Array) -> float:
     """The correlation of the two scans at the coarsest level, within either body."""
     places = pair.sample(MIDDLE, pose, _POINTS, _SEED, "either").points.places
-    return _correlation(_look_up(pair.fixed, COARSE, places)[0], _look_up(pair.moving, COARSE, move(pose, places))[0])
+    return _correlation(
+        _look_up(pair.fixed.levels[COARSE], places)[0], _look_up(pair.moving.levels[COARSE], move(pose, places))[0]
+    )
 
 
 def girth(scan: Pyramid) -> float:
@@ -64,20 +96,33 @@ def girth(scan: Pyramid) -> float:
 
 def bone_share(scan: Pyramid) -> float:
     """The share of the body's tissue that is dense bone."""
-    values = _look_up(scan, MIDDLE, scan.tissue)[0]
+    values = _look_up(scan.levels[MIDDLE], scan.tissue)[0]
     return float(np.sum(values > _BONE_HU) / max(np.sum(values > _FAT_HU), 1))
 
 
-def source_correlation(fixed: Volume, moving: Volume, pair: Pair, points: Points, pose: Array) -> float:
+def least_jacobian(displacement: Array, step_mm: float) -> float:
+    """The least change of volume at any corner of any cell of a displacement field. At 0 or below, it folds."""
+    slopes = [np.diff(displacement, axis=3 - n) / np.float32(step_mm) for n in range(3)]
+    for n, slope in enumerate(slopes):
+        slope[n] += 1
+    least, ends = np.inf, (slice(None, -1), slice(1, None))
+    for z, y, x in product(ends, repeat=3):
+        a, b, c = slopes[0][:, z, y], slopes[1][:, z, :, x], slopes[2][:, :, y, x]
+        volumes = sum(a[n] * (b[n - 2] * c[n - 1] - b[n - 1] * c[n - 2]) for n in range(3))
+        least = np.minimum(least, np.min(volumes))
+    return float(least)
+
+
+def source_correlation(fixed: Volume, moving: Volume, pair: Pair, points: Points, transform: Transform) -> float:
     """The correlation of the scans as they were read, through their own affines."""
     places = points.places
-    sides = (fixed, places), (moving, move(pose, places))
+    sides = (fixed, places), (moving, transform.to_moving(places))
     return _correlation(*(reference.linear(s.array, s.grid.index(at))[0].clip(*pair.window) for s, at in sides))
 
 
-def _look_up(scan: Pyramid, level: int, places: Array) -> tuple[Array, Array]:
+def _look_up(level: Level, places: Array) -> tuple[Array, Array]:
     """Interpolate a level at points in LPS. Returns the values, and which of the points lie within the scan."""
-    array, index = to_host(scan.levels[level].array), move(np.linalg.inv(scan.levels[level].affine), places)
+    array, index = to_host(level.array), move(np.linalg.inv(level.affine), places)
     values, weights = reference.neighbours(array, index)
     return (values * weights).sum(axis=1), reference.depth_inside(index, array.shape) > 0
 

@@ -31,42 +31,13 @@ _OTHER_SCAN = "Check that this is the scan you meant, and export it again."
 
 
 @dataclass
-class Inputs:
-    """One pair in memory."""
+class Scans:
+    """A fixed and a moving scan in memory, in HU, with what is computed from both."""
 
     subjects: tuple[str, str]
     fixed: Volume
     moving: Volume
-    layers: dict[str, Array]
-    """Label maps on the moving scan's grid."""
-    classes: Mapping[int, str]
-    intensity: tuple[str, Knots | None]
-    """The map that the moving scan was stored with, if it is a prepared case. `moving` itself is in HU."""
-    notes: list[str]
     device: Device
-
-    @staticmethod
-    def load(
-        scans: tuple[Scan, Scan],
-        classes: Mapping[int, str],
-        structures: Mapping[str, int],
-        device: Device,
-        digests: Digests,
-        threads: int,
-    ) -> "Inputs":
-        notes = [
-            note for role, scan in zip(ROLES, scans, strict=True) for note in notes_in_role(role, scan.header()[1])
-        ]
-        with ThreadPoolExecutor(min(threads, 2)) as pool:
-            read = pool.map(lambda role, scan: _read(role, scan, digests, -(-threads // 2)), ROLES, scans)
-        (fixed, on_fixed), (moving, on_moving) = read
-        notes += [*on_fixed, *on_moving]
-        with _blaming("moving"):
-            masks = (volume for mask in scans[1].masks for volume in mask.read(moving.grid, digests))
-            layers = gather(masks, moving.grid, structures, notes)
-        stored = scans[1].store.attributes if isinstance(scans[1], StoredScan) else {"intensity": "hu", "knots": None}
-        intensity = stored["intensity"], stored["knots"]
-        return Inputs((scans[0].subject, scans[1].subject), fixed, moving, layers, classes, intensity, notes, device)
 
     @property
     def subject(self) -> str:
@@ -97,6 +68,41 @@ class Inputs:
             if not scan.ml:
                 raise CaseError(f"{role} {subject}", "it shows no body", _OTHER_SCAN)
         return pair
+
+
+@dataclass
+class Inputs(Scans):
+    """One case of `register`."""
+
+    layers: dict[str, Array]
+    """Label maps on the moving scan's grid."""
+    classes: Mapping[int, str]
+    intensity: tuple[str, Knots | None]
+    """The map that the moving scan was stored with, if it is a prepared case. `moving` itself is in HU."""
+    notes: list[str]
+
+    @staticmethod
+    def load(
+        scans: tuple[Scan, Scan],
+        classes: Mapping[int, str],
+        structures: Mapping[str, int],
+        device: Device,
+        digests: Digests,
+        threads: int,
+    ) -> "Inputs":
+        notes = [
+            note for role, scan in zip(ROLES, scans, strict=True) for note in notes_in_role(role, scan.header()[1])
+        ]
+        with ThreadPoolExecutor(min(threads, 2)) as pool:
+            read = pool.map(lambda role, scan: _read(role, scan, digests, -(-threads // 2)), ROLES, scans)
+        (fixed, on_fixed), (moving, on_moving) = read
+        notes += [*on_fixed, *on_moving]
+        with _blaming("moving"):
+            masks = (volume for mask in scans[1].masks for volume in mask.read(moving.grid, digests))
+            layers = gather(masks, moving.grid, structures, notes)
+        stored = scans[1].store.attributes if isinstance(scans[1], StoredScan) else {"intensity": "hu", "knots": None}
+        intensity = stored["intensity"], stored["knots"]
+        return Inputs((scans[0].subject, scans[1].subject), fixed, moving, device, layers, classes, intensity, notes)
 
 
 @contextmanager

@@ -6,12 +6,19 @@ from typing import Annotated, Literal
 from ..options import SPACING_LIMITS_MM, InterpolationOption, Option, phase_name
 
 Metric = Literal["mi", "correlation"]
+Freedom = Literal["rigid", "affine", "deformable"]
 _PHASE = "DICOM series to take: a phase such as arterial, or the number of a pass."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    metric: Annotated[Metric, Option("Mutual information (mi) also holds across contrast phases.")] = "mi"
+    transform: Annotated[
+        Freedom,
+        Option("rigid shifts and turns, affine also scales and shears, and deformable follows breathing and posture."),
+    ] = "rigid"
+    metric: Annotated[
+        Metric, Option("For the rigid pose. Mutual information (mi) also holds across contrast phases.")
+    ] = "mi"
     patients: Annotated[
         Literal["auto", "same", "different"],
         Option(

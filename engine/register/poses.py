@@ -41,3 +41,10 @@ def degrees(pose: Array) -> float:
 def rotation_vector(pose: Array) -> Array:
     """One pose's axis of rotation, times the sine of its angle."""
     return (pose[[2, 0, 1], [1, 2, 0]] - pose[[1, 2, 0], [2, 0, 1]]) / 2
+
+
+def misfit(points: Array, targets: Array) -> float:
+    """The root mean square distance in millimetres that remains after the best rigid motion of points onto targets."""
+    points, targets = points - points.mean(axis=0), targets - targets.mean(axis=0)
+    fit = np.linalg.svdvals(points.T @ targets).sum()
+    return float(np.sqrt(max((points**2).sum() + (targets**2).sum() - 2 * fit, 0) / len(points)))

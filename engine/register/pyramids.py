@@ -52,7 +52,7 @@ class Pyramid:
 
     @staticmethod
     def of(full: Level, coarse_mm: float, window: Window) -> "Pyramid":
-        middle = _shrink(full, coarse_mm / 2, window)
+        middle = shrink(full, coarse_mm / 2, window)
         threshold = max(BODY_HU, window[0] + 0.1 * (window[1] - window[0]))
         pieces = Components.of(Bits.above(middle.array, threshold), connectivity=6)
         sizes = pieces.measure().sizes
@@ -62,7 +62,7 @@ class Pyramid:
         index = np.column_stack(np.unravel_index(voxels[:: len(voxels) // _TISSUE_POINTS | 1], body.shape))
         low, high = index.min(axis=0, initial=max(body.shape)) - 0.5, index.max(axis=0, initial=0) + 0.5
         return Pyramid(
-            (full, middle, _shrink(middle, coarse_mm, window)),
+            (full, middle, shrink(middle, coarse_mm, window)),
             Level(body.view(np.uint8), middle.affine),
             move(middle.affine, index),
             move(middle.affine, low + _CORNERS * (high - low)),
@@ -138,6 +138,10 @@ class Pair:
         return min(sample.shared_ml / min(self.fixed.ml, self.moving.ml), 1.0)
 
 
+def grid_of(level: Level) -> Grid:
+    return Grid.of(level.array.shape, level.affine[:3, :3], level.affine[:3, 3])
+
+
 def value_range(array: Array) -> Window:
     """The lowest and highest value among some 30,000 evenly spread voxels."""
     some = np.ascontiguousarray(
@@ -146,7 +150,7 @@ def value_range(array: Array) -> Window:
     return float(some.min()), float(some.max())
 
 
-def _shrink(level: Level, spacing_mm: float, window: Window) -> Level:
+def shrink(level: Level, spacing_mm: float, window: Window) -> Level:
     """Average a level down to about `spacing_mm`.
 
     Reading memory is the main cost, so planes and rows that are much closer than the new spacing are partly skipped.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...storage.files import Fingerprint, digest_file
-from ...storage.formats.transforms import transform_file
+from ...storage.formats.transforms import transform_files
 from ...storage.zarr.store import ATTACHMENTS, Store
 from ..flow import Outcome
 from ..records import CaseRecords
@@ -21,9 +21,8 @@ _CHECKS = ("picture", "source_spacing_zyx", "tissue_hu")
 
 
 def shared_files(case: StoredCase) -> Files:
-    name, has_transform = case.shared_name, transform_file(case.path.parents[1], case.name).exists()
-    own = [f"cases/{name}.ome.zarr/{file}" for file in (*_arrays(case), "records/zarr.json")]
-    return dict.fromkeys([*own, *[f"transforms/{name}.tfm"] * has_transform])
+    own = [f"cases/{case.shared_name}.ome.zarr/{file}" for file in (*_arrays(case), "records/zarr.json")]
+    return dict.fromkeys([*own, *_transforms(case)])
 
 
 def write_shared(writer: Writer, outcome: Outcome) -> Outcome:
@@ -33,8 +32,8 @@ def write_shared(writer: Writer, outcome: Outcome) -> Outcome:
     for file in _arrays(case):
         copy = shutil.copyfile(case.path / file, writer.path(f"{folder}/{file}"))
         writer.digests[case.path / file] = written[copy] = digest_file(copy)
-    if (transform := f"transforms/{name}.tfm") in writer.files:
-        shutil.copyfile(transform_file(case.path.parents[1], case.name), writer.path(transform))
+    for transform, original in _transforms(case).items():
+        shutil.copyfile(original, writer.path(transform))
     old, digests = case.records, {"input": Fingerprint("", ""), "output": Fingerprint.of(store.files, "", written)}
     review = ["the original is marked for review: ask its owner why"] * bool(outcome.review)
     run = {"case": name, "state": outcome.state, "split": case.split, "notes": review, "review": review}
@@ -56,6 +55,14 @@ def write_shared(writer: Writer, outcome: Outcome) -> Outcome:
 def harmless(values: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
     """The values of these keys, and all that are plain numbers."""
     return {key: value for key, value in values.items() if key in keys or isinstance(value, int | float)}
+
+
+def _transforms(case: StoredCase) -> dict[str, Path]:
+    """The file of a registered case's transform, under its name in the copy."""
+    files = zip(
+        transform_files(Path(), case.shared_name), transform_files(case.path.parents[1], case.name), strict=True
+    )
+    return {copy.as_posix(): original for copy, original in files if original.exists()}
 
 
 def _arrays(case: StoredCase) -> list[Path]:

@@ -33,6 +33,13 @@ class Field(BaseModel):
         differences = np.diff(steps, prepend=np.int16(0)).astype("<i2").reshape(-1, 1).view(np.uint8)
         return Field(grid=grid, packed=base64.b64encode(isal_zlib.compress(differences.T.tobytes(), 2)).decode())
 
+    def __eq__(self, other: object) -> bool:
+        """Pydantic's own would also compare the cached arrays."""
+        return isinstance(other, Field) and (self.grid, self.packed) == (other.grid, other.packed)
+
+    def __hash__(self) -> int:
+        return hash(self.packed)
+
     @cached_property
     def mm(self) -> Array:
         """The L, P and S millimetres, as float32 of the shape (3, z, y, x)."""

@@ -13,12 +13,13 @@ from ...engine.records import unlink
 from ...engine.register.kind import Register
 from ...engine.register.options import Options
 from ...engine.register.pairing import every_phase, first_choice
+from ...engine.register.pictures import ROUGHLY
 from ...engine.register.plan import peak_bytes
 from ...engine.stored.case import StoredCase
 from ...storage.cases import Case, Dataset, number_structures
 from ...storage.discovery.pairs import PairCase, pair_up, read_pairs
 from ...storage.errors import UsageError
-from ...storage.formats.transforms import holds_transform, transform_file, write_transform
+from ...storage.formats.transforms import TransformFile, transform_files
 from ...storage.zarr.store import Store
 from ..arguments import RegisterArguments
 from ..batch import Batch
@@ -71,28 +72,34 @@ class RegisterJob(Job[RegisterArguments]):
     def before_cases(self, batch: Batch) -> None:
         """A transform is retired before its case can change, and so is one that the user has changed."""
         for name in {*batch.folder.stored_cases(), *batch.outcomes}:
-            file, is_done = transform_file(self.out, name), name in batch.outcomes and batch.outcomes[name].is_complete
-            if file.exists() and not (is_done and holds_transform(file, _pose(batch.folder.store(name)))):
-                self.withdrawn[name] = file.rename(batch.folder.retired_path(file.name))
+            is_done = name in batch.outcomes and batch.outcomes[name].is_complete
+            for file in filter(Path.exists, transform_files(self.out, name)):
+                if not (is_done and _transform(self.out, name, batch.folder.store(name)).is_in(file)):
+                    self.withdrawn[name] = file.rename(batch.folder.retired_path(file.name))
 
     def after_cases(self, batch: Batch) -> None:
         for name in (outcome.case for outcome in batch.rerun.listed(batch.outcomes) if outcome.is_complete):
-            file, pose = transform_file(self.out, name), _pose(batch.folder.store(name))
-            if name in self.withdrawn and holds_transform(self.withdrawn[name], pose):
-                self.withdrawn[name].rename(file)
-            write_transform(file, pose)
+            transform = _transform(self.out, name, batch.folder.store(name))
+            if name in self.withdrawn and transform.is_in(self.withdrawn[name]):
+                self.withdrawn[name].rename(transform.path)
+            transform.write()
 
     @staticmethod
     def summary(cohort: Cohort) -> Iterator[str]:
+        if loose := sum(outcome.columns.get("verdict", "").startswith(ROUGHLY) for outcome in cohort.outcomes):
+            yield f"{ROUGHLY}: {loose}. Look at their pictures in the report."
         if rough := sum(outcome.columns.get("match") == "outline" for outcome in cohort.outcomes):
             yield f"Matched by outline only, as different patients: {rough}. --patients same refuses those."
 
     @staticmethod
     def check(case: StoredCase) -> str | None:
-        if holds_transform(transform_file(case.path.parents[1], case.name), _pose(case.store)):
+        transform = _transform(case.path.parents[1], case.name, case.store)
+        if transform.is_in(transform.path):
             return None
         return "its file in transforms/ is missing, or is not the transform that was verified"
 
 
-def _pose(store: Store) -> np.ndarray:
-    return np.array(unlink(store.records)["decision"]["plan"]["pose"])
+def _transform(out: Path, name: str, store: Store) -> TransformFile:
+    if displacement := store.read_displacement():
+        return TransformFile.of_field(out, name, *displacement)
+    return TransformFile.of_matrix(out, name, np.array(unlink(store.records)["decision"]["plan"]["pose"]))

@@ -36,6 +36,11 @@ class Points:
     def only(self, wanted: Array) -> "Points":
         return Points(self.rows.compress(wanted, 0), self.centre)
 
+    def displaced(self, mm: Array) -> "Points":
+        """The same values at other places. `mm` is on the host, with a row for each point."""
+        shifts = np.pad(mm, ((0, 0), (0, 1))).astype(np.float32)
+        return Points(self.rows + device_of(self.rows).xp.asarray(shifts), self.centre)
+
     def into(self, level: Level, poses: Array) -> Array:
         """For each pose, the 3×4 matrix from a point to its index in `level`, as a row of twelve float32."""
         return _to_index(level, poses, self.centre)

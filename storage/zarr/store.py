@@ -210,11 +210,11 @@ class Store:
         _write_group(group, {"ome": _multiscales(group.name, grid, has_channels=True), "ctprep": ours})
         _write_array(self.array_path(_DISPLACEMENT), field.astype(np.float32, copy=False), digests, threads)
 
-    def read_displacement(self) -> tuple[Array, Grid] | None:
+    def read_displacement(self, digests: Digests | None = None) -> tuple[Array, Grid] | None:
         """The field and grid that `write_displacement` stored, or None if the case has none."""
         if not (path := self.array_path(_DISPLACEMENT)).exists():
             return None
-        field = np.stack([read_array(path, {}, component) for component in range(3)])
+        field = np.stack([read_array(path, {} if digests is None else digests, component) for component in range(3)])
         return field, _grid(path, _attributes(path.parent)["ctprep"])
 
     @property

@@ -1,0 +1,1 @@
+"""Refine a rigid pose into an affine or a deformable transform."""

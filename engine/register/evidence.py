@@ -20,10 +20,10 @@ LEAST_DETAIL = 0.4
 
 Real contrast phases reach 0.8. A wrong pose, a mirrored scan and another patient stay under 0.35.
 """
-LEAST_FINE_DETAIL = 0.65
+LEAST_FINE_DETAIL = 0.72
 """The least `fine_detail` of one patient under a deformation.
 
-Real pairs reach 0.8, and two patients stay under 0.55.
+Real pairs reach 0.86, and two patients 0.53 to 0.68.
 """
 _POINTS = 3000
 _FAT_HU, _BONE_HU = -150, 240

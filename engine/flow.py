@@ -445,7 +445,7 @@ class Flow:
                 verification = self.kind.verify(plan, inputs, execution, store)
                 signature, files = _signature(columns, execution, store), store.files
                 if stored:
-                    refuse_emptied(stored, signature)
+                    refuse_emptied(stored, results.store(case.name), store)
                 written = Fingerprint.of(files, stamp(files), execution.digests)
                 columns |= execution.columns | (_compare(frozen, signature, written) if frozen else {})
             with trail.stage("preview"):

@@ -1,6 +1,7 @@
 """Compare a stored result with what its case's input offers now, going by the headers in the two profiles."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from ..storage.cases import Case
 from ..storage.discovery.prepared import StoredScan
 from ..storage.errors import CaseError
+from ..storage.zarr.store import Store
 from .records import CaseRecords
 
 Facts = Mapping[str, Any]
@@ -85,10 +87,13 @@ def _loss(before: Facts, after: Facts, counts_voxels: bool) -> str:
     return ""
 
 
-def refuse_emptied(records: CaseRecords, signature: Mapping[str, Any]) -> None:
-    """Raise CaseError if a stored result has labels, and the new one with this signature has none."""
-    if any(records.verification.signature["classes"].values()) and not any(signature["classes"].values()):
+def refuse_emptied(records: CaseRecords, old: Store, new: Store) -> None:
+    """Raise CaseError if a new result has no labels at all, or no image, and the stored one with these records has."""
+    if any(records.verification.signature["classes"].values()) and not any(map(new.classes, new.layers)):
         raise _shrunk("its labels are now empty")
+    with suppress(OSError, ValueError, LookupError):  # a damaged store is better replaced
+        if not new.has_image and old.has_image:
+            raise _shrunk("its scan is gone")
 
 
 def _shrunk(cause: str) -> CaseError:

@@ -105,10 +105,10 @@ class History:
         overwrite, trouble = self.rng.random() < 0.15, self.rng.choice(["", "", "kill", "kill", "full"])
         if self.rng.random() < 0.2:
             overwrite, self.spacing = self.rng.random() < 0.6, 7 - self.spacing
+        has_results = bool(list(self.out.glob("cases/*")))
+        if is_other := has_results and jobs.open_cohort(self.out).options["spacing"] != self.spacing:
+            results_folder.ResultsFolder(self.out).sweep()  # even a refused run clears up after a killed one
         before = self.snapshot()
-        is_other = (
-            bool(list(self.out.glob("cases/*"))) and jobs.open_cohort(self.out).options["spacing"] != self.spacing
-        )
         troubles = {
             "kill": killed_after(self.rng.randrange(90)),
             "full": full_after(self.rng.randrange(20), self.rng.random() < 0.5),
@@ -127,9 +127,7 @@ class History:
         self.check(overwrite)
 
     def snapshot(self):
-        """Less what a killed run left for the next one to clear."""
-        files = (path for path in self.out.rglob("*") if path.is_file())
-        return {p: p.read_bytes() for p in files if not {".staging", ".replaced", "retired"} & set(p.parts)}
+        return {path: path.read_bytes() for path in self.out.rglob("*") if path.is_file()}
 
     def check(self, overwrite):
         def seals(*folders):

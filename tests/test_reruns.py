@@ -222,6 +222,15 @@ def test_input_that_has_shrunk_replaces_nothing(source, out, name):
     assert (cohort.exit_code, redone(cohort), [o.review for o in cohort.outcomes]) == (0, [], [[]] * 3)
 
 
+def test_a_liver_case_keeps_its_scan(source, out):
+    Liver().add(source, "a")
+    image = save(source / "a/ct.nii.gz", livers.scan(livers.phantom()), livers.AFFINE)
+    Liver().run(source, out)
+    image.unlink()
+    cohort = Liver().run(source, out)
+    assert (cohort.exit_code, cohort["a"].image is not None) == (3, True)
+
+
 def test_a_corrected_label_map_is_used(source, out):
     add_case(source, "a")
     prepare(source, out)

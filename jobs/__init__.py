@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ..engine.options import Option
     from ..engine.stored.case import StoredCase
     from ..storage.errors import UsageError
-    from .api import liver, plan, prepare, register, replay, run, schema, specify
+    from .api import evaluate, liver, plan, prepare, register, replay, run, schema, specify
     from .arguments import JobArguments
     from .benchmark import Throughput, bench
     from .edit_and_confirm import confirm, edit, sequence
@@ -29,7 +29,7 @@ _MODULES = {
     "..engine.options": "Option",
     "..engine.stored.case": "StoredCase",
     "..storage.errors": "UsageError",
-    ".api": "liver plan prepare register replay run schema specify",
+    ".api": "evaluate liver plan prepare register replay run schema specify",
     ".arguments": "JobArguments",
     ".benchmark": "Throughput bench",
     ".edit_and_confirm": "confirm edit sequence",

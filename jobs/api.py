@@ -8,7 +8,14 @@ from typing import Any
 from ..engine.options import by_name, checked, json_schema, parameters, standardised, takes
 from ..storage.errors import UsageError
 from . import driver
-from .arguments import LiverArguments, PlanArguments, PrepareArguments, RegisterArguments, ReplayArguments
+from .arguments import (
+    EvaluateArguments,
+    LiverArguments,
+    PlanArguments,
+    PrepareArguments,
+    RegisterArguments,
+    ReplayArguments,
+)
 from .progress import Display, Listener
 from .results.cohort import Cohort
 from .results.replay import replay_spec
@@ -19,7 +26,7 @@ def specify(job: str, /, *paths: str | Path, **options: Any) -> JobSpec:
     """Describe a job without running it. A bad option raises `UsageError`.
 
     Args:
-        job: "prepare", "liver", "plan", "register", "replay", or the name of a plug-in's job.
+        job: "prepare", "liver", "plan", "register", "evaluate", "replay", or the name of a plug-in's job.
         *paths: Its input and output, as its own function takes them.
         **options: Its keywords, but for `progress` and `cancel`, which go to `run`.
 
@@ -116,6 +123,19 @@ def register(*paths: str | Path, **options: Any) -> Cohort:
     >>> cohort = register("aligned-pairs", pairs="pairs.csv")
     """
     return _run("register", paths, **options)
+
+
+@takes(EvaluateArguments)
+def evaluate(*paths: str | Path, **options: Any) -> Cohort:
+    """Score the label maps at `predictions` against those at `truth`, into the folder `out`, or resume doing so.
+
+    A case that cannot be scored is quarantined in the result. Only a request that cannot be carried out at all raises
+    `UsageError`.
+
+    >>> cohort = evaluate("prepared", "predicted", "scores", tolerance=1.5)
+    >>> dice = {row["class"]: row["dice"] for row in cohort[0].records["execution"]["scores"]}
+    """
+    return _run("evaluate", paths, **options)
 
 
 @takes(ReplayArguments)

@@ -11,6 +11,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from ..engine.evaluate.options import Options as EvaluateOptions
 from ..engine.liver.options import Options as LiverOptions
 from ..engine.options import Option, absolute
 from ..engine.prepare.options import Options as PrepareOptions
@@ -211,6 +212,15 @@ class RegisterArguments(RunOptions, RegisterOptions):
             raise UsageError("Give FIXED MOVING OUT, or --pairs CSV OUT.")
         if self.pairs and self.labels:
             raise UsageError("--labels does not go with --pairs. Add a labels column to the CSV file.")
+
+
+@dataclass(frozen=True)
+class EvaluateArguments(RunOptions, EvaluateOptions):
+    """The arguments of `evaluate`."""
+
+    truth: Annotated[str | Path, input_path("The true labels: a folder of label maps, or a cohort.", "TRUTH")]
+    predictions: Annotated[str | Path, input_path("The same for the predictions, named alike.", "PREDICTIONS")]
+    out: Annotated[str | Path, _NEW_OUT]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,14 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from ..storage.errors import UsageError
-from .arguments import LiverArguments, PlanArguments, PrepareArguments, RegisterArguments, ReplayArguments
+from .arguments import (
+    EvaluateArguments,
+    LiverArguments,
+    PlanArguments,
+    PrepareArguments,
+    RegisterArguments,
+    ReplayArguments,
+)
 
 if TYPE_CHECKING:
     from .job import Job
@@ -19,6 +26,7 @@ BUILT_IN: dict[str, tuple[type, str]] = {
     "liver": (LiverArguments, "ctprep.jobs.kinds.liver:LiverJob"),
     "plan": (PlanArguments, "ctprep.jobs.kinds.plan:PlanJob"),
     "register": (RegisterArguments, "ctprep.jobs.kinds.register:RegisterJob"),
+    "evaluate": (EvaluateArguments, "ctprep.jobs.kinds.evaluate:EvaluateJob"),
 }
 """Each job's arguments, and its class. The class is imported only when it is needed, since that is slow."""
 _added: "dict[str, type[Job[Any]]]" = {}

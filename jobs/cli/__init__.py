@@ -26,6 +26,7 @@ _COMMANDS = {
     "confirm": ("plan", "Release a planned surface for sequencing."),
     "sequence": ("plan", "Order the cuts of a confirmed surface, or say why not."),
     "register": (None, "Align scans rigidly: contrast phases, follow-ups, or a cohort to a template."),
+    "evaluate": (None, "Score predictions against true labels: Dice, HD95, surface Dice, volumes and lesions."),
     "status": ("results", "Show how far a run has got, what it chose and what it set aside."),
     "verify": ("results", "Check every stored byte against the records. Writes nothing."),
     "replay": (None, "Carry out a run's frozen decisions again, asking no policy, and compare the results."),

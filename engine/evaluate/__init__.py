@@ -1,0 +1,1 @@
+"""Score one predicted label map against the true one."""

@@ -1,0 +1,125 @@
+"""The steps of `evaluate` for one case, which `Flow` runs."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, cast
+
+import numpy as np
+from pydantic import BaseModel
+
+from ...storage.cases import Case
+from ...storage.errors import Doubt
+from ...storage.files import Digests
+from ...storage.grid import corner, whole
+from ...storage.zarr.store import MAIN_LAYER, Store
+from ..flow import Execution, Inspection
+from ..hardware import Hardware
+from ..options import settings
+from ..policy.guard import Catalog, Choice
+from ..volumes.reference import read_back_file, read_back_layer, require, verifying
+from .classes import Classes, ScoredClass
+from .doubts import doubts
+from .inputs import Inputs, load, peak_bytes
+from .options import Options
+from .picture import ERROR_CLASSES, PICTURE_FILE, PICTURED_CLASSES, draw, error_map
+from .scores import Masks, Score, score
+from .sides import LabelMap
+from .verify import BYTES_A_RUN, numbered_runs, verify_class
+
+
+class Plan(BaseModel):
+    """The classes that either side of the case holds, and how they are scored."""
+
+    classes: list[ScoredClass]
+    tolerance_mm: float
+    lesion_overlap: float
+
+
+@dataclass(frozen=True)
+class Scored(Execution):
+    """An execution, with the distances that its verifier checks."""
+
+    scores: tuple[Score, ...] = ()
+
+
+def maps_of(case: Case) -> tuple[LabelMap, ...]:
+    return cast(tuple[LabelMap, ...], case.scans)
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Implements `Kind` for `evaluate`. A case's scans are its true `LabelMap` and, if it has one, the predicted."""
+
+    options: Options
+    classes: Classes
+    hardware: Hardware
+
+    @property
+    def identity(self) -> object:
+        return [settings(self.options), asdict(self.classes)]
+
+    def inspect(self, case: Case) -> Inspection:
+        profile = {
+            role: asdict(scan.header()[0]) for role, scan in zip(("truth", "prediction"), case.scans, strict=False)
+        }
+        return Inspection(profile, {}, Catalog({"prediction": ("given" if len(case.scans) > 1 else "empty",)}))
+
+    def files(self, case: Case, choice: Choice) -> list[Path]:
+        return case.files
+
+    def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
+        self.hardware.admit(peak_bytes(maps := maps_of(case)), maps[0].subject)
+        return load(maps, self.classes.ignored, self.options.resample, self.hardware.device, digests)
+
+    def resolve(self, inputs: Inputs) -> Plan:
+        classes = self.classes.of_case(inputs.truth.numbers, inputs.prediction.numbers, inputs.maps[-1].subject)
+        return Plan(classes=classes, tolerance_mm=self.options.tolerance, lesion_overlap=self.options.lesion_overlap)
+
+    def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
+        scores = tuple(score(scored, inputs, plan.tolerance_mm, plan.lesion_overlap) for scored in plan.classes)
+        rows, digests = [own.row for own in scores], Digests()
+        dice = [row["dice"] for row in rows]
+        worst = sorted(range(len(rows)), key=dice.__getitem__)[:PICTURED_CLASSES]
+        notes = [*inputs.notes, *doubts(inputs, plan.classes, dice)]
+        box, errors, columns = whole((1, 1, 1)), np.zeros((1, 1, 1), np.uint8), dict[str, Any](classes=len(rows))
+        if worst:
+            masks = Masks.of(plan.classes[worst[0]], inputs)
+            box, errors = masks.box, error_map(masks)
+            columns |= {f"mean_{key}": round(fmean(row[key] for row in rows), 6) for key in ("dice", "surface_dice")}
+            columns |= {"worst_class": rows[worst[0]]["class"], "worst_dice": dice[worst[0]]}
+        else:
+            notes.append(Doubt("neither side holds any of the classes, so it has no score"))
+        store.declare_no_image(inputs.grid)
+        store.write_layer(MAIN_LAYER, inputs.grid, errors, ERROR_CLASSES, digests, self.hardware.threads, box)
+        if worst:
+            store.attach(
+                PICTURE_FILE, draw(inputs, [plan.classes[n] for n in worst], [rows[n] for n in worst]), digests
+            )
+        plane = int(np.count_nonzero(errors, axis=(1, 2)).argmax())
+        held = np.argwhere(errors[plane]) if worst else np.zeros((1, 2), int)
+        focus = tuple((corner(box) + np.append(plane, held[len(held) // 2])).tolist())
+        record = {"scores": rows, "box": [[side.start, side.stop] for side in box]}
+        signature = {row["class"]: [row["dice"], row["lesions_found"]] for row in rows}
+        return Scored(record, columns, tuple(notes), digests, signature, focus, scores=scores)
+
+    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
+        assert isinstance(execution, Scored)
+        sides, subject = (
+            [numbered_runs(side.host) for side in (inputs.truth, inputs.prediction)],
+            inputs.maps[-1].subject,
+        )
+        runs = max(len(numbers) for _, numbers in sides)
+        if BYTES_A_RUN * runs > 8 * inputs.grid.voxels:  # noise: more than the distance transform's room
+            self.hardware.admit(peak_bytes(inputs.maps) + BYTES_A_RUN * runs, subject)
+        with verifying(subject):
+            for scored, own in zip(plan.classes, execution.scores, strict=True):
+                verify_class(scored, own, sides, inputs.grid, plan.tolerance_mm, plan.lesion_overlap)
+            box = tuple(slice(*side) for side in execution.record["box"])
+            errors = read_back_layer(store, MAIN_LAYER, inputs.grid, box, execution.digests)
+            if plan.classes:
+                missed, extra, both = (np.count_nonzero(errors == value) for value in ERROR_CLASSES)
+                is_same = abs(2 * both / (2 * both + missed + extra) - execution.columns["worst_dice"]) < 1e-6
+                require(is_same, "the stored map of errors has another Dice")
+                read_back_file(store, PICTURE_FILE, execution.digests)
+        return {"runs": runs}

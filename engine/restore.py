@@ -18,6 +18,7 @@ from ..storage.grid import Grid, whole
 from ..storage.volume import Volume
 from ..storage.zarr.spill import split
 from .prepare.plan import Plan, uncropped
+from .register.plan import Plan as RegisterPlan
 from .volumes.masks import ROUNDING_VOXELS
 from .volumes.resampling import resampled
 
@@ -91,16 +92,28 @@ def _exported_values(path: Path, description: Mapping[str, object], classes: Map
     return values
 
 
-def restore_file(file: Path, plan: Plan, values: list[int] | None, target: Path, threads: int) -> None:
-    """Write the prediction in `file` to `target`, a .nii.gz. The positions of uneven slices go in a file beside it."""
-    prediction, grid = _read(file, plan), plan.source
+def prepared_plan(plan: Plan | RegisterPlan) -> Plan:
+    """The plan that says on which grids a prediction may lie. After `register` that is only the fixed scan's."""
+    return plan if isinstance(plan, Plan) else plan.moved.model_copy(update={"source": plan.moved.target})
+
+
+def restore_file(file: Path, made: Plan | RegisterPlan, values: list[int] | None, target: Path, threads: int) -> None:
+    """Write the prediction in `file` to `target`, a .nii.gz. The positions of uneven slices go in a file beside it.
+
+    After `register` it goes to the moving scan, through the inverse of the transform.
+    """
+    plan = prepared_plan(made)
+    prediction, grid = _read(file, plan), made.source if isinstance(made, Plan) else made.moving_grid
     if values is not None and prediction.array.dtype.kind == "u":
         if (top := prediction.array.max()) >= len(values):
             remedy = "If it holds the cohort's own values, give --numbering cohort."
             raise CaseError(file.name, f"its label {top} is not one of the nnU-Net export's", remedy)
         table = np.array(values, np.uint8 if max(values) < 256 else np.uint16)
         prediction = Volume(table[prediction.array], prediction.grid)
-    slabs = restored(place(prediction, plan, file.name), grid)
+    prediction = place(prediction, plan, file.name)
+    if isinstance(made, RegisterPlan):
+        prediction = Volume(prediction.array, made.transform.inverse(grid).place(prediction.grid))
+    slabs = restored(prediction, grid)
     if grid.slices is not None:
         positions = grid.world([(z, 0, 0) for z in range(grid.shape[0])])
         beside = target.with_name(target.name.removesuffix(".nii.gz") + SLICES_ENDING)

@@ -16,6 +16,7 @@ from ..storage.cache import DiskCache
 from ..storage.cases import Case, Dataset
 from ..storage.dicom.index import Index
 from ..storage.discovery.find import Search, discover
+from ..storage.discovery.prepared import is_prepared
 from ..storage.errors import CaseError, UsageError
 from ..storage.files import digest_json
 from ..storage.formats.tables import write_table
@@ -116,6 +117,9 @@ class Batch:
         return [c for c in self.dataset.cases if (known := self.outcomes.get(c.name)) and known.state == "pending"]
 
     def find_cases(self, source: Path, search: Search | None = None) -> Dataset:
+        place, out = source.resolve(), self.job.out.resolve()
+        if is_prepared(source) and (place == out or place.is_relative_to(out / "cases")):
+            raise UsageError(f"{self.job.out} holds the input, which the results would replace. Choose another OUT.")
         return discover(source, self.index, search)
 
     @cached_property

@@ -13,7 +13,7 @@ from ctprep.kernels.backend.device import get_device
 from ctprep.storage.cases import ImageFile
 from ctprep.storage.errors import CaseError
 from ctprep.storage.zarr.store import Store
-from helpers import SHARED, needs_shared, stored, table
+from helpers import SHARED, needs_shared, prepare, stored, table
 from test_register import head, refusal, register
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -81,6 +81,26 @@ def test_simpleitk_applies_the_field_and_gets_the_stored_image_and_labels(scans,
     assert file.read_bytes() == original
     register(*scans, out, transform="affine", overwrite=True)
     assert [path.name for path in file.parent.iterdir()] == ["later.tfm"]
+
+
+@pytest.mark.parametrize("transform", ["rigid", "deformable"])
+def test_a_result_can_be_prepared_and_a_prediction_restored_to_the_moving_scan(scans, source, out, tmp_path, transform):
+    register(*scans, out, transform=transform, labels=write(source / "organs.nii", LABELS))
+    image, labels, _ = stored(out, "later")
+    prepare(out, tmp_path / "prepared", spacing="native", intensity="hu", crop=False)
+    np.testing.assert_array_equal(stored(tmp_path / "prepared", "later")[:2], (image, labels))
+    with pytest.raises(jobs.UsageError, match="holds the input"):
+        prepare(tmp_path / "prepared", tmp_path / "prepared", overwrite=True)
+    write(tmp_path / "predicted" / "later.nii.gz", image_of(labels))
+    back = sitk.ReadImage(jobs.restore(out, tmp_path / "predicted", tmp_path / "back", progress=False).files["later"])
+    assert back.GetDirection() == pytest.approx(sitk.ReadImage(scans[1]).GetDirection())
+    ours, theirs = sitk.GetArrayFromImage(sitk.DICOMOrient(back)) == 1, sitk.GetArrayFromImage(LABELS) == 1
+    assert (ours != theirs).sum() < 0.02 * theirs.sum()
+
+
+def test_a_case_with_an_intensity_map_is_not_prepared_again(scans, out, tmp_path):
+    prepare(scans[0], out, spacing=6)
+    assert "already prepared" in prepare(out, tmp_path / "twice", spacing=6, intensity="hu").outcomes[0].reason
 
 
 def test_an_affine_transform_is_found_and_applied(source, out):

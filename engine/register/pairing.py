@@ -79,7 +79,9 @@ def every_phase(case: PairCase, options: Options) -> Iterator[PairCase]:
         return
     for part in every_series(Dataset([moving])).cases:
         if not _is_same(part.scans[0], chosen[0]):
-            yield replace(case, name=part.name, scans=(chosen[0], *part.scans), fixed_count=1)
+            yield replace(
+                case, name=part.name, scans=(chosen[0], *part.scans), fixed_count=1, patient=case.patient or case.name
+            )
 
 
 def _inspect_sides(case: PairCase, options: Options) -> Iterator[Inspection]:

@@ -53,6 +53,7 @@ def comparison(scans: Scans, transform: Transform) -> bytes:
         for column, (tile, heading) in enumerate(zip(tiles, _HEADINGS, strict=True)):
             left, top = column * _TILE, row * (_TILE + _CAPTION)
             page.paste(Image.fromarray(tile), (left, top + _CAPTION))
+            pen.text((left + 4, top + _CAPTION + _TILE // 2), "R", "yellow", font)
             pen.text((left + 4, top + 3), f"{when}: {heading}", "white", font)
     pen.text((4, page.height - _CAPTION + 3), _LEGEND, "silver", font)
     page.save(file := io.BytesIO(), "JPEG", quality=80, subsampling=0)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import get_args
 
 from ...engine.prepare.plan import Plan
-from ...engine.restore import SLICES_ENDING, Numbering, cohort_values, restore_file
+from ...engine.register.plan import Plan as RegisterPlan
+from ...engine.restore import SLICES_ENDING, Numbering, cohort_values, prepared_plan, restore_file
 from ...engine.stored.case import StoredCase, check_records
 from ...storage.cases import volume_stem
 from ...storage.destination import open_destination
@@ -38,7 +39,7 @@ def restore(
     The source scans are not read. A prediction of whole numbers is a label map; any other is interpolated linearly.
 
     Args:
-        out: The output folder of `prepare`.
+        out: The output folder of `prepare`; or that of `register`, whose source is the moving scan.
         predictions: A folder of files called `<case>.nii.gz`, on the prepared grids.
         dest: A new or empty folder, or an earlier restore.
         numbering: Whether labels hold the cohort's class values, or the consecutive numbers of an nnU-Net export.
@@ -49,8 +50,8 @@ def restore(
     {}
     """
     cohort, given, root = Cohort(out), Path(os.path.abspath(predictions)), Path(os.path.abspath(dest))
-    if cohort.job != "prepare":
-        raise UsageError(f"restore undoes prepare, and {cohort.path} is the output of {cohort.job}.")
+    if cohort.job not in ("prepare", "register"):
+        raise UsageError(f"restore undoes prepare and register, and {cohort.path} is the output of {cohort.job}.")
     files = [file for file in (sorted(given.iterdir()) if given.is_dir() else [given]) if volume_stem(file.name)]
     if not given.exists() or not files:
         raise UsageError(f"{given} holds no predictions. Name a folder of files called <case>.nii.gz.")
@@ -61,7 +62,7 @@ def restore(
     names = {case.name.casefold(): case for case in cohort}
     owners = {file: case for file in files if (case := names.get((volume_stem(file.name) or "").casefold()))}
     uses = Counter(case.name for case in owners.values())
-    readable = ((file, _plan(case)) for file, case in owners.items() if not check_records(case))
+    readable = ((file, prepared_plan(_plan(case))) for file, case in owners.items() if not check_records(case))
     values = cohort_values(numbering, cohort.classes, files[0], readable)
 
     def one(file: Path) -> str | None:
@@ -71,7 +72,7 @@ def restore(
             if uses[case.name] > 1:
                 raise CaseError(file.name, f"there are several predictions for {case.name}", "Keep one.")
             if finding := check_records(case):
-                raise CaseError(file.name, f"its case cannot be used: {finding}", "Run prepare again.")
+                raise CaseError(file.name, f"its case cannot be used: {finding}", f"Run {cohort.job} again.")
             with folder.writing([f"{case.name}.nii.gz", case.name + SLICES_ENDING]) as path:
                 restore_file(file, _plan(case), values, path(f"{case.name}.nii.gz"), max(1, cores // len(files)))
         except CaseError as error:
@@ -94,5 +95,6 @@ def restore(
     return Restored(done, problems, notes)
 
 
-def _plan(case: StoredCase) -> Plan:
-    return Plan.model_validate(case.records["decision"]["plan"])
+def _plan(case: StoredCase) -> Plan | RegisterPlan:
+    plan = case.records["decision"]["plan"]
+    return (RegisterPlan if "pose" in plan else Plan).model_validate(plan)

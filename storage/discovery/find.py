@@ -19,6 +19,7 @@ from .layouts import Search, arrange
 from .manifest import read_manifest
 from .naming import composed, folders_of, names_masks
 from .pairing import File, knows_none
+from .prepared import StoredCt, find_prepared, is_prepared
 from .walking import routes, walk
 
 
@@ -27,6 +28,8 @@ def discover(source: Path, index: Index | None = None, search: Search | None = N
     source, index, search = Path(os.path.abspath(source)), index or Index(), search or Search()
     if not os.path.exists(source):
         raise UsageError(f"{source} does not exist. Check the path.")
+    if is_prepared(source):
+        return _together(find_prepared(source, StoredCt))
     if source.is_dir() or source.name.upper() == "DICOMDIR":
         dataset = _from_files(source if source.is_dir() else source.parent, None, index, search)
     elif search.images or search.masks:

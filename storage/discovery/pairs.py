@@ -43,7 +43,8 @@ class PairCase(Case):
         bare = [scan if isinstance(scan, SetAside) else replace(scan, masks=()) for scan in fixed.scans]  # type: ignore
         problem = next((in_role(r, c.problem) for r, c in zip(ROLES, (fixed, moving), strict=True) if c.problem), None)
         scans = (*bare, *moving.scans)
-        return PairCase(moving.name, scans, moving.split, problem, moving.notes, fixed_count=len(bare), classes=classes)
+        given = moving.name, scans, moving.split, problem, moving.notes, moving.patient
+        return PairCase(*given, fixed_count=len(bare), classes=classes)
 
     @property
     def sides(self) -> tuple[Case, Case]:

@@ -12,7 +12,7 @@ from ..errors import CaseError, UsageError
 from ..files import Digests, read_json
 from ..grid import Grid
 from ..output_folder import is_ours
-from ..volume import Volume
+from ..volume import Spots, Volume
 from ..zarr.shards import Shards
 from ..zarr.spill import allocate
 from ..zarr.store import MAIN_LAYER, Store
@@ -88,27 +88,51 @@ class StoredScan:
             return _read(self.store, None, digests)
 
 
+@dataclass(frozen=True)
+class StoredCt(StoredScan):
+    """A stored case in place of a scan, such as a result of `register`. It must hold one channel of HU."""
+
+    def header(self) -> tuple[Grid, tuple[str, ...]]:
+        with _intact(self.subject):
+            if len(channels := self.store.channels) > 1 or any(channel.knots for channel in channels):
+                cause = "it is already prepared: it has an intensity map, or several channels"
+                raise CaseError(self.subject, cause, "Give the original scan, or a result of register made from one.")
+        return super().header()
+
+    def read(self, digests: Digests, threads: int = 1) -> Volume:
+        """zarr-python is the second reader, along a line through the middle."""
+        import zarr
+
+        volume = super().read(digests, threads)
+        depth, height, width = volume.grid.shape
+        index = np.array([(z, height // 2, width // 2) for z in range(depth)])
+        values = np.asarray(zarr.open_array(self.store.array_path(), mode="r")[:, height // 2, width // 2], float)
+        return Volume(volume.array, volume.grid, Spots("zarr", volume.grid.world(index), values))
+
+
 def is_prepared(path: Path) -> bool:
     """Whether this is an output folder or one of its cases."""
     return (path.name.endswith(_SUFFIX) and path.is_dir()) or (is_ours(path) and (path / "cases").is_dir())
 
 
-def find_prepared(path: Path) -> Dataset:
-    listed: dict[Path, Split] = {path: "train"}
+def find_prepared(path: Path, scan: type[StoredScan] = StoredScan) -> Dataset:
+    listed: dict[Path, tuple[Split, str]] = {path: ("train", "")}
     if not path.name.endswith(_SUFFIX):
         try:
             complete = [c for c in read_json(path / "run.json")["cases"] if c["state"].startswith("complete")]
         except (OSError, ValueError, LookupError):
             raise UsageError(f"{path} has no readable run.json. Run the command that made it again.") from None
-        listed = {path / "cases" / f"{case['case']}{_SUFFIX}": case["split"] for case in complete}
+        listed = {
+            path / "cases" / f"{case['case']}{_SUFFIX}": (case["split"], case.get("patient", "")) for case in complete
+        }
     cases, classes = [], {}
-    for folder, split in listed.items():
+    for folder, (split, patient) in listed.items():
         name, store = folder.name.removesuffix(_SUFFIX), Store(folder)
         try:
             with _intact(folder.name):
                 classes |= {value: known for layer in store.layers for value, known in store.classes(layer).items()}
                 masks = (StoredLabels(store),) if MAIN_LAYER in store.layers else ()
-            cases.append(Case(name, (StoredScan(store, masks),), split))
+            cases.append(Case(name, (scan(store, masks),), split, patient=patient))
         except CaseError as problem:
             cases.append(Case(name, (), split, problem))
     return Dataset(cases, classes)

@@ -135,6 +135,21 @@ def test_registration_on_cuda_equals_that_on_the_cpu(source, tmp_path, metric):
         assert error_mm(*both, image) < mm
 
 
+def test_deformable_registration_on_cuda_equals_cpu(source, tmp_path):
+    from test_deformable import FIXED, IMAGE, INSIDE, LABELS, apply, field_of, mean_error
+
+    scans, labels = (
+        [write(source / "a.nii", FIXED), write(source / "b.nii", IMAGE)],
+        write(source / "organs.nii", LABELS),
+    )
+    for device in ("cpu", "cuda"):
+        cohort = jobs.register(
+            *scans, tmp_path / device, labels=labels, transform="deformable", device=device, progress=False
+        )
+        assert [case.records["execution"]["device"] for case in cohort] == [device], cohort.outcomes
+    assert mean_error(*(apply(field_of(tmp_path / device, "b"), INSIDE) for device in ("cpu", "cuda"))) < 0.1
+
+
 def test_liver_on_cuda_equals_cpu(source, tmp_path):
     masks = {name: np.zeros((27, 6, 4), bool) for name in ("liver", "tumor", "portal")}
     masks["liver"][:] = masks["portal"][:, :2, :2] = masks["tumor"][11:16, 4:, 1:] = True

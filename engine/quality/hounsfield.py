@@ -78,16 +78,14 @@ class Levels(NamedTuple):
     tissue: float
 
 
-def check_hu(values: Values, field_mm: float, subject: str, may_be_windowed: bool = False) -> list[Doubt]:
+def check_hu(values: Values, field_mm: float, subject: str) -> list[Doubt]:
     """Refuse what is not HU: MR, normalised or windowed images, and values that were scaled, shifted or negated.
 
     `field_mm` is the narrower side of an axial slice.
     """
     is_life_size = field_mm >= _LIFE_SIZE_MM
-    window = _windowed(values, is_life_size)
-    if window and may_be_windowed:
-        return []
-    objection = _wrong_intercept(values) or window or _out_of_range(values) or _misplaced_air(values)
+    objection = _wrong_intercept(values) or windowed(values, field_mm) or _out_of_range(values)
+    objection = objection or _misplaced_air(values)
     if objection := objection or _misplaced_levels(values, is_life_size) or _misplaced_within_padding(values):
         raise not_hu(subject, objection)
     floor, gas, _ = values.levels or (AIR_HU, AIR_HU, 0)
@@ -111,10 +109,11 @@ def _has_many_levels(values: Values) -> bool:
     return len(values.ordered) > _FEWEST and int(np.count_nonzero(np.diff(values.ordered))) > 50
 
 
-def _windowed(values: Values, is_life_size: bool) -> str | None:
+def windowed(values: Values, field_mm: float) -> str | None:
+    """Says so if the values were clipped to a window or reduced to 8 bits."""
     low, high = values.ordered[[0, -1]]
     is_clipped = low > _LUNG_HU and values.share_of(low) > 0.05 and values.share_of(high) > 0.001
-    is_8_bit = low >= -128 and high <= 127 and (is_life_size or values.share_of(-128) > 0.01)
+    is_8_bit = low >= -128 and high <= 127 and (field_mm >= _LIFE_SIZE_MM or values.share_of(-128) > 0.01)
     if (is_clipped and _has_many_levels(values)) or is_8_bit:
         return f"they have been clipped to a window of {low:g} to {high:g}"
     return None

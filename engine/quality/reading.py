@@ -18,7 +18,7 @@ from ..volumes.sample import extremes, gather, lattice
 from ..volumes.verify_reader import verify_reader
 from .blank_slices import check_slices
 from .body_region import check_region, find_regions
-from .hounsfield import FAT_HU, TISSUE_HU, Values, check_hu, check_zero_filling, not_hu
+from .hounsfield import FAT_HU, TISSUE_HU, Values, check_hu, check_zero_filling, not_hu, windowed
 
 _SAMPLE = 30_000
 _LEAST_SIDE = 16
@@ -39,6 +39,8 @@ class CheckedScan:
     """On its voxels. Those on its header come from `Scan.header`."""
     region: str
     """The parts of the body that it shows, for cases.csv."""
+    is_windowed: bool = False
+    """Whether it was accepted although it was clipped to a window, so that its values may not be HU."""
 
 
 def read_scan(
@@ -67,7 +69,9 @@ def check_scan(volume: Volume, scan: Scan, task: str | None = None, may_be_windo
         spare = 0 if scan.traits.key else max(int(_RESAMPLED_EDGE_MM / grid.spacing[axis]), 1)
         notes += check_slices(sample, AIR_HU if zero <= PADDING_HU and scan.traits.key else zero, spare, subject)
     notes += [] if notes else check_zero_filling(values)
-    notes += check_hu(values, size_mm[axes[1:]].min(), subject, may_be_windowed)
+    field_mm = size_mm[axes[1:]].min()
+    is_windowed = may_be_windowed and bool(windowed(values, field_mm))
+    notes += [] if is_windowed else check_hu(values, field_mm, subject)
     _check_raised(samples[0], subject)
     regions = find_regions(volume)
     if values.share(TISSUE_HU) < _LEAST_TISSUE or regions.is_empty_couch:
@@ -76,7 +80,7 @@ def check_scan(volume: Volume, scan: Scan, task: str | None = None, may_be_windo
     if (padding := _padding(volume, values)) is not None:
         _make_air(volume.array, max(padding + 0.5, _DEEP_HU))
         notes.append(f"its padding of {padding:g} HU was made air")
-    return CheckedScan(volume, notes, ", ".join(regions.shown or scan.traits.regions))
+    return CheckedScan(volume, notes, ", ".join(regions.shown or scan.traits.regions), is_windowed)
 
 
 def _every_slice(volume: Volume, axis: int) -> Array:

@@ -40,6 +40,10 @@ def check_format(version: int, path: Path) -> None:
         raise UsageError(f"{path} has format version {version}, from a newer ctprep. Upgrade ctprep to open it.")
 
 
+Colours = Mapping[int, tuple[int, ...]]
+"""The red, green and blue of each label value, in viewers and in the report."""
+
+
 @dataclass(frozen=True)
 class Channel:
     """One channel of an image, such as a contrast phase."""
@@ -126,6 +130,10 @@ class Store:
         properties = _attributes(self._group(layer))["ome"]["image-label"].get("properties", [])
         return {entry["label-value"]: entry["name"] for entry in properties}
 
+    def colours(self, layer: str) -> Colours:
+        described = _attributes(self._group(layer))["ome"]["image-label"]["colors"]
+        return {entry["label-value"]: tuple(entry["rgba"][:3]) for entry in described}
+
     def layer_of(self, value: int) -> str | None:
         """The layer that holds all of a class, including voxels that another class covers in the main layer."""
         return next((layer for layer in reversed(self.layers) if value in self.classes(layer)), None)
@@ -150,9 +158,12 @@ class Store:
         """Start a case that has only labels. At least one layer must follow."""
         _write_group(self.path, {"ctprep": _root(grid, {"intensity": _NO_IMAGE, "knots": None})})
 
-    def declare_layer(self, layer: str, grid: Grid, dtype: DTypeLike, classes: Mapping[int, str]) -> Layout:
+    def declare_layer(
+        self, layer: str, grid: Grid, dtype: DTypeLike, classes: Mapping[int, str], colours: Colours | None = None
+    ) -> Layout:
         description: dict[str, object] = {"source": {"image": "../../"}}
-        description["colors"] = [{"label-value": value, "rgba": colour(value)} for value in classes or [1]]
+        rgb = {value: colour(value)[:3] for value in classes or [1]} | dict(colours or {})
+        description["colors"] = [{"label-value": value, "rgba": [*own, 255]} for value, own in rgb.items()]
         if classes:
             description["properties"] = [{"label-value": value, "name": name} for value, name in classes.items()]
         layers = list(dict.fromkeys([*self.layers, layer]))
@@ -176,9 +187,10 @@ class Store:
         digests: Digests,
         threads: int = 1,
         box: Box | None = None,
+        colours: Colours | None = None,
     ) -> None:
         """Write a label layer. With a `box`, `labels` fills only that part of the grid, and the rest is 0."""
-        layout, box = self.declare_layer(layer, grid, labels.dtype, classes), box or whole(grid.shape)
+        layout, box = self.declare_layer(layer, grid, labels.dtype, classes, colours), box or whole(grid.shape)
         for slab in layout.slabs:
             digests |= write_shard(self.array_path(layer), layout, slab, placed(labels, box, slab), threads)
 

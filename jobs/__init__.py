@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .slurm.submitting import Submission, submit
     from .spec import JobSpec, add_job
     from .training.datasets import CaseDataset, PatchDataset
+    from .training.transforms import Distanced, LargestComponentd, Spacingd
 
 _MODULES = {
     "..engine.options": "Option",
@@ -44,11 +45,12 @@ _MODULES = {
     ".slurm.submitting": "Submission submit",
     ".spec": "JobSpec add_job",
     ".training.datasets": "CaseDataset PatchDataset",
+    ".training.transforms": "Distanced LargestComponentd Spacingd",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
-# Without the datasets, so that `import *` needs no PyTorch.
-__all__ = sorted(name for name in _HOMES if not name.endswith("Dataset"))  # type: ignore
+# Without the datasets and transforms, so that `import *` needs no PyTorch.
+__all__ = sorted(name for name, module in _HOMES.items() if not module.startswith(".training"))  # type: ignore
 
 
 def __getattr__(name: str) -> Any:

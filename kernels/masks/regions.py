@@ -112,7 +112,7 @@ def measure_labels(labels: Array) -> Regions:
     """Measure every class of a label map in one pass.
 
     Args:
-        labels: A 3-D map of type bool, uint8 or uint16.
+        labels: A 3-D map of whole numbers from 0 up, such as the one that `connected_components` returns.
 
     Returns:
         The `sizes` in voxels and the bounding boxes of the classes, on the host, indexed by label value. `present`
@@ -122,10 +122,14 @@ def measure_labels(labels: Array) -> Regions:
     >>> regions.present.tolist(), int(regions.sizes[2]), regions.box(5)[2]
     ([2, 5], 2, slice(4, 5, None))
     """
-    if labels.dtype.name not in ("bool", "uint8", "uint16"):
-        raise TypeError(f"expected a uint8 or uint16 label map, got {labels.dtype}")
-    device, source = as_volume(labels, ("uint8",), "uint16")
-    tables = Regions.tables(device, np.iinfo(source.dtype).max)
+    with np.errstate(invalid="ignore"):
+        device, source = as_volume(labels, ("uint8", "uint16"), "int32")
+    highest = np.iinfo(source.dtype).max
+    if source.dtype == np.int32:
+        highest, limit = int(source.max()), max(source.size, 2**16 - 1)
+        if int(source.min()) < 0 or highest > limit or (source is not labels and bool((source != labels).any())):
+            raise ValueError(f"labels must be whole numbers from 0 to {limit:,}")
+    tables = Regions.tables(device, highest)
     parts = row_parts(device, source.shape[2])
     teams = device.teams(source.shape[0] * source.shape[1] * parts)
     device.launch(_measure_labels, teams, source.reshape(-1), source.shape, parts, *tables)

@@ -107,6 +107,15 @@ class Sampling:
         return _fixed(self.matrix), xp.asarray(np.rint(slices * ONE).astype(np.int64)), warp
 
 
+class ClampedSampling(Sampling):
+    """A grid whose axes are the source's. Beyond the source's edge, however far, the edge's value holds."""
+
+    def separate(self, source: Sequence[int]) -> tuple[list[Array], Shape]:
+        lines = (self.matrix[a, 3] + self.matrix[a, a] * np.arange(self.shape[a]) for a in range(3))
+        strides = (self.shape[1] * self.shape[2], self.shape[2], 1)
+        return [line.clip(0, n - 1) for line, n in zip(lines, source, strict=True)], strides
+
+
 def _fixed(matrix: Array) -> tuple[int, ...]:
     return tuple(round(float(value) * ONE) for value in matrix.ravel())
 

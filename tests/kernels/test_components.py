@@ -81,3 +81,19 @@ def test_air_has_no_body(run):
     hu = np.full((3, 4, 5), -1000, np.int16)
     assert run(body_box, hu) is None
     assert not run(body_mask, hu).any()
+
+
+def test_measure_labels_takes_the_map_of_the_components(run):
+    mask = np.zeros((3, 3, 70) if run.small else (90, 90, 90), bool)
+    mask[::2, ::2, ::2] = True  # more pieces than 16 bits hold
+    pieces, count = run(connected_components, mask)
+    for regions in (
+        run(measure_labels, pieces),
+        run(measure_labels, np.float32(pieces)),
+        measure_labels((pieces, count)),
+    ):
+        assert regions.sizes.tolist() == [0] + [1] * count
+        np.testing.assert_array_equal(regions.starts[1:], np.argwhere(mask))
+    for bad in (-1, 0.5, np.nan, 2**32 + 1):
+        with pytest.raises(ValueError, match="whole numbers"):
+            run(measure_labels, np.full((2, 2, 2), bad))

@@ -74,7 +74,7 @@ class Reader:
         """A misspelt tumour must not pass for a liver without one."""
         if not self._scan.masks:
             remedy = "Add its masks: NIfTI files named liver, tumor, portal or hepatic, a label map, or a DICOM SEG."
-            remedy += " Or have a model make them, with --segmenter vista3d."
+            remedy += " Or have a model make them, with --segmenter vista3d (non-commercial use only)."
             raise CaseError(self._scan.subject, "it has no masks", remedy)
         for mask, name in ((own, name) for own in self._scan.masks for name in own.structures):
             if self._options.structure_of(name) or name in _MENDED:

@@ -73,6 +73,7 @@ def _parsed(module: str) -> griffe.Module:
 
 
 def _source(item: Any) -> Any:
+    item = inspect.unwrap(item)
     return _parsed(item.__module__)[item.__qualname__]
 
 

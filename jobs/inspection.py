@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..engine.channels.choosing import check_channels
+from ..engine.channels.kind import preparing
 from ..engine.flow import Flow, Outcome
 from ..engine.options import by_name, checked, narrowed, takes
 from ..engine.policy.custom import find_policy
-from ..engine.prepare.kind import Prepare
 from ..engine.prepare.options import Options
 from ..engine.prepare.recipe import is_calibrated, resolve_spacing
 from ..engine.prepare.selection import Selection
@@ -76,13 +77,14 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
     policy = contained(find_policy(given.policy, given.llm_url, given.llm_model), None)
     asked = replace(narrowed(given, Options), policy=policy.name)
     with Runner(replace(resources, device="cpu"), Display(given.progress, given.cancel)) as runner:
+        search = Search(given.images, given.masks, channels=None if given.all_series else tuple(given.channels))
         with assuming_orientation(given.orientation):
-            found = discover(Path(given.input), Index(spread=header_readers(runner)), Search(given.images, given.masks))
+            found = discover(Path(given.input), Index(spread=header_readers(runner)), search)
         if given.manifest:
             write_manifest(Path(given.manifest), found)
         dataset = cases_to_prepare(found, asked)
-        kind = Prepare(dataset.structure_values(), replace(resources, device="cpu").hardware, asked.preference)
-        kind = replace(kind, selection=Selection.of(asked, dataset))
+        check_channels(dataset, asked)
+        kind = preparing(dataset, asked, replace(resources, device="cpu").hardware, Selection.of(asked, dataset))
         look = partial(Flow(kind, policy).foresee, check=kind.glance)
         first = [case for case in dataset.cases if not case.problem][: given.voxels]
         seen = {case.name: found for case, found in runner.map(look, first) if isinstance(found, Outcome)}

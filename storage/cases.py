@@ -19,6 +19,8 @@ from .grid import Array, Grid
 from .volume import Volume
 
 Split = Literal["train", "val", "test"]
+ChannelKind = Literal["ct", "other", "plain"]
+"""A CT; an image that has no fixed scale, such as PET; or one whose values must stay as they are."""
 Shown = Literal["ct", "labels", "blank", "other"]
 
 SPLIT_ORDER: tuple[Split, ...] = ("train", "val", "test")
@@ -65,6 +67,8 @@ class Traits:
     """The energy of a monoenergetic image, or 0 for another image that was computed from spectral data."""
     held_bytes: int = 0
     """For each voxel: what its reader must hold at once, besides the result."""
+    modality: str = "CT"
+    """Another only where a channel asked for it."""
 
 
 class Mask(Protocol):
@@ -211,10 +215,15 @@ class Case:
     """Whether its name was stated, as in a manifest or by a study's UID, and not taken from a path."""
     description: Path | None = None
     """The dataset.json that speaks for it."""
+    channels: Mapping[str, tuple[Scan, ...]] = field(default_factory=dict, hash=False)
+    """The scans that the input names for a channel. One that is not listed may be among `scans`, as a phase."""
+    aligned: tuple[str, ...] = ()
+    """The channels that the input's format promises to be aligned already."""
 
     @property
     def files(self) -> list[Path]:
         parts = [part for scan in self.scans for part in (scan, *scan.masks)]
+        parts += [scan for scans in self.channels.values() for scan in scans]
         return list(dict.fromkeys(file for part in parts for file in part.files))
 
 
@@ -224,6 +233,8 @@ class Dataset:
     classes: Mapping[int, str] = field(default_factory=dict)
     """The names of the values in label maps, where the data set gives them."""
     notes: tuple[str, ...] = ()
+    channels: Mapping[str, ChannelKind] = field(default_factory=dict)
+    """In order, if the search was for channels."""
 
     @property
     def map_values(self) -> int:

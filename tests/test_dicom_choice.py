@@ -170,7 +170,7 @@ def test_names_are_stable_and_a_rerun_reads_no_header(source, out, monkeypatch):
     write(source / "a", series(study="../../a"))
     (name,) = [case.name for case in prepare(source, out, **NATIVE)]
     read, original = [], index._read_file
-    monkeypatch.setattr(index, "_read_file", lambda path: read.append(path) or original(path))
+    monkeypatch.setattr(index, "_read_file", lambda path, kind: read.append(path) or original(path, kind))
     assert (prepare(source, out, **NATIVE).outcomes[0].resumed, read) == (True, [])
     shutil.move(source / "a", source / "test")
     write(source / "b", series(study="b", PatientID="other", offset=5))

@@ -1,6 +1,7 @@
 """Carry out a plan, and write the result a shard at a time."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from ...storage.grid import Box, corner, within
 from ...storage.volume import AIR_HU, Volume
 from ...storage.zarr.shards import Layout, Shards, write_shard
 from ...storage.zarr.spill import slabs, split
-from ...storage.zarr.store import MAIN_LAYER, Store
+from ...storage.zarr.store import MAIN_LAYER, Channel, Store
 from ..flow import Execution
 from ..hardware import each
 from ..volumes.geometry import covering, grid_columns, sampling
@@ -29,11 +30,23 @@ from .inputs import Inputs
 from .plan import Plan
 
 
-def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution:
+def execute(
+    plan: Plan,
+    inputs: Inputs,
+    store: Store,
+    threads: int,
+    others: Sequence[tuple[Plan, Inputs]] = (),
+    channels: Sequence[Channel] = (),
+) -> Execution:
+    """`others` are further channels, with plans for the same target. `channels` then describes all of them."""
     recipe, digests, notes = plan.recipe, Digests(), list(inputs.notes)
     dtype = np.float32 if plan.resampled or recipe.knots else inputs.image.array.dtype
     details = {"intensity": recipe.intensity, "knots": recipe.knots}
-    layouts: dict[str | None, Layout] = {None: store.declare_image(plan.target, dtype, details)}
+    if others:
+        first, *further = store.declare_channels(plan.target, np.float32, channels)
+    else:
+        first, further = store.declare_image(plan.target, dtype, details), []
+    layouts: dict[str | None, Layout] = {None: first}
     names = {k: {v: recipe.classes.get(v, str(v)) for v in r.present.tolist()} for k, r in inputs.regions.items()}
     for layer, array in inputs.layers.items():
         layouts[layer] = store.declare_layer(layer, plan.target, array.dtype, names[layer])
@@ -47,6 +60,11 @@ def execute(plan: Plan, inputs: Inputs, store: Store, threads: int) -> Execution
             samples[value].append((counted[MAIN_LAYER][value], voxels))
         for layer, counts in counted.items():
             sizes[layer].update(counts)
+    for (own, source), layout in zip(others, further, strict=True):
+        spline = coefficients(source.device_image, source.device) if _needs_coefficients(own) else None
+        write = partial(_write_image, own, source, spline, store, layout, threads)
+        for written in each(source.image.array, write, layout.slabs):
+            digests |= written
     for layer, classes in names.items() if not plan.whole else ():
         names[layer] = {
             v: name for v, name in classes.items() if sizes[layer][v] or _is_in_view(plan, inputs, layer, v)
@@ -93,7 +111,7 @@ def _write_slab(
 ) -> tuple[Digests, dict[str, dict[int, int]], dict[int, Array]]:
     """Write one shard of every array. Count each layer's classes in it, and sample the main layer's."""
     samples, sizes, encoder = {}, {}, encode_chunks if inputs.device.is_gpu else None
-    digests = write_shard(store.array_path(), layouts[None], slab, _image(plan, inputs, spline, slab), threads, encoder)
+    digests = _write_image(plan, inputs, spline, store, layouts[None], threads, slab)
     for layer in inputs.layers:
         labels = _labels(plan, inputs, layer, slab)
         digests |= write_shard(store.array_path(layer), layouts[layer], slab, labels, threads, encoder)
@@ -104,6 +122,14 @@ def _write_slab(
                 labels = Shards(store.array_path(layer)).read(slab, {})
             samples = {value: at + corner(slab) for value, at in anchors.sample_classes(labels, regions).items()}
     return digests, sizes, samples
+
+
+def _write_image(
+    plan: Plan, inputs: Inputs, spline: Array | None, store: Store, layout: Layout, threads: int, slab: Box
+) -> Digests:
+    voxels = _image(plan, inputs, spline, slab).astype(layout.dtype, copy=False)
+    encoder = encode_chunks if inputs.device.is_gpu else None
+    return write_shard(store.array_path(), layout, slab, voxels, threads, encoder)
 
 
 def _own_voxels(plan: Plan, array: Array, slab: Box) -> Array:

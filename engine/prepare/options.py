@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from ...storage.errors import UsageError
 from ..options import SPACING_LIMITS_MM, InterpolationOption, Option, phase_name, settings
 from ..policy.rules import Policy
-from .parsing import parse_labels, parse_spacing, parse_window, words
+from .parsing import parse_channels, parse_labels, parse_spacing, parse_window, words
 
 if TYPE_CHECKING:
     from ..policy.series import SeriesPreference
 
 Task = Literal["abdomen", "lung", "bone", "mediastinum"]
+Registration = Literal["none", "rigid", "affine", "deformable"]
 Intensity = Literal["abdomen_soft_tissue", "abdomen_organ", "lung", "bone", "mediastinum", "global_zscore", "hu"]
 
 
@@ -94,6 +95,19 @@ class Options:
             parse=phase_name,
         ),
     ] = None
+    channels: Annotated[
+        Sequence[str] | str,
+        Option(
+            "Store these scans of each case on the first one's grid: DICOM phases, as in portal_venous,arterial; pet; "
+            "a manifest's columns; or nnU-Net's channels, all of which are taken by default.",
+            "NAME,...",
+            parse=parse_channels,
+        ),
+    ] = ()
+    transform: Annotated[
+        Registration | None,
+        Option("How CT channels are registered to the first. By default deformable, but none for nnU-Net's."),
+    ] = None
     all_series: Annotated[bool, Option("Make a case of every eligible DICOM series, not just the best.")] = False
     orientation: Orientation = None
     distances: Annotated[
@@ -116,6 +130,8 @@ class Options:
             raise UsageError("global_zscore is a calibration. Drop --no-calibration, or choose another --intensity.")
         if self.window and self.intensity:
             raise UsageError("--window and --intensity both say how HU are mapped. Drop one.")
+        if self.channels and self.all_series:
+            raise UsageError("--channels makes one case of a study's series, and --all-series one of each. Drop one.")
         if self.crop_to and not self.crop:
             raise UsageError("--crop-to does not go with --no-crop. Drop one.")
         if self.margin and not self.crop_to:

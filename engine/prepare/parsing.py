@@ -1,4 +1,4 @@
-"""Read the values of --spacing, --window and --labels, as typed or from a config file, into one text form each."""
+"""Read the values of --spacing, --window, --labels and --channels, typed or from a file, into one form each."""
 
 import math
 import re
@@ -11,6 +11,7 @@ from ..options import SPACING_LIMITS_MM
 
 MAX_KNOTS = 256
 MAX_CLASSES = 255
+MAX_CHANNELS = 32
 _LARGEST_NUMBER = 1e6
 _CLOSEST_KNOTS_HU = 0.1
 
@@ -32,6 +33,13 @@ def words(given: Any) -> tuple[str, ...]:
     """A list, or text with commas, as words in lower case."""
     parts = given.split(",") if isinstance(given, str) else [given] if isinstance(given, int) else given
     return tuple(word for word in (str(part).strip().casefold() for part in parts) if word)
+
+
+def parse_channels(given: Any) -> tuple[str, ...]:
+    names = words(given)
+    if len(set(names)) < len(names) or len(names) > MAX_CHANNELS or not all(map(str.isprintable, names)):
+        raise UsageError(f"--channels takes up to {MAX_CHANNELS} different names, as in portal_venous,arterial.")
+    return names
 
 
 def parse_spacing(given: Any) -> float | str:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
-from ...storage.cases import Dataset, number_structures
+from ...storage.cases import ChannelKind, Dataset, number_structures
 from ...storage.errors import UsageError
 from ..flow import Inspection
 from ..options import settings
@@ -18,9 +18,20 @@ from .parsing import window_knots
 from .selection import Groups, Selection, class_names, class_values
 from .spacing import FIXED_SPACING_MM, Spacing, VoxelSize, median_spacing, planner_spacing
 
-_LATER_FIELDS = ("labels", "input_classes", "crop_to", "margin")
+_LATER_FIELDS = ("labels", "input_classes", "crop_to", "margin", "channels")
 """The first release lacked these. They are not written when unused, so that its recipes stay as they are."""
 _RENUMBER = "Renumber the labels, or make a new recipe: give --overwrite or another OUT, and no --recipe."
+
+
+class ChannelRecipe(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    kind: ChannelKind
+    intensity: str
+    """A CT's map; "zscore" for a channel that is standardised case by case; or "plain"."""
+    knots: Knots | None = None
+    calibration: Calibration | None = None
 
 
 class Recipe(BaseModel):
@@ -49,6 +60,8 @@ class Recipe(BaseModel):
     crop_to: tuple[str, ...] = ()
     margin: float = 0.0
     """In mm, around `crop_to`."""
+    channels: tuple[ChannelRecipe, ...] = ()
+    """If there are several. The first repeats `intensity`, `knots` and `calibration`."""
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -95,12 +108,16 @@ class Profile:
     shapes: list[list[int]] = field(default_factory=list)
     labelled: Foreground = field(default_factory=lambda: Foreground("labels"))
     unlabelled: Foreground = field(default_factory=lambda: Foreground("body"))
+    channels: dict[tuple[str, str], Foreground] = field(default_factory=dict)
+    """By the name of a further channel, and that of the first channel's foreground."""
 
     def add(self, survey: Mapping[str, Any]) -> None:
         self.spacings.append(survey["spacing"])
         self.shapes.append(survey["shape"])
         if "histogram" in survey:
-            (self.labelled if survey["labelled"] else self.unlabelled).add(*survey["histogram"])
+            (own := self.labelled if survey["labelled"] else self.unlabelled).add(*survey["histogram"])
+            for name, histogram in survey.get("channels", {}).items():
+                self.channels.setdefault((name, own.name), Foreground(own.name)).add(*histogram)
 
     def add_unless_held_out(self, surveys: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
         """Given splits and surveys, add the training cases of which no other split has a copy, if that leaves any."""
@@ -166,22 +183,22 @@ def resolve_recipe(
     profile: Profile,
     dataset: Dataset,
 ) -> Recipe:
-    spacing, calibration = resolve_spacing(options, choice, profile), None
-    knots = window_knots(options.window) if options.window else PROFILES.get(choice["intensity"])
-    if is_calibrated(options, choice):
-        if not profile.foreground.cases:
-            raise UsageError(
-                "There is no usable training case with labels or a body to calibrate on. "
-                "Add one, or give --no-calibration."
-            )
-        knots, calibration = profile.foreground.calibrate(knots)
+    spacing = resolve_spacing(options, choice, profile)
+    first, channels = _ct_channel(next(iter(dataset.channels), "ct"), options, choice, profile.foreground), []
+    for name, kind in list(dataset.channels.items())[1:]:
+        if kind == "ct":
+            foreground = profile.channels.get((name, profile.foreground.name), Foreground(""))
+            channels.append(_ct_channel(name, options, choice, foreground))
+        else:
+            is_standardised = kind == "other" and choice["intensity"] != "hu"
+            channels.append(ChannelRecipe(name=name, kind=kind, intensity="zscore" if is_standardised else "plain"))
     selection = Selection.of(options, dataset)
     names = selection.classes
     return Recipe(
         spacing=spacing,
         intensity=choice["intensity"],
-        knots=knots,
-        calibration=calibration,
+        knots=first.knots,
+        calibration=first.calibration,
         interpolation=options.interpolation,
         crop=options.crop,
         classes=names,
@@ -193,4 +210,17 @@ def resolve_recipe(
         input_classes=dict(selection.names) if selection.groups else {},
         crop_to=selection.crop_to,
         margin=selection.margin,
+        channels=(first, *channels) if channels else (),
     )
+
+
+def _ct_channel(name: str, options: Options, choice: Choice, foreground: Foreground) -> ChannelRecipe:
+    knots, calibration = window_knots(options.window) if options.window else PROFILES.get(choice["intensity"]), None
+    if is_calibrated(options, choice):
+        if not foreground.cases:
+            raise UsageError(
+                "There is no usable training case with labels or a body to calibrate on. "
+                "Add one, or give --no-calibration."
+            )
+        knots, calibration = foreground.calibrate(knots)
+    return ChannelRecipe(name=name, kind="ct", intensity=choice["intensity"], knots=knots, calibration=calibration)

@@ -1,7 +1,7 @@
 """Reopen a stored case and check it against the source, by other logic than the executor's."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,6 +30,8 @@ LABEL_SAMPLES = 1024
 TOLERANCE_HU = 0.05
 TOLERANCE_OF_CONTRAST = 2e-4
 """Added to the tolerance, as a share of the local range: float32 weights and positions err by about this."""
+_TOLERANCE_OF_RANGE = 2e-5
+"""In place of `TOLERANCE_HU`, for a channel that is not CT."""
 _TIE = 1e-3
 _RIM = 1e-3
 _TISSUE_HU = -500
@@ -45,19 +47,26 @@ def verify(
     store: Store,
     crop_box: Box | None = None,
     merged_sizes: Mapping[int, int] | None = None,
+    others: Sequence[tuple[Plan, Volume]] = (),
 ) -> dict[str, Any]:
-    """`crop_box` and `merged_sizes` are as in `Inputs`."""
+    """`crop_box` and `merged_sizes` are as in `Inputs`. `others` are further channels, each with its plan."""
     seed, digests, findings = int(digest(plan.model_dump_json()), 16), Digests(), Counter[str]()
     with verifying(subject):
-        grid, knots = _geometry(plan, store, None), plan.recipe.knots
-        require(store.attributes["knots"] == (knots and [list(knot) for knot in knots]), "the stored map differs")
-        stored, errors, levels = Shards(store.array_path()), [], set[float]()
-        check = partial(_image, plan, source, stored, grid, seed)
-        for read, samples, error, extremes in each(source.array, check, stored.layout.slabs):
-            digests |= read
-            findings["image_samples"] += samples
-            errors.append(error)
-            levels.update(extremes)
+        grid, errors, filled = _geometry(plan, store, None), [], []
+        require(len(store.channels) == 1 + len(others), "a channel is missing")
+        for number, (own, volume) in enumerate([(plan, source), *others]):
+            knots, stored, levels = own.recipe.knots, Shards(store.array_path(), number), set[float]()
+            require(store.channels[number].knots == (knots and list(map(list, knots))), "the stored map differs")
+            is_ct = number == 0 or plan.recipe.channels[number].kind == "ct"
+            least = TOLERANCE_HU if is_ct or not knots else _TOLERANCE_OF_RANGE * (knots[-1][0] - knots[0][0])
+            check = partial(_image, own, volume, stored, grid, seed, least)
+            for read, samples, error, extremes in each(volume.array, check, stored.layout.slabs):
+                digests |= read
+                findings["image_samples"] += samples
+                errors.append(error)
+                levels.update(extremes)
+            if is_ct and len(levels) == 1 and all(_is_filled(stored, s, min(levels)) for s in stored.layout.slabs):
+                filled += levels
         if plan.whole:
             _coverage(plan, source, grid, np.random.default_rng(seed))
         if crop_box:
@@ -75,8 +84,8 @@ def verify(
         for claim in execution.record.get("derived", ()):
             verify_derived(claim, source.array, store, digests)
         require(digests == execution.digests, "the stored bytes are not the ones that were written")
-    if len(levels) == 1 and all(_is_filled(stored, slab, min(levels)) for slab in stored.layout.slabs):
-        cause = f"every voxel of the result would be {min(levels):.3g}: the intensity map leaves nothing of this scan"
+    if filled:
+        cause = f"every voxel of the result would be {filled[0]:.3g}: the intensity map leaves nothing of this scan"
         raise CaseError(subject, cause, "Check that it suits the --task, or choose another --intensity.")
     return {"label_samples": 0, **findings, "largest_error": max(errors), **_describe(source, seed)}
 
@@ -108,7 +117,7 @@ def _geometry(plan: Plan, store: Store, layer: str | None) -> Grid:
 
 
 def _image(
-    plan: Plan, source: Volume, image: Shards, grid: Grid, seed: int, slab: Box
+    plan: Plan, source: Volume, image: Shards, grid: Grid, seed: int, least: float, slab: Box
 ) -> tuple[Digests, int, float, tuple[float, float]]:
     """Check one shard. Return its digest, the number of samples, their largest error, and their range."""
     rng, digests = np.random.default_rng([seed, slab[0].start]), Digests()
@@ -125,7 +134,7 @@ def _image(
     hu, contrast = np.full(len(index), float(AIR_HU)), np.zeros(len(index))
     interpolate = reference.linear if method == "linear" else reference.cubic
     hu[depth > 0], contrast[depth > 0] = interpolate(source.array, index[depth > 0])
-    tolerance = TOLERANCE_HU + TOLERANCE_OF_CONTRAST * contrast + 1e-5 * np.abs(hu)
+    tolerance = least + TOLERANCE_OF_CONTRAST * contrast + 1e-5 * np.abs(hu)
     low, expected, high, rounding = hu - tolerance, hu, hu + tolerance, 0.0
     if knots := plan.recipe.knots:
         turns = [np.clip(at, low, high) for at, _ in knots]  # a map may fall as well as rise

@@ -41,6 +41,11 @@ class StoredCase:
         return self.layer(None) if self.store.array_path().exists() else None
 
     @property
+    def channels(self) -> list[str]:
+        """The names of the image's channels. If there are several, `image` has the axes c, z, y, x."""
+        return [channel.name for channel in self.store.channels]
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         """The number of voxels along z, y and x."""
         return self.store.grid().shape

@@ -26,12 +26,13 @@ def training_files(name: str) -> Files:
 
 
 def write_training_case(writer: Writer, classes: Mapping[int, str], table: Array) -> Array:
-    """Write the arrays and properties, with labels looked up in `table`. Returns a sample of foreground values."""
+    """Write the arrays and properties, with labels looked up in `table`. Returns foreground values, by channel."""
     name, grid = writer.case.name, writer.case.store.grid()
-    image, labels = writer.array(None), table[writer.array(MAIN_LAYER)]
+    channels = [writer.array(None, n) for n in range(len(writer.case.channels))]
+    image, labels = np.stack(channels) if channels[1:] else channels[0][None], table[writer.array(MAIN_LAYER)]
     stem, found = f"{DATA_FOLDER}/{name}", sample_classes(labels, measure_labels(labels), _LOCATIONS)
     _write_b2nd(writer.path(f"{stem}.b2nd"), image)
-    _write_b2nd(writer.path(f"{stem}_seg.b2nd"), labels.astype(np.int8 if len(classes) < 128 else np.int16))
+    _write_b2nd(writer.path(f"{stem}_seg.b2nd"), labels[None].astype(np.int8 if len(classes) < 128 else np.int16))
     direction = tuple((grid.steps / grid.spacing)[:, ::-1].ravel().tolist())
     spacing, origin = grid.spacing.tolist(), tuple(grid.origin.tolist())
     places: dict[Any, Array | None] = {n: found.get(n) for n in range(1, len(classes) + 1)}
@@ -49,11 +50,11 @@ def write_training_case(writer: Writer, classes: Mapping[int, str], table: Array
         "class_locations": locations,
     }
     writer.path(f"{stem}.pkl").write_bytes(pickle.dumps(properties))
-    return np.concatenate([image[tuple(at[:100].T)] for at in found.values()] or [image.ravel()[:1]])
+    return np.hstack([image[:, *at[:100].T] for at in found.values()] or [image[:, 0, 0, :1]])
 
 
 def _write_b2nd(path: Path, array: Array) -> None:
     blosc2: Any = import_module("blosc2")
-    blocks, chunks = (tuple(map(min, limit, (1, *array.shape))) for limit in (_BLOCK, _CHUNK))
+    blocks, chunks = (tuple(map(min, limit, array.shape)) for limit in (_BLOCK, _CHUNK))
     settings = {"codec": blosc2.Codec.LZ4, "clevel": 5, "nthreads": 1}
-    blosc2.asarray(array[None], urlpath=str(path), mode="w", chunks=chunks, blocks=blocks, cparams=settings)
+    blosc2.asarray(array, urlpath=str(path), mode="w", chunks=chunks, blocks=blocks, cparams=settings)

@@ -12,14 +12,18 @@ _SMALLEST_MAP = 4
 _MAX_STAGES = 6
 
 
-def fingerprint(shapes: Sequence[tuple[int, ...]], spacing: list[float], foreground: Array) -> dict[str, Any]:
+def _statistics(foreground: Array) -> dict[str, float]:
     low, median, high = np.percentile(foreground, [0.5, 50, 99.5]).tolist()
     values = {name: float(getattr(foreground, name)()) for name in ("min", "max", "mean", "std")}
-    values |= {"median": median, "percentile_00_5": low, "percentile_99_5": high}
+    return values | {"median": median, "percentile_00_5": low, "percentile_99_5": high}
+
+
+def fingerprint(shapes: Sequence[tuple[int, ...]], spacing: list[float], foreground: Array) -> dict[str, Any]:
+    """`foreground` has a row of sampled values for each channel."""
     return {
         "spacings": [spacing] * len(shapes),
         "shapes_after_crop": shapes,
-        "foreground_intensity_properties_per_channel": {"0": values},
+        "foreground_intensity_properties_per_channel": {str(n): _statistics(own) for n, own in enumerate(foreground)},
         "median_relative_size_after_cropping": 1.0,
     }
 
@@ -27,6 +31,7 @@ def fingerprint(shapes: Sequence[tuple[int, ...]], spacing: list[float], foregro
 def plans(dataset: str, facts: dict[str, Any], patch: list[int]) -> dict[str, Any]:
     """One 3-D configuration, at the cohort's spacing and patch size, which leaves the values as they are."""
     spacing, shape = facts["spacings"][0], np.median(facts["shapes_after_crop"], axis=0).astype(int).tolist()
+    channels = len(facts["foreground_intensity_properties_per_channel"])
     configuration = {
         "data_identifier": DATA_FOLDER,
         "preprocessor_name": "DefaultPreprocessor",
@@ -35,8 +40,8 @@ def plans(dataset: str, facts: dict[str, Any], patch: list[int]) -> dict[str, An
         "patch_size": patch,
         "median_image_size_in_voxels": shape,
         "spacing": spacing,
-        "normalization_schemes": ["NoNormalization"],
-        "use_mask_for_norm": [False],
+        "normalization_schemes": ["NoNormalization"] * channels,
+        "use_mask_for_norm": [False] * channels,
         "architecture": _network(patch, spacing),
     }
     for what, order in (("data", 3), ("seg", 1), ("probabilities", 1)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...kernels import measure_labels
-from ...storage.grid import LPS_TO_RAS, Array, Box, corner, shape_of
+from ...storage.grid import LPS_TO_RAS, Array, Box, corner, relative, shape_of
 from ...storage.volume import AIR_HU
 from ...storage.zarr.shards import Shards
 from ...storage.zarr.store import MAIN_LAYER, derived_layer
@@ -21,14 +21,16 @@ class PatchReader:
     affine: Array
     arrays: dict[str, list[Shards | None]]
     """The channels of each key of a sample. None stands for the map of a class that the case lacks."""
-    air: float
+    air: list[float]
+    """The stored value of air, in each channel of the image."""
     label_type: type
     anchors: list[Array]
 
     @staticmethod
     def of(case: StoredCase, derived: bool, label_type: type) -> "PatchReader":
         store, records = case.store, case.store.records
-        arrays: dict[str, list[Shards | None]] = {"image": [image := Shards(store.array_path())]}
+        channels, image = store.channels, Shards(store.array_path())
+        arrays: dict[str, list[Shards | None]] = {"image": [Shards(image.path, n) for n in range(len(channels))]}
         if MAIN_LAYER in store.layers:
             arrays["label"] = [Shards(store.array_path(MAIN_LAYER))]
         recipe = records["decision"]["payload"]["plan"].get("recipe", {}) if derived else {}
@@ -43,8 +45,7 @@ class PatchReader:
             found = list(anchors.sample_classes(labels, measure_labels(labels)).values())
         else:
             found = []
-        knots = store.attributes["knots"]
-        air = float(np.interp(AIR_HU, *np.transpose(knots))) if knots else AIR_HU
+        air = [float(np.interp(AIR_HU, *np.transpose(own.knots))) if own.knots else AIR_HU for own in channels]
         return PatchReader(case.name, LPS_TO_RAS @ store.grid().matrix, arrays, air, label_type, found)
 
     @property
@@ -66,8 +67,10 @@ class PatchReader:
             values = parts[0][None] if len(parts) == 1 else np.stack(parts)
             values = values.astype({"label": self.label_type, "instances": np.int32}.get(key, np.float32), copy=False)
             if inner != box:
-                fill = {"mode": "edge"} if key == "distance" else {"constant_values": self.air * (key == "image")}
-                values = np.pad(values, [(0, 0), *margins], **fill)  # type: ignore
+                values = np.pad(values, [(0, 0), *margins], "edge" if key == "distance" else "constant")
+                for plane, air, part in zip(values, self.air, parts, strict=True) if key == "image" else ():
+                    plane[...] = air
+                    plane[relative(box, inner)] = part
             arrays[key] = values
         return affine, arrays
 

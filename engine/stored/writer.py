@@ -11,8 +11,8 @@ from ...storage.zarr.shards import Shards, read_array
 from ...storage.zarr.store import MAIN_LAYER
 from .case import StoredCase
 
-Files = Mapping[str, str | None]
-"""A case's files, relative to DEST, each with the layer that it holds. None is the image."""
+Files = Mapping[str, str | int | None]
+"""A case's files, relative to DEST, each with the layer that it holds. None is the image, and a number one channel."""
 
 
 @dataclass
@@ -26,21 +26,28 @@ class Writer:
     threads: int
     digests: Digests = field(default_factory=dict)
 
-    def array(self, layer: str | None) -> Array:
-        return read_array(self.case.store.array_path(layer), self.digests)
+    def array(self, layer: str | None, channel: int = 0) -> Array:
+        return read_array(self.case.store.array_path(layer), self.digests, channel)
 
     def niftis(self, table: Array | None = None) -> None:
         """Write each of `files` that is a NIfTI file. With a `table`, labels are looked up in it."""
-        for name, layer in self.files.items():
+        for name, held in self.files.items():
             if name.endswith(".nii.gz"):
-                shards = Shards(self.case.store.array_path(layer))
+                layer, channel = (None, held) if isinstance(held, int) else (held, 0)
+                shards = Shards(self.case.store.array_path(layer), channel)
                 slabs = (shards.read(slab, self.digests) for slab in shards.layout.slabs)
                 slabs = slabs if table is None or layer is None else (table[slab] for slab in slabs)
                 nifti.write_slabs(self.path(name), self.case.store.grid(layer), slabs, self.threads)
 
 
+def channel_files(case: StoredCase, folder: str) -> Files:
+    """The image as nnU-Net names it: a numbered file for each channel."""
+    return {f"{folder}/{case.name}_{n:04}.nii.gz": n for n in range(len(case.channels))}
+
+
 def nifti_files(case: StoredCase) -> Files:
     """The plain NIfTI export: a folder for each layer."""
-    layers = [*[None] * case.store.has_image, *case.store.layers, *case.store.derived]
+    channels = channel_files(case, "images") if len(case.channels) > 1 else {}
+    layers = [*[None] * (len(case.channels) == 1), *case.store.layers, *case.store.derived]
     plain = {None: "images", MAIN_LAYER: "labels"}
-    return {f"{plain.get(k) or str(k).rpartition('/')[2]}/{case.name}.nii.gz": k for k in layers}
+    return {**channels, **{f"{plain.get(k) or str(k).rpartition('/')[2]}/{case.name}.nii.gz": k for k in layers}}

@@ -48,5 +48,6 @@ def _nifti(cohort: Cohort, folder: Destination, display: Display) -> dict[str, s
     written = [case for case in cohort if case.name not in problems]
     classes = {value: name for case in written for value, name in case.classes.items()}
     labels, splits = {0: "background", **dict(sorted(classes.items()))}, {case.name: case.split for case in written}
-    folder.write_json("dataset.json", {"labels": labels, "splits": splits})
+    channels = {"channel_names": dict(enumerate(names))} if written and (names := written[0].channels)[1:] else {}
+    folder.write_json("dataset.json", {"labels": labels, "splits": splits, **channels})
     return problems

@@ -14,7 +14,7 @@ from ...engine.roster import recorded_inputs
 from ...engine.stored.case import StoredCase
 from ...engine.stored.nnunet_case import training_files, write_training_case
 from ...engine.stored.nnunet_plans import fingerprint, plans
-from ...engine.stored.writer import Files, Writer
+from ...engine.stored.writer import Files, Writer, channel_files
 from ...storage.destination import Destination
 from ...storage.errors import CaseError, UsageError
 from ...storage.grid import Array
@@ -27,7 +27,7 @@ from ..results.cohort import Cohort
 from .folder import write_cases
 
 _DESCRIPTIONS = ("dataset.json", "splits_final.json")
-_ON_READING = ("task", "phase", "all_series", "orientation", "images", "masks")
+_ON_READING = ("task", "phase", "all_series", "orientation", "images", "masks", "channels", "transform")
 
 
 def check(cohort: Cohort, root: Path, is_raw: bool) -> None:
@@ -60,11 +60,15 @@ def _numbering(cohort: Cohort) -> tuple[dict[int, str], Array]:
     return classes, table
 
 
-def _write_description(folder: Destination, cohort: Cohort, training: Sequence[StoredCase], channel: str) -> None:
+def _write_description(folder: Destination, cohort: Cohort, training: Sequence[StoredCase], is_raw: bool) -> None:
+    """nnU-Net normalises a channel by its name. One that it does not know is standardised case by case."""
+    kinds = [(own.kind, own.name) for own in Recipe.model_validate(cohort.recipe).channels] or [("ct", "")]
+    names = [{"ct": "CT", "plain": "noNorm"}.get(kind, name) if is_raw else "noNorm" for kind, name in kinds]
     classes, labels = nnunet_classes(cohort.classes), {"background": 0}
     for number, (value, name) in enumerate(classes.items(), 1):
         labels[f"{name}_{value}" if name in labels else name] = number
-    facts = {"channel_names": {"0": channel}, "labels": labels, "numTraining": len(training), "file_ending": ".nii.gz"}
+    facts = {"channel_names": dict(enumerate(names)), "labels": labels}
+    facts |= {"numTraining": len(training), "file_ending": ".nii.gz"}
     folder.write_json("dataset.json", facts | {VALUES_KEY: [0, *classes]})
     folds = splits.nnunet_folds(training, cohort.dealt)
     folder.write_json("splits_final.json", [{k: [case.name for case in v] for k, v in fold.items()} for fold in folds])
@@ -81,7 +85,7 @@ def write_raw(cohort: Cohort, folder: Destination, display: Display) -> dict[str
     def files(case: StoredCase) -> Files:
         side = "Tr" if case.name in training else "Ts"
         labels = {f"labels{side}/{case.name}.nii.gz": MAIN_LAYER} if case.store.layers else {}
-        return {f"images{side}/{case.name}_0000.nii.gz": None, **labels}
+        return {**channel_files(case, f"images{side}"), **labels}
 
     def write(writer: Writer) -> None:
         if not (same := writer.case if is_plain else by_source.get(_source(writer.case))):
@@ -91,7 +95,7 @@ def write_raw(cohort: Cohort, folder: Destination, display: Display) -> dict[str
         writer.niftis(table)
 
     problems = write_cases(folder, cohort, files, write, display, _DESCRIPTIONS)
-    _write_description(folder, cohort, [case for case in _training(cohort) if case.name not in problems], "CT")
+    _write_description(folder, cohort, [case for case in _training(cohort) if case.name not in problems], is_raw=True)
     return problems
 
 
@@ -119,7 +123,7 @@ def write_preprocessed(cohort: Cohort, folder: Destination, display: Display) ->
     shapes, samples = {}, {}
 
     def files(case: StoredCase) -> Files:
-        return training_files(case.name) if case.name in training else {f"imagesTs/{case.name}_0000.nii.gz": None}
+        return training_files(case.name) if case.name in training else channel_files(case, "imagesTs")
 
     def write(writer: Writer) -> None:
         writer.niftis(table)
@@ -132,8 +136,8 @@ def write_preprocessed(cohort: Cohort, folder: Destination, display: Display) ->
     problems = write_cases(folder, cohort, files, write, display, descriptions)
     if written := [name for name in training if name not in problems]:
         spacing = np.broadcast_to(Recipe.model_validate(cohort.recipe).spacing, 3).tolist()
-        facts = fingerprint([shapes[name] for name in written], spacing, np.concatenate([samples[n] for n in written]))
+        facts = fingerprint([shapes[name] for name in written], spacing, np.hstack([samples[n] for n in written]))
         folder.write_json("dataset_fingerprint.json", facts)
         folder.write_json("nnUNetPlans.json", plans(folder.root.name, facts, cohort.patch_size or []))
-        _write_description(folder, cohort, [training[name] for name in written], "noNorm")
+        _write_description(folder, cohort, [training[name] for name in written], is_raw=False)
     return problems

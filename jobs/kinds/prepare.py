@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...engine.channels.choosing import check_channels
+from ...engine.channels.kind import preparing
 from ...engine.flow import Flow, Outcome
 from ...engine.options import checked, narrowed, settings
 from ...engine.policy.custom import Absent, find_policy
@@ -26,7 +28,7 @@ from ...engine.records import link
 from ...engine.reruns import RUN_FILE
 from ...engine.results_folder import ResultsFolder
 from ...storage.cache import DiskCache
-from ...storage.cases import Case, Dataset
+from ...storage.cases import Case, ChannelKind, Dataset
 from ...storage.discovery.find import Search
 from ...storage.errors import UsageError
 from ..arguments import Patterns, PrepareArguments
@@ -65,7 +67,7 @@ class PrepareJob(Job[PrepareArguments]):
         self.surveys = self.frozen is None
         self.preview, self.selection = Preview({}, Profile()), Selection()
         self.labelled_as: Recipe | None = None
-        """Set to read labels as another cohort does, whatever the options say."""
+        """Set to read labels and channels as another cohort does, whatever the options say."""
         self.survey_cache: DiskCache | None = None
         """Set if the voxels are surveyed."""
         self.profile, self.alike, self.unsure = Profile(), set[str](), list[tuple[str, dict[str, Any]]]()
@@ -76,16 +78,20 @@ class PrepareJob(Job[PrepareArguments]):
         return settings(self.options) | settings(narrowed(self.arguments, Patterns))
 
     def discover(self, batch: Batch) -> Dataset:
-        given = self.arguments
-        dataset = cases_to_prepare(batch.find_cases(Path(given.input), Search(given.images, given.masks)), self.options)
-        if self.frozen is None:  # refuse a class that does not exist before any work is done
+        given, options = self.arguments, self.options
+        kept = self.labelled_as if self.frozen is None else Recipe.model_validate(self.frozen.recipe)
+        kinds: dict[str, ChannelKind] = {channel.name: channel.kind for channel in kept.channels} if kept else {}
+        names = tuple(kinds or options.channels) or (None if kept or options.all_series else ())
+        dataset = batch.find_cases(Path(given.input), Search(given.images, given.masks, channels=names))
+        dataset = cases_to_prepare(replace(dataset, channels=kinds or dataset.channels), options)
+        if self.frozen is None:  # refuse a class or a channel that does not exist before any work is done
+            check_channels(dataset, options)
             self.selection = Selection.of(self.options, dataset)
             class_values([*self.options.distances, *self.options.instances], self.selection.classes)
         return dataset
 
     def _kind(self, batch: Batch) -> Prepare:
-        structures, named = batch.dataset.structure_values(), batch.dataset.classes
-        return Prepare(structures, batch.resources.hardware, self.options.preference, None, named, self.selection)
+        return preparing(batch.dataset, self.options, batch.resources.hardware, self.selection)
 
     def survey(self, batch: Batch) -> Tasks | None:
         """If the recipe needs it: read a sample of the training cases, and held-out ones that may be their copies."""
@@ -103,12 +109,12 @@ class PrepareJob(Job[PrepareArguments]):
         self.survey_cache = DiskCache(batch.folder.cache / "survey")
         flow, todo = Flow(kind, self.policy), []
         for case in (case for case in cases if case.name in names or case.name not in self.preview.scans):
-            if not case.problem and (known := self.survey_cache.get(survey_key(flow, options, case))):
+            if not case.problem and (known := self.survey_cache.get(survey_key(flow, case))):
                 self._measured(case.name, case.split, known)
             else:
                 todo.append(case)
         peaks = {case.name: self.preview.peak(case, kind, None) for case in todo}
-        return Tasks("Surveying", partial(survey_case, flow, options), todo, peaks)
+        return Tasks("Surveying", partial(survey_case, flow), todo, peaks)
 
     def surveyed(self, batch: Batch, outcome: Outcome) -> None:
         if self.survey_cache:
@@ -168,7 +174,7 @@ class PrepareJob(Job[PrepareArguments]):
         lacking = {name for name, member in members.items() if member.was_stored and not member.voxels}
         if batch.flow and lacking and (names := lacking & lookalikes(batch.dataset.cases, self.preview.scans)):
             cases = [case for case in batch.dataset.cases if case.name in names]
-            work = partial(survey_case, batch.flow, self.options)
+            work = partial(survey_case, batch.flow)
             tasks = Tasks("Looking for copies", work, cases, {case.name: self.peak(case) for case in cases})
             for outcome in tasks.run("survey", batch.runner, batch.folder):
                 members[outcome.case].voxels = outcome.columns.get("voxels", "")
@@ -191,6 +197,10 @@ def _describe_recipe(recipe: Recipe, complete: Sequence[Outcome]) -> Iterator[st
         yield f"  calibration  {clip}; mean {fit.mean:.4g} and SD {fit.std:.4g}, from {where}"
     elif recipe.intensity == "window":
         yield f"  calibration  none; {clip}"
+    for number, channel in enumerate(recipe.channels):
+        how = {"zscore": "standardised case by case", "plain": "as it came"}.get(channel.intensity, "CT")
+        fit = channel.calibration
+        yield f"  channel {number:<4} {channel.name}: {f'mean {fit.mean:.4g} and SD {fit.std:.4g}' if fit else how}"
     for number, (name, parts) in enumerate(recipe.labels, 1):
         is_absent = complete and not any(f"{LACKS}{name}" not in o.notes and o.columns["classes"] for o in complete)
         yield f"  class {number:<6} {name}, from {'+'.join(parts)}{'; no case has it' if is_absent else ''}"

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -65,14 +65,18 @@ class Index:
 
     cache: DiskCache = field(default_factory=lambda: DiskCache(None))
     spread: Spread = _in_turn
+    modality: str = "CT"
+    """Images of any other are listed without their frames."""
 
     def read(self, groups: Sequence[Sequence[str]]) -> list[Listing]:
         """A listing for each group of files. Files that are not DICOM have no frames in it."""
         groups = [[file for file in files if not file.casefold().endswith(_OTHER_ENDINGS)] for files in groups]
         batched = [list(_batches(files)) for files in groups]
-        keys = {batch: _key(batch) for batches in batched for batch in batches}
+        keys = {batch: _key(batch, self.modality) for batches in batched for batch in batches}
         known = {batch: _unpack(found) for batch, key in keys.items() if (found := self.cache.get(key))}
-        for batch, found in self.spread(_read_batch, [batch for batch in keys if batch not in known]):
+        for batch, found in self.spread(
+            partial(_read_batch, modality=self.modality), [batch for batch in keys if batch not in known]
+        ):
             known[tuple(batch)] = _unpack(found)
             if found["lasting"]:
                 self.cache.put(keys[tuple(batch)], found)
@@ -96,18 +100,18 @@ def _release() -> str:
     return f"{version('ctprep')} {_FORMAT}"
 
 
-def _key(batch: Batch) -> str:
+def _key(batch: Batch, modality: str) -> str:
     with suppress(OSError):
-        return digest("\0".join([_release(), stamp(batch), *batch]))
+        return digest("\0".join([_release(), modality, stamp(batch), *batch]))
     return "unreadable"
 
 
-def _read_batch(batch: Batch) -> dict[str, Any]:
+def _read_batch(batch: Batch, modality: str) -> dict[str, Any]:
     parts: dict[Part, int] = defaultdict(lambda: len(parts))
     rows, lasting = [], True
     for number, path in enumerate(batch):
         try:
-            entries = _read_file(path)
+            entries = _read_file(path, modality)
         except OSError:
             entries, lasting = [plain_entry(_UNREADABLE, damaged=True)], False
         rows += [(number, parts[part], *own) for part, own in entries]
@@ -115,7 +119,7 @@ def _read_batch(batch: Batch) -> dict[str, Any]:
     return {"parts": list(parts), "frames": frames, "lasting": lasting}
 
 
-def _read_file(path: str) -> list[Entry]:
+def _read_file(path: str, modality: str) -> list[Entry]:
     if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait for ever
         return []
     with open(path, "rb") as file:
@@ -129,7 +133,7 @@ def _read_file(path: str) -> list[Entry]:
 
         try:
             with quietly():
-                return read_entries(file, os.path.dirname(path))
+                return read_entries(file, os.path.dirname(path), modality)
         except Exception:  # pydicom raises all kinds on a damaged file
             return [plain_entry(_UNREADABLE, damaged=True)] if is_marked else []
 

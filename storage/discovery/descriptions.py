@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from ..files import read_json
 from ..formats.tables import CASE_HEADINGS, SPLIT_HEADINGS, read_table
 from .naming import composed
 
+ONLY_THE_CT = "of its channels, only the CT"
 _ELSEWHERE = re.compile(r"^(\w:)?/.*/(?=[^/]+/[^/]+$)")  # of an absolute path, all but the last folder and the name
 
 
@@ -37,7 +38,9 @@ class Description:
 class Descriptions:
     """Each dataset.json speaks for the files under its folder. One with a problem costs only those."""
 
-    def __init__(self, paths: Iterable[Path], root: Path | None = None) -> None:
+    def __init__(self, paths: Iterable[Path], root: Path | None = None, channels: Sequence[str] = ()) -> None:
+        """`channels` are those that the user asked for. They count for the files that no dataset.json speaks for."""
+        self._unsaid = Description(channels=assumed_channels(channels))
         self._found, self.classes = {path.parent: _read(path) for path in paths}, dict[int, str]()
         self._meta = _read_splits(root / "meta.csv") if root else {}
         if root and (own := self.nearest(root / "x")).problem:
@@ -50,7 +53,7 @@ class Descriptions:
             self.classes |= {} if own.problem else own.classes
 
     def nearest(self, file: Path) -> Description:
-        return next((self._found[folder] for folder in file.parents if folder in self._found), Description())
+        return next((self._found[folder] for folder in file.parents if folder in self._found), self._unsaid)
 
     def split_of(self, image: Path, case: str) -> tuple[Split | None, CaseError | None]:
         """The split that a case is listed in, and any problem with what is said of it."""
@@ -59,6 +62,11 @@ class Descriptions:
             return None, CaseError("meta.csv", f"'{word}' is not a split", "Write train, val or test.")
         names = [n for n in (_bare(image), _bare(image.parent / case), str(image), case) if n in own.splits]
         return SPLITS[word] if word else own.splits[names[0]] if names else None, own.problem
+
+
+def assumed_channels(asked: Sequence[str]) -> dict[int, str]:
+    """Without a dataset.json, nnU-Net's files are numbered as the channels are named, or else in their order."""
+    return {int(name) if re.fullmatch("[0-9]{1,4}", name) else n: name for n, name in enumerate(asked)}
 
 
 def _read(path: Path) -> Description:

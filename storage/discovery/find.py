@@ -13,6 +13,7 @@ from ..dicom.privacy import file_tag, identifies, name_file
 from ..dicom.studies import find_studies
 from ..errors import CaseError, UsageError
 from ..files import digest
+from .channels import with_channels
 from .descriptions import Descriptions
 from .labelling import with_segments
 from .layouts import Search, arrange
@@ -37,12 +38,13 @@ def discover(source: Path, index: Index | None = None, search: Search | None = N
     elif (stem := volume_stem(source.name)) and search.knows is knows_none:
         dataset = Dataset([Case(safe_name(composed(stem)), (ImageFile(source, source.name),))])
     elif source.suffix.casefold() in (".csv", ".tsv", ".txt"):
-        dataset = read_manifest(source, index, search.knows)
+        dataset = read_manifest(source, index, search.knows, search.channels or ())
     elif not (dataset := _from_files(source.parent, [str(source)], index, search)).cases:
         raise UsageError(f"{source} is not a scan or a CSV manifest. Name one of those, or a folder.")
     if not dataset.cases:
         raise UsageError(" ".join([f"{source} holds no scans in DICOM, NIfTI, NRRD or MetaImage.", *dataset.notes]))
-    return _together(with_segments(dataset))
+    dataset = with_segments(dataset)
+    return _together(dataset if search.channels is None else with_channels(dataset, search.channels, index))
 
 
 def _from_files(root: Path, files: list[str] | None, index: Index, search: Search) -> Dataset:
@@ -59,7 +61,9 @@ def _from_files(root: Path, files: list[str] | None, index: Index, search: Searc
         stem, subject = volume_stem(path.name) or path.name, name_file(path) if is_private(relative) else relative
         return File(path, folders_of(root, path), composed(stem), subject, tuple(map(file_at, links)))
 
-    told = Descriptions([Path(file) for file in files if os.path.basename(file) == "dataset.json"], root)
+    told = Descriptions(
+        [Path(file) for file in files if os.path.basename(file) == "dataset.json"], root, search.channels or ()
+    )
     hide = lambda name: f"unnamed-{digest(name)[:8]}" if is_private(name) else name  # noqa: E731
     dataset = arrange(root, [file_at(*paths) for paths in volumes], studies, told, search, hide)
     cases = list(dataset.cases)

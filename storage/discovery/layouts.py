@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..cases import Case, Dataset, ImageFile, SetAside, safe_name, with_unique_names
 from ..dicom.privacy import name_file
-from .descriptions import Descriptions
+from .descriptions import ONLY_THE_CT, Descriptions
 from .labelling import choose_masks, labelled, mask_at
 from .leftovers import MaskSet, settle
 from .naming import DERIVED_FOLDER, IMAGE_WORDS, PHASE, PREDICTION, folders_of, key_of, plain_role, role_of, words_of
@@ -24,6 +24,8 @@ class Search:
     images: str | None = None
     masks: str | None = None
     knows: Knows = knows_none
+    channels: tuple[str, ...] | None = None
+    """The names of the channels to find. If it is empty, those that the data set lists; if None, none."""
 
 
 def arrange(
@@ -77,7 +79,7 @@ def _named(root: Path, scans: list[File], told: Descriptions) -> Iterator[Owner]
         own = told.nearest(file.path)
         are_channels = own.channels or (file.folders not in counting and (zeros > 1 or file.split))
         if are_channels and (name := file.stem.removesuffix(own.ct_ending)) not in ("", file.stem):
-            notes = (f"of its channels, only the CT ({own.ct_ending[1:]}) is prepared",) * (len(own.channels) > 1)
+            notes = (f"{ONLY_THE_CT} ({own.ct_ending[1:]}) is prepared",) * (len(own.channels) > 1)
             owner = Owner(replace(file, stem=f"{name}_0000"), name, notes=notes)
         elif plain[file.home] and file.home not in flat:
             is_main = file.stem.casefold() in IMAGE_WORDS and plain[file.home] == 1

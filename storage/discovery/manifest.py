@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from ..cases import SPLITS, Case, Dataset, ImageFile, MaskFile, SetAside, volume_stem, with_unique_names
+from ..cases import SPLITS, Case, Dataset, ImageFile, MaskFile, Scan, SetAside, volume_stem, with_unique_names
 from ..dicom.index import Index
 from ..dicom.labels.folders import MaskFolder, mask_folders
 from ..dicom.patients import with_patients
@@ -39,24 +39,55 @@ _COLUMNS = {
     "dataset_json": ("datasetjson",),
     "unresolved": ("unresolved",),
 }
+_CHANNEL = "channel "
 
 
-def read_manifest(path: Path, index: Index, knows: Knows = knows_none) -> Dataset:
-    """Rows with the same case and image add up to one case."""
+def read_manifest(path: Path, index: Index, knows: Knows = knows_none, channels: Sequence[str] = ()) -> Dataset:
+    """Rows with the same case and image add up to one case. A column may be headed as one of `channels`."""
     groups: dict[object, list[Row]] = defaultdict(list)
-    for row in read_rows(path, _COLUMNS, ["image"]):
+    for row in read_rows(path, _with_channel_columns(channels), ["image"]):
         groups[row.cells["case"] or bool(row.cells["structure"]) or str(row.line), row.cells["image"]].append(row)
     rows = [group[0] for group in groups.values()]
     places = list(dict.fromkeys((row.cells["image"], row.cells["label"]) for row in rows))
     studies = dict(zip(places, map(find_studies, index.read([_dicom_files(path, *p) for p in places])), strict=True))
+    further = _further_channels(path, rows, channels, index)
     told = Descriptions({locate(path, cell) for row in rows if (cell := row.cells["dataset_json"])})
     cases = []
     for row, group in zip(rows, groups.values(), strict=True):
         case = _case(path, group, studies[row.cells["image"], row.cells["label"]], knows)
+        own = {name: further[name, cell] for name in channels[1:] if (cell := row.cells[_CHANNEL + name])}
+        case = replace(case, channels={channels[0]: case.scans, **own}) if own else case
         described = told.nearest(locate(path, cell)).problem if (cell := row.cells["dataset_json"]) else None
         case = replace(case, problem=case.problem or described, is_named=case.is_named or bool(row.cells["case"]))
         cases.append(replace(case, patient=row.cells["patient"].casefold()))
     return replace(name_rows(path, rows, with_patients(cases, index.cache), "image"), classes=told.classes)
+
+
+def _with_channel_columns(channels: Sequence[str]) -> Mapping[str, Sequence[str]]:
+    """The first channel's column stands for the image's."""
+    keys = [re.sub(r"[\W_]", "", name) for name in channels]
+    further = {_CHANNEL + name: headings(key) for name, key in zip(channels[1:], keys[1:], strict=True)}
+    taken = {heading for own in further.values() for heading in own}
+    images = [heading for heading in (*headings(*keys[:1]), *_COLUMNS["image"]) if heading not in taken]
+    return _COLUMNS | {"image": images} | further
+
+
+def _further_channels(
+    manifest: Path, rows: Sequence[Row], channels: Sequence[str], index: Index
+) -> dict[tuple[str, str], tuple[Scan, ...]]:
+    """The scans that each channel's cells lead to, by the channel and the cell."""
+    cells = {(name, cell): row for row in rows for name in channels[1:] if (cell := row.cells[_CHANNEL + name])}
+    listings, found = index.read([_dicom_files(manifest, cell, "") for _, cell in cells]), {}
+    for ((name, cell), row), studies in zip(cells.items(), map(find_studies, listings), strict=True):
+        path, where = locate(manifest, cell), f"the {name} on {manifest.name}, line {row.line}"
+        if volume_stem(path.name):
+            found[name, cell] = (ImageFile(path, _shown(cell, row, where)),)
+        elif len(studies) == 1:
+            found[name, cell] = studies[0].scans
+        else:
+            problem = CaseError(where, f"it leads to {len(studies) or 'no'} DICOM studies", "Check the path.")
+            found[name, cell] = (SetAside(problem, (path,)),)
+    return found
 
 
 def write_manifest(path: Path, dataset: Dataset) -> None:
@@ -98,7 +129,7 @@ def read_rows(path: Path, columns: Mapping[str, Sequence[str]], required: Sequen
                 raise UsageError(
                     f"{path}, line {row.line}: '{value}' is under '{heading}', which is neither the "
                     f"{', the '.join(required)} nor the label column. Rename or remove that column, or quote a cell "
-                    "that holds the separator."
+                    "that holds the separator. If it is a further channel for prepare, name it in --channels."
                 )
     return rows
 

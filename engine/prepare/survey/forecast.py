@@ -4,9 +4,10 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 
 from ....storage.cases import Case, ImageFile, Scan
+from ....storage.errors import CaseError
 from ...flow import Outcome
 from ...policy.guard import Choice
-from ...policy.series import candidates, chosen
+from ...policy.series import candidates, chosen, inspect_series
 from ..kind import Prepare
 from ..plan import keeps_voxels, uncropped
 from ..spacing import Spacing
@@ -54,7 +55,11 @@ def forecast_case(
 
 def _candidates(kind: Prepare, case: Case, taken: Scan | None, paths: bool) -> list[dict[str, Any]]:
     """Every scan of a study, best first, with why it won or lost."""
-    inspection, scans, rows = kind.inspect(case), candidates(case), []
+    scans, rows = candidates(case), []
+    try:
+        inspection = kind.inspect(case)
+    except CaseError:  # a channel is missing, and the list shows what there is
+        inspection = inspect_series(case, kind.preference)
     for name in (*inspection.catalog.choices["series"], *inspection.catalog.excluded):
         scan, facts = scans[name], inspection.profile["candidates"][name]
         if error := inspection.catalog.excluded.get(name):

@@ -40,7 +40,7 @@ class Preview:
     def peak(self, case: Case, kind: Prepare, spacing: Spacing | None) -> tuple[int, bool]:
         """A case's bytes of memory, to prepare it at `spacing` or with None to survey it; and whether it is spilled."""
         with suppress(CaseError, OSError):
-            return kind.peak(self.scans[case.name], spacing) if case.name in self.scans else (0, False)
+            return kind.peak(case, self.scans[case.name], spacing) if case.name in self.scans else (0, False)
         return 0, False
 
     def sample(self, cases: Sequence[Case], kind: Prepare) -> tuple[list[Case], list[dict[str, Any]]]:

@@ -48,7 +48,7 @@ _phase, _is_virtual, _lacks_calcium, _energy, _regions, _filter = map(
 )
 
 
-def read_entries(file: BinaryIO, folder: str) -> list[Entry]:
+def read_entries(file: BinaryIO, folder: str, wanted: str = "CT") -> list[Entry]:
     """The frames in a DICOM file; one entry for an object without any, and none for a directory."""
     tags, extent = read_tags(file, _KEYWORDS)
     sop_class = tags.text("SOPClassUID") or tags.text("MediaStorageSOPClassUID")
@@ -69,9 +69,9 @@ def read_entries(file: BinaryIO, folder: str) -> list[Entry]:
         file.seek(0)
         return [plain_entry(describe_labels(part, modality, *read_tags(file)), uid, signature(file, 0))]
     part = part._replace(links=_links(tags, series, space, folder))
-    if modality != "CT":
+    if modality != wanted:
         named = re.sub(r"[^A-Z]", "", modality)[:8] or "not stated"
-        cause = "it is a report" if modality == "SR" else f"its modality is {named}, not CT"
+        cause = "it is a report" if modality == "SR" else f"its modality is {named}, not {wanted}"
         return [plain_entry(part._replace(objection=(cause, "modality_mismatch")), uid)]
     if not extent:
         is_image = sop_class in _CT_CLASSES or bool(tags.numbers("Rows"))
@@ -155,7 +155,7 @@ def _describe(part: Part, frame: Tags, description: str, count: int, is_capture:
         objection = _excluded("is a screen capture or dose report")
     elif is_localiser:
         objection = _excluded("is a localiser")
-    elif (
+    elif frame.text("Modality").upper() in ("", "CT") and (
         _MAP.search(kind) or _lacks_calcium(description, kind) or _OTHER_UNITS.match(frame.text("RescaleType").upper())
     ):
         objection = _excluded(f"is a {'perfusion' if 'PERFUSION' in kind else 'derived'} map, not HU")

@@ -1,0 +1,1 @@
+"""`prepare --channels`: several scans of one patient, stored on one grid."""

@@ -10,7 +10,8 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 from ctprep import jobs
-from ctprep.kernels import resample, resample_labels
+from ctprep.engine.volumes.geometry import union
+from ctprep.kernels import measure_labels, resample, resample_labels
 from monai import metrics, transforms
 from scipy import ndimage
 
@@ -47,22 +48,18 @@ def many_classes():
     return folders
 
 
-def by_monai(folders):
-    """A class at a time, so that the channels fit in memory. Only the three metrics are timed."""
-    truth, predicted = (torch.from_numpy(data.read(folder / "case.nii.gz")) for folder in folders)
-    scores, seconds = {}, 0
-    for value in truth.unique()[1:].tolist():
-        pair, options = [(labels == value)[None, None] for labels in (predicted, truth)], {"include_background": True}
-        start = time.perf_counter()
-        dice = metrics.compute_dice(*pair, **options)
-        hd95 = metrics.compute_hausdorff_distance(*pair, percentile=95, spacing=SPACING, **options)
-        surface_dice = metrics.compute_surface_dice(*pair, [2.0], spacing=SPACING, **options)
-        seconds += time.perf_counter() - start
-        scores[str(value)] = [float(own) for own in (dice, hd95, surface_dice)]
-    return scores, Result(seconds, 0)
+def by_monai(truth, predicted, value):
+    """The three scores of one class, and the seconds that they took."""
+    pair = [torch.from_numpy(labels == value)[None, None] for labels in (predicted, truth)]
+    start, options = time.perf_counter(), {"include_background": True}
+    dice = metrics.compute_dice(*pair, **options)
+    hd95 = metrics.compute_hausdorff_distance(*pair, percentile=95, spacing=SPACING, **options)
+    surface_dice = metrics.compute_surface_dice(*pair, [2.0], spacing=SPACING, **options)
+    return float(dice), float(hd95), float(surface_dice), time.perf_counter() - start
 
 
 def scores():
+    """ctprep is timed from the files to verified results, and MONAI only inside its three functions."""
     folders, rows = many_classes(), []
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -71,11 +68,15 @@ def scores():
             rows[:] = jobs.evaluate(*folders, out, device="cpu", progress=False)[0].records["execution"]["scores"]
 
         result = call(ours)
+    maps, values = [data.read(folder / "case.nii.gz") for folder in folders], [int(own["class"]) for own in rows]
+    boxes = [union([measure_labels(labels).box(value) for labels in maps]) for value in values]
     with warnings.catch_warnings(action="ignore"):
-        theirs, peer = by_monai(folders)
-    row(f"`evaluate`, from files to verified results, {len(rows)} classes", result, {"MONAI's metrics alone": peer}, 20)
-    keys = ("dice", "hd95_mm", "surface_dice")
-    apart = np.abs([np.subtract([own[key] for key in keys], theirs[own["class"]]) for own in rows]).max(axis=0)
+        cropped = np.array([by_monai(*(m[box] for m in maps), value) for value, box in zip(values, boxes, strict=True)])
+        whole = np.mean([by_monai(*maps, value)[3] for value in values[3::6]]) * len(values)
+    work = f"`evaluate`, {len(values)} classes"
+    row(work, result, {"MONAI, timed on every sixth class": Result(whole, 0)}, 20)
+    row(work, result, {"MONAI, given each class already cropped": Result(cropped[:, 3].sum(), 0)})
+    apart = np.abs([[own[key] for key in ("dice", "hd95_mm", "surface_dice")] for own in rows] - cropped[:, :3]).max(0)
     figure("Their largest difference from MONAI", "Dice {:.1g}, HD95 {:.1g} mm, surface Dice {:.1g}".format(*apart))
 
 

@@ -221,6 +221,8 @@ class EvaluateArguments(RunOptions, EvaluateOptions):
     truth: Annotated[str | Path, input_path("The true labels: a folder of label maps, or a cohort.", "TRUTH")]
     predictions: Annotated[str | Path, input_path("The same for the predictions, named alike.", "PREDICTIONS")]
     out: Annotated[str | Path, _NEW_OUT]
+    _: KW_ONLY
+    orientation: Orientation = None
 
 
 @dataclass(frozen=True)

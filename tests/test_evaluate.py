@@ -169,6 +169,13 @@ def test_classes_are_matched_by_name(evaluate, tmp_path):
         evaluate(labels="lung")
 
 
+def test_the_sources_description_does_not_name_a_models_numbers(evaluate, tmp_path):
+    describe(tmp_path, liver=1, spleen=2, tumor=3)
+    describe(tmp_path / "truth", tumor=1)
+    _, rows = evaluate(np.uint8(TRUTH == 3), np.uint8(TRUTH == 3) * 255)
+    assert {name: row["dice"] for (_, name), row in rows.items()} == {"tumor": "1.0"}
+
+
 def test_voxels_labelled_ignore_do_not_count(evaluate, tmp_path):
     describe(tmp_path / "truth", liver=1, spleen=2, ignore=3)
     _, rows = evaluate(TRUTH, np.where(TRUTH == 3, 1, TRUTH))

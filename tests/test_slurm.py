@@ -186,7 +186,7 @@ def test_a_users_own_memory_option_replaces_ours(source, out, cpus, own):
     assert [re.findall(r"--mem\S*", script) for script in scripts.values()] == [[own]] * 3
 
 
-@pytest.mark.parametrize("kind", ["prepare", "liver", "plan", "register"])
+@pytest.mark.parametrize("kind", ["prepare", "liver", "plan", "register", "evaluate"])
 def test_the_steps_of_every_kind_give_the_local_result(inline, source, tmp_path, monkeypatch, kind):
     """Each step runs in this process, from nothing but the files that the one before it left."""
     monkeypatch.setattr(submitting, "_require", lambda *_, **__: "1")
@@ -198,6 +198,8 @@ def test_the_steps_of_every_kind_give_the_local_result(inline, source, tmp_path,
         paths, options = [jobs.liver(source, tmp_path / "measured", progress=False, **options).path], {}
     if kind == "register":
         paths = [source / "imagesTr/c0.nii.gz", source / "imagesTr"]
+    if kind == "evaluate":
+        paths = [source, source / "labelsTr"]
     local = jobs.run(jobs.specify(kind, *paths, tmp_path / "local", device="cpu", **options), progress=False)
     submission = jobs.submit(jobs.specify(kind, *paths, tmp_path / "out", device="cpu", **options), nodes=3)
     for step in submission.scripts:

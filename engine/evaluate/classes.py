@@ -51,6 +51,8 @@ class Classes:
 
 
 def _by_number(names: Mapping[int, str], held: Collection[int]) -> dict[int, str]:
+    if list(held) == [255] and 255 not in names:  # a binary mask, as `prepare` reads it
+        return {255: names.get(1, "1")}
     return {number: names.get(number, str(number)) for number in sorted(held)}
 
 

@@ -20,6 +20,7 @@ from .sides import LabelMap
 
 _BYTES_A_VOXEL = 14
 """Two 16-bit maps, a turned copy of one, and a class's masks with its float32 distance transform."""
+_BYTES_A_RUN = 500
 _OUTSIDE_SAMPLES = 100_000
 _REMEDY = "Run 'ctprep restore' on predictions of a prepared cohort, or give --resample if the headers are right."
 
@@ -54,6 +55,13 @@ class Inputs:
 
 def peak_bytes(maps: Sequence[LabelMap]) -> int:
     return PROCESS_BYTES + _BYTES_A_VOXEL * max(own.header()[0].voxels for own in maps)
+
+
+def speckle_bytes(inputs: Inputs) -> int:
+    """What noisy maps need beyond `peak_bytes`. Lesions and the verifier take memory for each run of voxels."""
+    rows = (side.host.reshape(-1, side.host.shape[2])[::7] for side in (inputs.truth, inputs.prediction))
+    runs = 7 * max(int(np.count_nonzero((own[:, 1:] != own[:, :-1]) & (own[:, 1:] != 0))) for own in rows)
+    return max(_BYTES_A_RUN * runs - _BYTES_A_VOXEL // 2 * inputs.grid.voxels, 0)
 
 
 def load(maps: Sequence[LabelMap], ignored: Sequence[int], resample: bool, device: Device, digests: Digests) -> Inputs:

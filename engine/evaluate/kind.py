@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from ...storage.cases import Case
 from ...storage.errors import Doubt
 from ...storage.files import Digests
-from ...storage.grid import corner, whole
+from ...storage.grid import Box, whole
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution, Inspection
 from ..hardware import Hardware
@@ -20,12 +20,12 @@ from ..policy.guard import Catalog, Choice
 from ..volumes.reference import read_back_file, read_back_layer, require, verifying
 from .classes import Classes, ScoredClass
 from .doubts import doubts
-from .inputs import Inputs, load, peak_bytes
+from .inputs import Inputs, load, peak_bytes, speckle_bytes
 from .options import Options
-from .picture import ERROR_CLASSES, PICTURE_FILE, PICTURED_CLASSES, draw, error_map
+from .picture import ERROR_CLASSES, ERROR_COLOURS, PICTURE_FILE, PICTURED_CLASSES, draw, error_map
 from .scores import Masks, Score, score
 from .sides import LabelMap
-from .verify import BYTES_A_RUN, numbered_runs, verify_class
+from .verify import numbered_runs, verify_class
 
 
 class Plan(BaseModel):
@@ -41,6 +41,8 @@ class Scored(Execution):
     """An execution, with the distances that its verifier checks."""
 
     scores: tuple[Score, ...] = ()
+    box: Box = ()
+    """Around the stored errors."""
 
 
 def maps_of(case: Case) -> tuple[LabelMap, ...]:
@@ -70,7 +72,10 @@ class Evaluate:
 
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
         self.hardware.admit(peak_bytes(maps := maps_of(case)), maps[0].subject)
-        return load(maps, self.classes.ignored, self.options.resample, self.hardware.device, digests)
+        inputs = load(maps, self.classes.ignored, self.options.resample, self.hardware.device, digests)
+        if extra := speckle_bytes(inputs):
+            self.hardware.admit(peak_bytes(maps) + extra, maps[-1].subject)
+        return inputs
 
     def resolve(self, inputs: Inputs) -> Plan:
         classes = self.classes.of_case(inputs.truth.numbers, inputs.prediction.numbers, inputs.maps[-1].subject)
@@ -79,47 +84,33 @@ class Evaluate:
     def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
         scores = tuple(score(scored, inputs, plan.tolerance_mm, plan.lesion_overlap) for scored in plan.classes)
         rows, digests = [own.row for own in scores], Digests()
-        dice = [row["dice"] for row in rows]
-        worst = sorted(range(len(rows)), key=dice.__getitem__)[:PICTURED_CLASSES]
-        notes = [*inputs.notes, *doubts(inputs, plan.classes, dice)]
-        box, errors, columns = whole((1, 1, 1)), np.zeros((1, 1, 1), np.uint8), dict[str, Any](classes=len(rows))
+        notes = [*inputs.notes, *doubts(inputs, plan.classes, [row["dice"] for row in rows])]
+        worst = sorted(zip(plan.classes, rows, strict=True), key=lambda pair: pair[1]["dice"])[:PICTURED_CLASSES]
+        box, errors, focus = whole((1, 1, 1)), np.zeros((1, 1, 1), np.uint8), None
+        columns: dict[str, Any] = {"classes": len(rows)}
+        store.declare_no_image(inputs.grid)
         if worst:
-            masks = Masks.of(plan.classes[worst[0]], inputs)
-            box, errors = masks.box, error_map(masks)
+            box, errors, focus = error_map(Masks.of(worst[0][0], inputs))
             columns |= {f"mean_{key}": round(fmean(row[key] for row in rows), 6) for key in ("dice", "surface_dice")}
-            columns |= {"worst_class": rows[worst[0]]["class"], "worst_dice": dice[worst[0]]}
+            columns |= {"worst_class": worst[0][1]["class"], "worst_dice": worst[0][1]["dice"]}
+            store.attach(PICTURE_FILE, draw(inputs, worst), digests)
         else:
             notes.append(Doubt("neither side holds any of the classes, so it has no score"))
-        store.declare_no_image(inputs.grid)
-        store.write_layer(MAIN_LAYER, inputs.grid, errors, ERROR_CLASSES, digests, self.hardware.threads, box)
-        if worst:
-            store.attach(
-                PICTURE_FILE, draw(inputs, [plan.classes[n] for n in worst], [rows[n] for n in worst]), digests
-            )
-        plane = int(np.count_nonzero(errors, axis=(1, 2)).argmax())
-        held = np.argwhere(errors[plane]) if worst else np.zeros((1, 2), int)
-        focus = tuple((corner(box) + np.append(plane, held[len(held) // 2])).tolist())
-        record = {"scores": rows, "box": [[side.start, side.stop] for side in box]}
+        threads = self.hardware.threads
+        store.write_layer(MAIN_LAYER, inputs.grid, errors, ERROR_CLASSES, digests, threads, box, ERROR_COLOURS)
         signature = {row["class"]: [row["dice"], row["lesions_found"]] for row in rows}
-        return Scored(record, columns, tuple(notes), digests, signature, focus, scores=scores)
+        return Scored({"scores": rows}, columns, tuple(notes), digests, signature, focus, scores=scores, box=box)
 
     def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
         assert isinstance(execution, Scored)
-        sides, subject = (
-            [numbered_runs(side.host) for side in (inputs.truth, inputs.prediction)],
-            inputs.maps[-1].subject,
-        )
-        runs = max(len(numbers) for _, numbers in sides)
-        if BYTES_A_RUN * runs > 8 * inputs.grid.voxels:  # noise: more than the distance transform's room
-            self.hardware.admit(peak_bytes(inputs.maps) + BYTES_A_RUN * runs, subject)
-        with verifying(subject):
+        sides = [numbered_runs(side.host) for side in (inputs.truth, inputs.prediction)]
+        with verifying(inputs.maps[-1].subject):
             for scored, own in zip(plan.classes, execution.scores, strict=True):
                 verify_class(scored, own, sides, inputs.grid, plan.tolerance_mm, plan.lesion_overlap)
-            box = tuple(slice(*side) for side in execution.record["box"])
-            errors = read_back_layer(store, MAIN_LAYER, inputs.grid, box, execution.digests)
+            errors = read_back_layer(store, MAIN_LAYER, inputs.grid, execution.box, execution.digests)
             if plan.classes:
                 missed, extra, both = (np.count_nonzero(errors == value) for value in ERROR_CLASSES)
                 is_same = abs(2 * both / (2 * both + missed + extra) - execution.columns["worst_dice"]) < 1e-6
                 require(is_same, "the stored map of errors has another Dice")
                 read_back_file(store, PICTURE_FILE, execution.digests)
-        return {"runs": runs}
+        return {}

@@ -28,17 +28,20 @@ _LEAST_VIEW_MM = 120
 _HU_WINDOW = (-150, 250)
 
 
-def error_map(masks: Masks) -> Array:
-    """In the masks' box, the values of `ERROR_CLASSES`."""
+def error_map(masks: Masks) -> tuple[Box, Array, tuple[int, ...]]:
+    """The masks' box, the values of `ERROR_CLASSES` in it, and a voxel of the grid that shows them well."""
     truth, predicted = (bits.on_host().unpack().view(np.uint8) for bits in (masks.truth, masks.predicted))
-    return truth + predicted + predicted
+    errors = truth + predicted + predicted
+    plane = max(range(len(errors)), key=lambda z: int(np.count_nonzero(errors[z])))
+    held = np.argwhere(errors[plane])
+    return masks.box, errors, tuple((corner(masks.box) + np.append(plane, held[len(held) // 2])).tolist())
 
 
-def draw(inputs: Inputs, classes: Sequence[ScoredClass], rows: Sequence[Mapping[str, Any]]) -> bytes:
+def draw(inputs: Inputs, classes: Sequence[tuple[ScoredClass, Mapping[str, Any]]]) -> bytes:
     """A JPEG with a tile for each class: its axial slice with the most wrong voxels, as a radiologist views it."""
     page = Image.new("RGB", (_TILE * len(classes), _TILE + _CAPTION + _LEGEND))
     pen, font = ImageDraw.Draw(page), ImageFont.load_default(13)
-    for n, (scored, row) in enumerate(zip(classes, rows, strict=True)):
+    for n, (scored, row) in enumerate(classes):
         page.paste(_tile(inputs, scored), (n * _TILE, 0))
         distance = "infinite" if row["hd95_mm"] is None else f"{row['hd95_mm']:.1f} mm"
         caption = f"{' '.join(scored.name.split())[:32]}\nDice {row['dice']:.3f}, HD95 {distance}"

@@ -85,7 +85,7 @@ def stored_side(cases: Iterable[StoredCase], names: dict[int, str], role: str) -
             source = stored.records["decision"]["plan"].get("source")
             grid = _GRID.validate_python(source) if isinstance(source, dict) and "affine" in source else None
             found.append(replace(case, scans=(LabelMap(subject, stored.store, grid),)))
-    return Side(found, names, named_by="its cohort")
+    return Side(found, names, named_by="their cohort")
 
 
 def folder_side(path: Path, role: str) -> Side:
@@ -101,16 +101,25 @@ def folder_side(path: Path, role: str) -> Side:
         subject, name = f"the {role} {file.name}", safe_name(composed(volume_stem(file.name) or ""))
         split: Split = "test" if file.parent.name.casefold() == "labelsts" else "train"
         cases.append(Case(name, (LabelMap(subject, MaskFile(file, subject)),), split, is_named=True))
-    # nnU-Net copies dataset.json beside its predictions, and two folders above those of its validation.
-    nearby = (folder / "dataset.json" for folder in files[0].parents[:3])
-    if not (description := next(filter(Path.is_file, nearby), None)):
+    return _described(cases, files[0], is_truth=role == "truth")
+
+
+def _described(cases: list[Case], first: Path, is_truth: bool) -> Side:
+    """nnU-Net copies dataset.json beside its predictions, and two folders above those of its validation.
+
+    Any other one above the predictions describes the source, whose numbers a model need not have learnt.
+    """
+    if not (path := next(filter(Path.is_file, (folder / "dataset.json" for folder in first.parents[:3])), None)):
         return Side(cases)
-    if problem := (own := Descriptions([description]).nearest(description)).problem:
-        raise UsageError(f"{description}: {problem.cause}. {problem.remedy}")
-    values = read_json(description).get(VALUES_KEY)
+    if problem := (own := Descriptions([path]).nearest(path)).problem:
+        raise UsageError(f"{path}: {problem.cause}. {problem.remedy}")
+    facts, is_data_set = read_json(path), is_truth or first.parent.name.casefold().startswith("labels")
+    if not (is_data_set or path.parent == first.parent or {VALUES_KEY, "file_ending"} & {*facts}):
+        return Side(cases)
+    values = facts.get(VALUES_KEY)
     if values is not None and not (isinstance(values, list) and all(type(v) is int and v >= 0 for v in values)):
-        raise UsageError(f"{description} is damaged in its {VALUES_KEY}. Copy it from the export again, or remove it.")
-    return Side(cases, own.classes, values, "its dataset.json")
+        raise UsageError(f"{path} is damaged in its {VALUES_KEY}. Copy it from the export again, or remove it.")
+    return Side(cases, own.classes, values, "their dataset.json")
 
 
 def _spellings(name: str) -> Iterator[str]:

@@ -15,7 +15,6 @@ from ..volumes.reference import require
 from .classes import ScoredClass
 from .scores import AT_THE_TOLERANCE, PERCENTILE, Score
 
-BYTES_A_RUN = 250
 _SAMPLES = 6
 _BLOCK = 1 << 20
 _ROUNDING = 2e-6

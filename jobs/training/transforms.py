@@ -102,6 +102,7 @@ class Spacingd(monai.transforms.Spacingd):
             takes the label with the largest linear weight.
         **options: Any other keyword of MONAI's transform.
 
+    >>> from ctprep.jobs import CaseDataset
     >>> sample = Spacingd(["image", "label"], 3.0, mode=["bilinear", "labels"])(CaseDataset("prepared")[0])
     """
 
@@ -144,6 +145,7 @@ class Distanced(_KeepsGrid):
         signed: Whether to give `signed_distance`, which is negative inside, in place of `distance_transform`.
         allow_missing_keys: Whether a sample may lack some of the keys.
 
+    >>> from ctprep.jobs import CaseDataset
     >>> sample = Distanced("label", signed=True)(CaseDataset("prepared")[0])
     """
 
@@ -164,6 +166,7 @@ class LargestComponentd(_KeepsGrid):
         connectivity: Neighbours share a face (6), at least an edge (18), or at least a corner (26).
         allow_missing_keys: Whether a sample may lack some of the keys.
 
+    >>> from ctprep.jobs import CaseDataset
     >>> sample = LargestComponentd("label", labels=[1])(CaseDataset("prepared")[0])
     """
 

@@ -74,6 +74,14 @@ def test_monai_loads_patches_and_nnunet_files_are_written(demo, tmp_path, inline
     assert list(tmp_path.rglob("*.b2nd"))
 
 
+def test_a_transform_agrees_with_monais(demo):
+    from monai.transforms import Spacingd
+
+    sample = jobs.CaseDataset(demo)[0]
+    ours, theirs = (transform("image", 5.0)(sample)["image"] for transform in (jobs.Spacingd, Spacingd))
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
 def test_compressed_dicom_and_nrrd_are_read(source, out, inline):
     image = sitk.Cast(anatomy.patient()[0], sitk.sitkInt16)
     sitk.WriteImage(image, source / "volume.nrrd", useCompression=True)

@@ -1,8 +1,13 @@
-"""Gather a cohort's facts into the page. They go in as JSON, and the page shows every value as text."""
+"""Write report.html. The facts go in as JSON, and the page shows every value as text.
 
-from collections.abc import Mapping, Sequence
+The page holds one short row for each case. Pictures and long tables are in *parts*, which it reads when needed.
+"""
+
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +16,16 @@ import numpy as np
 from ....engine.flow import Outcome
 from ....storage.files import replacing
 from ....storage.formats.pages import embedded
-from ....storage.zarr.store import MAIN_LAYER, colour
+from ....storage.zarr.store import MAIN_LAYER
+from ...job import Job, Row
 from ..cohort import REPORT_FILE, Cohort
 from ..summary import kind_of, settings
 
-Changes = dict[tuple[int, str], list[tuple[float, str]]]
+MOST_CASES_IN_ONE_FILE = 500
+"""A larger cohort has its parts in `PARTS_FOLDER`, so that the page opens quickly."""
+PARTS_FOLDER = "report"
+_CASES_IN_A_PART = 25
+_SCRIPTS = ("tables.js", "plots.js", "folders.js", "case.js", "page.js")
 
 
 def report(out: str | Path) -> Path:
@@ -30,50 +40,124 @@ def report(out: str | Path) -> Path:
 
 
 def write_report(cohort: Cohort) -> Path:
-    """Cases are written as they are read, so memory does not grow with their pictures."""
-    assets, changes = files(__package__ or ""), Changes()
-    plots, listed = (job.plots, job.listed) if (job := kind_of(cohort)) else ((), ())
+    """Each part is written as soon as it is read, so memory does not grow with the pictures."""
+    assets, facts, folder = files(__package__ or ""), _Facts(cohort), cohort.path / PARTS_FOLDER
     head, tail = assets.joinpath("page.html").read_text("utf-8").split("<!-- data -->")
+    shutil.rmtree(folder, ignore_errors=True)
     with replacing(cohort.path / REPORT_FILE) as temporary, temporary.open("w", encoding="utf-8") as page:
-        page.write(f'{head}<script type="application/json" id="cases">[')
-        for n, outcome in enumerate(cohort.outcomes):
-            page.write("," * bool(n) + embedded(_case(cohort, outcome, listed, changes)))
-        run = {"job": cohort.job, "name": cohort.path.name, "seconds": cohort.seconds, "notes": cohort.notes}
-        run |= {"settings": list(settings(cohort)), "classes": _classes(changes), "plots": list(map(vars, plots))}
-        page.write(f']</script>\n<script type="application/json" id="run">{embedded(run)}</script>\n')
-        page.write(f"<script>{assets.joinpath('page.js').read_text('utf-8')}</script>{tail}")
+        page.write(head)
+        for name, part in facts.parts():
+            if len(cohort.outcomes) <= MOST_CASES_IN_ONE_FILE:
+                page.write(f'<script type="application/json" id="{name}">{embedded(part)}</script>\n')
+            else:
+                folder.mkdir(exist_ok=True)
+                (folder / f"{name}.js").write_text(f'receive("{name}", {embedded(part)});\n', "utf-8")
+        page.write(f'<script type="application/json" id="run">{embedded(facts.run())}</script>\n')
+        page.write(f"<script>{''.join(assets.joinpath(name).read_text('utf-8') for name in _SCRIPTS)}</script>{tail}")
     return cohort.path / REPORT_FILE
 
 
-def _case(cohort: Cohort, outcome: Outcome, listed: Sequence[str], changes: Changes) -> dict[str, Any]:
-    row = {key: getattr(outcome, key) for key in ("case", "state", "reason", "remedy", "split", "columns")}
-    row |= {"review": outcome.findings, "notes": outcome.routine_notes, "seconds": outcome.run.get("seconds", {})}
-    if not outcome.is_complete:
-        return row
-    with suppress(OSError, ValueError, LookupError, TypeError):  # `verify` is the one to report damage
-        records = (store := cohort[outcome.case].store).records
+class _Table:
+    """Rows without their keys, which are written once. Cells that hold lists are left out."""
+
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
+        self.keys, self.rows = dict[str, None](), list[list[Any]]()
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: Row) -> None:
+        self.keys |= dict.fromkeys(key for key, value in row.items() if not isinstance(value, list | dict))
+        self.rows.append([row.get(key) for key in self.keys])
+
+    def packed(self) -> dict[str, Any]:
+        return {"keys": list(self.keys), "rows": self.rows}
+
+
+class _Facts:
+    """What the page shows. `parts` reads the cases, and must be used up before `run` is called."""
+
+    def __init__(self, cohort: Cohort) -> None:
+        self.cohort, self.job = cohort, kind_of(cohort) or Job
+        self.cases, self.columns = list[dict[str, Any]](), _Table()
+        self.listed = {name: _Table() for name in self.job.listed}
+        self.stages: dict[str, float] = {}
+        self.key: dict[tuple[str, tuple[int, ...]], int] = {}
+        """The value of each class, by its name and colour."""
+        self.changes: dict[tuple[int, str], list[tuple[float, str]]] = {}
+
+    def parts(self) -> Iterator[tuple[str, object]]:
+        outcomes = iter(self.cohort.outcomes)
+        while some := list(islice(outcomes, _CASES_IN_A_PART)):
+            name = f"cases-{len(self.cases) // _CASES_IN_A_PART}"
+            yield name, [[outcome.case, self._read(outcome)] for outcome in some]
+        for n, table in enumerate(self.listed.values()):
+            yield f"table-{n}", table.packed()
+
+    def run(self) -> dict[str, Any]:
+        cohort, job = self.cohort, self.job
+        return {
+            "job": cohort.job,
+            "name": cohort.path.name,
+            "seconds": cohort.seconds,
+            "lines": [*(line.strip() for line in settings(cohort)), *cohort.notes],
+            "cases": self.cases,
+            "columns": self.columns.packed(),
+            "casesInAPart": _CASES_IN_A_PART,
+            "partsFolder": PARTS_FOLDER,
+            "listed": [[name, len(table.rows)] for name, table in self.listed.items()],
+            "sections": [[title, _Table(rows).packed()] for title, rows in job.sections(cohort).items()],
+            "worst": list(job.worst.items()),
+            "plots": list(map(vars, job.plots)),
+            "stages": [[stage, seconds / len(cohort)] for stage, seconds in self.stages.items()],
+            "key": sorted(self.key, key=self.key.__getitem__),
+            "classes": list(self._classes()),
+        }
+
+    def _read(self, outcome: Outcome) -> dict[str, Any]:
+        """Note a case's row, and return what is shown when it is opened."""
+        row, details = {}, {}
+        if outcome.is_complete:
+            for stage, seconds in outcome.run.get("seconds", {}).items():
+                self.stages[stage] = self.stages.get(stage, 0) + seconds
+            with suppress(OSError, ValueError, LookupError, TypeError):  # `verify` is the one to report damage
+                outcome, row["page"] = self.job.reported(self.cohort, outcome)
+                measured, details = self._stored(outcome.case)
+                row |= measured
+        row |= {key: getattr(outcome, key) for key in ("case", "state", "reason", "remedy", "split")}
+        row |= {"review": outcome.findings, "notes": outcome.routine_notes, "attempt": outcome.attempt}
+        row["seconds"] = round(sum(outcome.run.get("seconds", {}).values()), 2)
+        self.cases.append({key: value for key, value in row.items() if value not in (None, "", [])})
+        self.columns.add({key: value for key, value in outcome.columns.items() if key != "review"})
+        return details
+
+    def _stored(self, case: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        records = (store := self.cohort[case].store).records
         execution, found = records["execution"]["payload"], records["verification"]["payload"]
-        row |= {"picture": found["picture"], "spacing": found.get("source_spacing_zyx"), "hu": found.get("tissue_hu")}
-        row["tables"] = {name: execution[name] for name in listed if execution.get(name)}
-        row["files"] = store.attachments
-        row["change"] = _note_changes(outcome.case, execution.get("labels", {}), changes)
-    return row
+        row = {"spacing": found.get("source_spacing_zyx"), "hu": found.get("tissue_hu")}
+        row["change"] = self._note_changes(case, execution.get("labels", {}))
+        details = {"picture": found["picture"], "files": store.attachments, "tables": [], "key": []}
+        if MAIN_LAYER in store.layers:
+            colours = store.colours(MAIN_LAYER)
+            key = {(name, colours[value]): value for value, name in store.classes(MAIN_LAYER).items()}
+            self.key |= key
+            details["key"] = list(key)
+        for name, table in self.listed.items():
+            if rows := execution.get(name):
+                details["tables"].append([name, _Table(rows).packed()])
+                for entry in rows:
+                    table.add({"case": case, **entry})
+        return row, details
 
+    def _note_changes(self, case: str, layers: Mapping[str, Any]) -> float | None:
+        """Add the case's change in each class's volume, in per cent, and return the largest."""
+        own = []
+        for entry in layers.get(MAIN_LAYER, ()):
+            own.append(round(100 * (entry["ml_after"] / entry["ml_before"] - 1), 2))
+            self.changes.setdefault((entry["value"], entry["name"]), []).append((own[-1], case))
+        return max(own, key=abs, default=None)
 
-def _note_changes(case: str, layers: Mapping[str, Any], changes: Changes) -> float | None:
-    """Add the case's change in each class's volume, in per cent, and return the largest."""
-    own = []
-    for entry in layers.get(MAIN_LAYER, ()):
-        own.append(round(100 * (entry["ml_after"] / entry["ml_before"] - 1), 2))
-        changes.setdefault((entry["value"], entry["name"]), []).append((own[-1], case))
-    return max(own, key=abs, default=None)
-
-
-def _classes(changes: Changes) -> list[dict[str, Any]]:
-    rows = []
-    for (value, name), found in sorted(changes.items()):
-        worst, case = max(found, key=lambda change: abs(change[0]))
-        median = round(float(np.median([change for change, _ in found])), 2)
-        rows.append({"name": name, "rgb": colour(value)[:3], "cases": len(found), "median": median})
-        rows[-1] |= {"worst": worst, "case": case}
-    return rows
+    def _classes(self) -> Iterator[dict[str, Any]]:
+        for (_, name), found in sorted(self.changes.items()):
+            worst, case = max(found, key=lambda change: abs(change[0]))
+            median = round(float(np.median([change for change, _ in found])), 2)
+            yield {"name": name, "cases": len(found), "median": median, "worst": worst, "case": case}

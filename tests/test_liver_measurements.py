@@ -3,8 +3,8 @@
 import nibabel as nib
 import numpy as np
 import pytest
-from helpers import SHARED, needs_shared, save, table
-from livers import liver, measured, phantom, write
+from helpers import SHARED, needs_shared, prepare, save, table
+from livers import AFFINE, SHAPE, liver, measured, phantom, scan, write
 from scipy import ndimage
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist, pdist
@@ -33,6 +33,9 @@ def brute_force(masks, steps, least=10):
             points = voxels @ steps.T
             row = {"volume_ml": len(voxels) * abs(np.linalg.det(steps)) / 1000}
             row["diameter_mm"] = pdist(points).max(initial=0)
+            axial = np.argmax(np.abs(steps[2]) / np.linalg.norm(steps, axis=0))
+            sections = (points[voxels[:, axial] == level] for level in np.unique(voxels[:, axial]))
+            row["axial_diameter_mm"] = max(pdist(section).max(initial=0) for section in sections)
             for name in ("portal", "hepatic"):
                 row[f"{name}_distance_mm"] = KDTree(np.argwhere(masks[name]) @ steps.T).query(points)[0].min()
             yield row
@@ -74,6 +77,71 @@ def test_round_flat_and_straight_lesions(source, out, grid):
     write(source / "a", masks, affine(STEPS[grid]))
     measured(source, out)
     assert_equal_rows(table(out / "lesions.csv"), list(brute_force(masks, STEPS[grid])))
+
+
+def longest_chord_across(points, ends):
+    """Every line between two points lies in the hull, so those that cross a perpendicular give its chord."""
+    along = (points - ends[0]) @ (way := (ends[1] - ends[0]) / np.linalg.norm(ends[1] - ends[0]))
+    aside, longest = points - along[:, None] * way, 0
+    for place in along:
+        before, after = np.nonzero((along[:, None] <= place + 1e-9) & (along >= place - 1e-9))
+        share = np.clip((place - along[before]) / np.maximum(along[after] - along[before], 1e-9), 0, 1)
+        crossings = aside[before] + share[:, None] * (aside[after] - aside[before])
+        longest = max(longest, np.linalg.norm(np.ptp(crossings, axis=0)))
+    return longest
+
+
+@pytest.mark.parametrize("grid", ["isotropic", "rotated", "sheared"])
+def test_widest_slices_short_axes_and_hu(source, out, grid):
+    rng, steps = np.random.default_rng(3), STEPS[grid] * [-1, 1, -1]
+    field, masks = ndimage.gaussian_filter(rng.normal(size=SHAPE), 1.6), phantom()
+    masks["tumor"], hu = (field > 1.5 * field.std()) & masks["liver"], scan(masks)
+    write(source / "a", masks, affine(steps))
+    save(source / "a/ct.nii.gz", hu, affine(steps))
+    rows, labels = (
+        measured(source, out, review=False, min_lesion_voxels=1)[1]["lesions"],
+        ndimage.label(masks["tumor"])[0],
+    )
+    assert len(rows) > 10
+    for row in rows:
+        ends = np.multiply(row["axial_diameter_ends"], [-1, -1, 1]) - affine(steps)[:3, 3]
+        end = np.rint(np.linalg.solve(steps, ends[0])).astype(int)
+        own = labels == labels[tuple(end)]
+        assert (row["mean_hu"], row["sd_hu"]) == pytest.approx((hu[own].mean(), hu[own].std()), abs=1e-3)
+        assert row["widest_slice"] == SHAPE[2] - 1 - end[2]
+        points = np.argwhere(own & (np.arange(SHAPE[2]) == end[2])) @ steps.T
+        assert row["axial_diameter_mm"] == pytest.approx(pdist(points).max(initial=0), abs=1e-3)
+        short = longest_chord_across(points, ends) if len(points) > 1 else 0
+        assert row["short_axis_mm"] == pytest.approx(short, abs=1e-3)
+
+
+def test_a_scan_that_was_clipped_gives_no_false_hu(source, out, tmp_path):
+    masks = phantom()
+    hu = scan(masks)
+    hu[30:33, 21:30, 10:17] += 400  # the larger lesion is calcified
+    for name, values in (("whole", hu), ("windowed", hu.clip(-160, 110))):
+        write(source / name, masks)
+        save(source / name / "ct.nii.gz", values, AFFINE)
+    liver(source, out, review=False)
+    whole, windowed = np.reshape([row["mean_hu"] for row in table(out / "lesions.csv")], (2, 2))
+    assert (whole.astype(float) == pytest.approx([460, 60], abs=10), list(windowed)) == (True, ["", ""])
+    prepare(source / "whole", tmp_path / "prepared", spacing="native", intensity="abdomen_soft_tissue")
+    (case,) = liver(tmp_path / "prepared", tmp_path / "again", review=False)
+    means = [row["mean_hu"] for row in case.records["execution"]["lesions"]]
+    assert means == [None, pytest.approx(float(whole[1]), abs=0.3)]
+
+
+@pytest.mark.parametrize("liver_mask", ["covers its vessels", "has holes for them", "takes in the cava"])
+def test_the_cava_does_not_count_in_a_vessels_range(source, out, liver_mask):
+    x, y, z = np.indices((64, 64, 70))
+    organ, cava = (x - 32) ** 2 + (y - 28) ** 2 + (z - 35) ** 2 <= 22**2, (x - 32) ** 2 + (y - 56) ** 2 <= 5**2
+    vein = (np.abs(x - 32) <= 1) & (np.abs(z - 35) <= 1) & (y >= 20) & (y < 56)
+    given = {"covers": organ, "has": organ & ~vein, "takes": organ | vein | cava}[liver_mask.split()[0]]
+    write(source / "a", {"liver": given, "hepatic": vein | cava}, np.diag([3.0, 3, 3, 1]))
+    summary = measured(source, out, review=False)[1]["measurements"]
+    assert summary["hepatic_ml"] > 100
+    assert summary["hepatic_in_liver_ml"] == pytest.approx((vein & organ).sum() * 0.027, rel=0.05)
+    assert "hepatic" not in summary["review"]
 
 
 @pytest.mark.parametrize("axis", range(3))
@@ -119,7 +187,7 @@ def test_more_lesions_than_a_byte_can_number(source, out):
     tumor = np.zeros((20, 20, 8), np.uint8)
     tumor[::2, ::2, ::2] = 255
     save(source / "a" / "tumor.nii.gz", tumor)
-    case, _ = measured(source, out, min_lesion_voxels=1)
+    case, _ = measured(source, out, min_lesion_voxels=1, review=False)
     assert np.unique(case.layer("lesions")[:]).tolist() == list(range(401))
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from ctprep.engine.liver import execute
-from livers import liver, phantom, write
+from helpers import save
+from livers import AFFINE, liver, phantom, scan, write
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -50,6 +51,11 @@ FAULTS = {
     "diameter of lesion 1": shorter_diameter,
     "is not 5.45 mm from portal": lambda r: r.lesion_rows[1].update(portal_distance_mm=5.45),
     "is not 5.55 mm from portal_mended": lambda r: r.lesion_rows[1].update(portal_mended_distance_mm=5.55),
+    "axial diameter of lesion 1": lambda r: r.lesion_rows[0].update(axial_diameter_mm=9.0),
+    "lesion 2 is not widest in slice 7": lambda r: r.lesion_rows[1].update(widest_slice=7),
+    "short axis of lesion 1": lambda r: r.lesion_rows[0].update(short_axis_mm=1.8),
+    "HU of lesion 1": lambda r: r.lesion_rows[0].update(mean_hu=r.lesion_rows[0]["mean_hu"] + 0.1),
+    "HU of lesion 2": lambda r: r.lesion_rows[1].update(sd_hu=0.0),
     "lesion map differs": lambda r: r.lesion_rows.pop(),
 }
 
@@ -72,6 +78,8 @@ def test_a_wrong_result_is_caught(monkeypatch, source, out, finding):
 
     monkeypatch.setattr(execute, "analyse", faulty)
     write(source / "a", phantom())
+    if "HU" in finding:
+        save(source / "a/ct.nii.gz", scan(phantom()), AFFINE)
     assert_caught(source, out, finding)
 
 

@@ -105,11 +105,11 @@ def test_the_report_leads_to_slices_and_a_scene_that_are_the_right_way_round(sou
     assert np.median(np.asarray(png.convert("L"))[150:250, 200:400]) == pytest.approx(255 * 220 / 400, abs=3)
 
     page = visit(out / "report.html")
-    page.locator("#review").scroll_into_view_if_needed()
-    page.wait_for_function(
-        "() => [...document.querySelectorAll('#review img')].filter(i => i.naturalWidth).length == 3"
-    )
-    assert page.locator("#review td td").all_inner_texts() == ["1", "0.31", "10"]
+    page.locator("#list a").click()
+    page.wait_for_function("() => [...document.querySelectorAll('dialog img')].filter(i => i.naturalWidth).length == 5")
+    assert page.locator("dialog td").all_inner_texts()[:3] == ["1", "0.31", "9.12"]
+    swatch = page.locator("dialog .key span", has_text="tumor").locator(".swatch")
+    assert swatch.get_attribute("style") == "background: rgb({},{},{})".format(*meshes.COLOURS["tumor"])
     page.goto(page.get_by_text("3-D scene").locator("..").evaluate("link => link.href"))
 
     def tumour():
@@ -122,6 +122,26 @@ def test_the_report_leads_to_slices_and_a_scene_that_are_the_right_way_round(sou
     assert tumour()[1] > 0.55
     page.get_by_label("tumor").uncheck()
     assert tumour() is None
+
+
+def test_each_lesions_row_leads_to_its_widest_slice_with_its_diameter_drawn(source, out, visit):
+    x, y, z = np.indices((200, 180, 30))
+    masks = {"liver": (z > 0) & (z < 29), "tumor": ((x - 40) / 20) ** 2 + ((y - 140) / 8) ** 2 + (z - 5) ** 2 / 9 <= 1}
+    masks["tumor"] |= ((x - 150) / 4) ** 2 + ((y - 60) / 10) ** 2 + (z - 24) ** 2 / 4 <= 1
+    livers.write(source / "c", masks)
+    save(source / "c/ct.nii.gz", np.where(masks["liver"], 100 - 80 * masks["tumor"], -1000).astype("i2"), livers.AFFINE)
+    case, record = livers.measured(source, out)
+    pixels_in_a_mm = 512 / 110
+    for row, (level, tall, wide) in zip(record["lesions"], [(5, 17.6, 36), (24, 22, 7.2)], strict=True):
+        pixels = np.asarray(Image.open(case.store.attachment(row["picture"])).convert("RGB"))[: -pictures.LEGEND_HEIGHT]
+        drawn = np.ptp(np.argwhere((pixels == pictures.AXES_COLOUR).all(axis=2)), axis=0) / pixels_in_a_mm
+        assert (row["widest_slice"], *drawn) == pytest.approx((level, tall, wide), abs=0.5)
+
+    page = visit(out / "report.html")
+    page.locator("#lesions tbody tr").nth(1).click()
+    page.wait_for_selector("dialog .pane img[alt='lesion_2.png']")
+    page.locator("dialog tbody tr").first.click()
+    page.wait_for_function("() => document.querySelector(`.pane img[alt='lesion_1.png']`).naturalWidth")
 
 
 def test_a_scene_colours_values_draws_lines_and_keeps_text_as_text(tmp_path, visit):
@@ -165,6 +185,7 @@ FAULTS = {
     "leaves its mask's boundary": (meshes, "mesh_of", lambda f: lambda *a: Mesh(f(*a).vertices + 6, f(*a).faces)),
     "has another volume": (meshes, "mesh_of", lambda f: lambda *a: Mesh(f(*a).vertices, f(*a).faces[:, ::-1])),
     "has no mesh": (files, "surfaces_of", lambda f: lambda *a: f(*a)[:-1]),
+    "do not reach their ends": (files, "draw", lambda f: lambda *a: f(*a[:2], *(axes[[0] * 4] for axes in a[2:]))),
     "is off its mask": (pictures, "_outline", lambda f: lambda mask: f(mask)[::-1]),
     "does not show its slice": (pictures, "windowed", lambda f: lambda hu, levels: f(hu + 100, levels)),
 }

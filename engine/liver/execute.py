@@ -14,10 +14,10 @@ from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from ..volumes.geometry import grid_columns
 from .inputs import Inputs
-from .measurements import Analysis, analyse
+from .measurements import Analysis, Attenuation, Row, analyse
 from .plan import Plan
-from .review.files import attach_meshes, attach_slices
-from .review.meshes import LINKS
+from .review.files import MOST_LESION_PICTURES, attach_lesions, attach_meshes, attach_slices
+from .review.meshes import COLOURS, LINKS
 from .structures import LESION_LAYER, VALUES, mended
 
 
@@ -28,12 +28,14 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     }
     on_device = {name: device.xp.asarray(originals[name]) for name in plan.structures}
     grid = plan.target.crop(plan.box)
-    result = analyse(on_device, grid, plan.bridged, plan.min_lesion_voxels)
+    image = None if inputs.image is None else Volume(inputs.image, plan.source)
+    scan = image and Attenuation(lambda box: image.turned(within(plan.box, box)), inputs.trusted_hu)
+    result = analyse(on_device, grid, plan.bridged, plan.min_lesion_voxels, scan, plan.box[0].start)
 
     def write(layer: str, part: Array, box: Box, classes: dict[int, str]) -> None:
-        store.write_layer(layer, plan.target, part, classes, digests, threads, box)
+        colours = {value: COLOURS[name] for value, name in classes.items()}
+        store.write_layer(layer, plan.target, part, classes, digests, threads, box, colours)
 
-    image = None if inputs.image is None else Volume(inputs.image, plan.source)
     if image is None:
         store.declare_no_image(plan.target)
     else:
@@ -48,10 +50,15 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
         numbers[result.lesions.box] = to_host(result.lesions.runs.labels())
         write(LESION_LAYER, numbers[result.lesions.box], within(plan.box, result.lesions.box), {})
     record = {"measurements": result.summary, "lesions": result.lesion_rows, "links": result.link_rows}
-    notes = list(inputs.notes)
+    notes, rows = list(inputs.notes), result.lesion_rows
+    if image and (clipped := sum(row["mean_hu"] is None for row in rows)):
+        notes.append(f"{clipped} of {len(rows)} lesions have no HU, since the scan was clipped to a window")
     if plan.review:
         attach, planes = partial(store.attach, digests=digests), image.turned(plan.planes) if image else None
         record["key_slices"] = list(attach_slices(attach, planes, plan.target, plan.box, originals, numbers))
+        attach_lesions(attach, planes, plan.target, plan.box, originals, numbers, rows)
+        if len(rows) > MOST_LESION_PICTURES:
+            notes.append(f"only the {MOST_LESION_PICTURES} largest lesions have a picture")
         record["meshes"] = list(attach_meshes(attach, grid, _meshed(plan, originals, result), result.lesion_rows))
         notes += (f"{name} is too rough to be meshed" for name in plan.structures if name not in plan.meshed)
     columns = {
@@ -61,7 +68,15 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     }
     signature = {key: value for key, value in result.summary.items() if isinstance(value, int)}
     record["device"] = "cuda" if device.is_gpu else "cpu"
-    return Execution(record, columns, tuple(notes), digests, signature)
+    return Execution(record, columns, tuple(notes), digests, signature, _focus(plan, rows))
+
+
+def _focus(plan: Plan, lesion_rows: list[Row]) -> tuple[int, ...]:
+    """The voxel that the report's three planes pass through: the middle of the largest lesion, or else of the masks."""
+    if not lesion_rows:
+        return tuple((side.start + side.stop) // 2 for side in plan.box)
+    centre = plan.target.index([lesion_rows[0][f"centre_{axis}_mm"] for axis in "lps"])[0]
+    return tuple(np.rint(centre).astype(int).tolist())
 
 
 def _meshed(plan: Plan, originals: dict[str, Array], result: Analysis) -> dict[str, Array]:

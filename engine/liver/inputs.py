@@ -27,6 +27,8 @@ from .structures import VALUES
 
 _MARGIN_VOXELS = 8
 _THINNEST_SLICE_MM = 0.5
+_ALL_HU, _NO_HU = (-np.inf, np.inf), (0.0, 0.0)
+_ROUNDING_HU = 0.5
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Inputs:
     segmenter: str = ""
     """The name of the model that made the masks, if one did."""
     is_spilled: bool = False
+    trusted_hu: tuple[float, float] = _ALL_HU
+    """Only voxels strictly within this range are true HU. It is narrower if the scan was clipped to a window."""
 
 
 def load(
@@ -62,7 +66,7 @@ def load(
     `classes` are the data set's names for the values of its label maps. `admit` reserves memory for a box of masks.
     """
     (grid, told), model = scan.header(), None if scan.masks else model
-    parts, notes, image = {}, list(dict.fromkeys(told)), None
+    parts, notes, image, trusted = {}, list(dict.fromkeys(told)), None, _ALL_HU
     if not model:
         reader = Reader(scan, grid, options, classes, notes, admit)
         reader.check_names()
@@ -72,9 +76,11 @@ def load(
         parts = reader.finish()
     if isinstance(scan, StoredScan):
         image = scan.read(digests, hardware.threads).array if scan.store.has_image else None
+        if image is not None and (knots := scan.store.attributes["knots"]):
+            trusted = (knots[0][0] + _ROUNDING_HU, knots[-1][0] - _ROUNDING_HU)
     elif not isinstance(scan, MaskSet):
-        checked = read_scan(scan, digests, hardware.threads, may_be_windowed=not model)  # with masks, it is only shown
-        image = checked.volume.array
+        checked = read_scan(scan, digests, hardware.threads, may_be_windowed=not model)
+        image, trusted = checked.volume.array, _NO_HU if checked.is_windowed else _ALL_HU
         notes += checked.notes
         notes += check_in_body(image, {name: planes_of(found) for name, found in parts.items() if found}, scan.subject)
     if grid.slices is not None:
@@ -83,23 +89,26 @@ def load(
         image = None if image is None else _repeated(image, picks)
         notes.append(f"its slices are uneven: measured on {grid.describe()}, each slice a copy of the nearest")
     if model and image is not None:
-        parts = _segmented(model, Volume(image, grid), scan.subject, hardware)
-        notes.append(f"its masks are model-labelled, by {model.segmenter.name}")
+        parts = _segmented(model, Volume(image, grid), scan.subject, hardware, notes)
     boxes = [box for found in parts.values() for box, _ in found]
     box = widened(union(boxes or [whole((1, 1, 1))]), _MARGIN_VOXELS, grid.shape)
     admit(box)
     masks = {name: merged(parts[name], box) for name in VALUES if name in parts}
-    return Inputs(scan.subject, grid, image, box, masks, notes, model.segmenter.name if model else "")
+    return Inputs(
+        scan.subject, grid, image, box, masks, notes, model.segmenter.name if model else "", trusted_hu=trusted
+    )
 
 
-def _segmented(model: Model, image: Volume, subject: str, hardware: Hardware) -> dict[str, list[Part]]:
+def _segmented(
+    model: Model, image: Volume, subject: str, hardware: Hardware, notes: list[str]
+) -> dict[str, list[Part]]:
     """Run the model, and sort its voxels by structure.
 
     The liver is made to include the other structures of its label map. The portal vein is the exception, because models
     follow it far outside the liver.
     """
     parts: dict[str, list[Part]] = defaultdict(list)
-    for box, array, structures in model.segment(image, subject, hardware):
+    for box, array, structures in model.segment(image, subject, hardware, notes):
         found = parts_of(box, array, boxes_of(array), structures)
         has_liver = any(structures[value] == "liver" for value in found)
         for value, structure in structures.items():

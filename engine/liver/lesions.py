@@ -1,7 +1,7 @@
 """Lesions: their sizes, diameters and distances to vessels, all between voxel centres in world space."""
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import compress, product
 
 import numpy as np
 from scipy.spatial import ConvexHull, KDTree
@@ -21,8 +21,23 @@ _PASSES = 4
 _STRIDES = (16_381, 509, 17, 1)
 _FEW_POINTS = 500
 _ROWS_AT_ONCE = 512
+_TIE_MM = 1e-5
 NEIGHBOURS = np.array([(z, y, 1) for z, y in product((-1, 0, 1), repeat=2)])
 """The 3×3×3 neighbourhood, as `Bits.dilate` takes it: for each row offset in z and y, the reach along x."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One lesion's place and size. Points are in LPS millimetres, and each line is given by its two ends."""
+
+    centre: Array
+    diameter: Array
+    """The longest line between two of its voxels."""
+    widest_slice: int
+    long_axis: Array
+    """The longest such line within one axial slice."""
+    short_axis: Array
+    """In that slice, the longest line across the lesion's convex outline at a right angle to the long axis."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +62,7 @@ class Lesions:
         kept = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes >= least_voxels)]
         return Lesions(grid, box, pieces.renumbered(kept), sizes[kept], pieces.count - len(kept))
 
-    def shapes(self) -> list[tuple[Array, Array]]:
-        """For each lesion, its centroid and the two of its voxels that are farthest apart, in LPS millimetres."""
+    def shapes(self) -> list[Shape]:
         if not len(self.sizes):
             return []
         first, lengths, owners = self.runs.listed()
@@ -57,9 +71,13 @@ class Lesions:
         last = first + (lengths - 1)[:, None] * [0, 0, 1]
         sums = np.column_stack([np.bincount(owners, lengths * axis)[1:] for axis in (first + last).T / 2])
         sides = [_by_owner(*_bulging(ends, owners, way), len(self.sizes)) for ends, way in ((first, -1), (last, 1))]
-        chords = [_farthest(np.concatenate(own), self.grid.steps) for own in zip(*sides, strict=True)]
-        centres = self.grid.world(sums / self.sizes[:, None])
-        return list(zip(centres, self.grid.world(np.concatenate(chords)).reshape(-1, 2, 3), strict=True))
+        runs, shapes = _by_owner(np.column_stack([first[:, 0], lengths]), owners, len(self.sizes)), []
+        for centre, own, *ends in zip(sums / self.sizes[:, None], runs, *sides, strict=True):
+            outline, steps = np.concatenate(ends), self.grid.steps
+            section = _widest_section(outline, np.bincount(*own.T), centre[0], steps)
+            points = self.grid.world(np.vstack([centre, _farthest(outline, steps), _axes(section, steps)]))
+            shapes.append(Shape(points[0], points[1:3], int(section[0, 0]), points[3:5], points[5:]))
+        return shapes
 
     def distances(self, vessel: Bits) -> Array | None:
         """Each lesion's least distance to a mask in millimetres, or None if the mask is empty."""
@@ -119,6 +137,38 @@ def _bulging(ends: Array, owners: Array, way: int) -> tuple[Array, Array]:
 def _by_owner(ends: Array, owners: Array, count: int) -> list[Array]:
     """Split rows that are sorted by their lesion's number into one array for each lesion."""
     return np.split(ends, np.searchsorted(owners, np.arange(count) + 1))[1:]
+
+
+def _widest_section(outline: Array, areas: Array, middle: float, steps: Array) -> Array:
+    """The voxels of an outline in its widest slice. In a tie: the largest section, then the most central."""
+    outline = outline[np.argsort(outline[:, 0], kind="stable")]
+    sections = np.split(outline, np.flatnonzero(np.diff(outline[:, 0])) + 1)
+    widths = np.linalg.norm([np.subtract(*_farthest(section, steps)) for section in sections] @ steps.T, axis=1)
+    tied = compress(sections, widths >= widths.max() - _TIE_MM)
+    return max(tied, key=lambda section: (areas[section[0, 0]], -abs(section[0, 0] - middle)))
+
+
+def _axes(section: Array, steps: Array) -> Array:
+    """The ends of a section's long and short axes, as indices. Of equal long axes, that with the longest short one."""
+    if not np.ptp(section, axis=0).any():
+        return section[[0] * 4]
+    points = section[_hull(section)] @ steps.T
+    lengths, normal = cdist(points, points), np.cross(steps[:, 1], steps[:, 2])
+    tied = np.argwhere(np.triu(lengths >= lengths.max() - _TIE_MM))
+    found = [np.vstack([points[pair], _across(points, *points[pair], normal)]) for pair in tied]
+    return max(found, key=lambda ends: np.linalg.norm(ends[2] - ends[3])) @ np.linalg.inv(steps).T
+
+
+def _across(corners: Array, start: Array, stop: Array, normal: Array) -> Array:
+    """The ends of the longest chord of a convex polygon at a right angle to its diameter, from `start` to `stop`."""
+    frame = np.array([stop - start, np.cross(normal, stop - start)])
+    frame /= np.linalg.norm(frame, axis=1)[:, None]
+    along, aside = frame @ (corners - start).T
+    along, aside = along[order := np.argsort(along)], aside[order]
+    places = np.append(along, along[-1] / 2)  # the longest chord is at a corner; of equal ones, the middle is preferred
+    low, high = (np.interp(places, along[side], aside[side]) for side in (aside <= _TIE_MM, aside >= -_TIE_MM))
+    best = np.argmax(high - low - 1e-9 * np.abs(places - places[-1]))
+    return start + np.array([[places[best], low[best]], [places[best], high[best]]]) @ frame
 
 
 def _farthest(voxels: Array, steps: Array) -> Array:

@@ -1,6 +1,6 @@
 """Mend the vessels of one case and measure its structures and lesions. Nothing here reads or writes a file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from ...kernels import Link, audit_gaps
+from ...kernels.backend.device import to_host
 from ...kernels.backend.vocabulary import Array
 from ...kernels.masks.bits import Bits
 from ...kernels.masks.components import Components
-from ...storage.grid import Grid
-from .lesions import Lesions
+from ...storage.grid import Box, Grid
+from .lesions import Lesions, Shape
 from .structures import VESSELS, mended
 
 Row = dict[str, Any]
@@ -27,6 +28,7 @@ _OUTSIDE = "it does not touch the liver"
 LESION_COLUMNS = [
     *("lesion", "volume_ml", "diameter_mm"),
     *(f"{name}_distance_mm" for name in VESSELS),
+    *("axial_diameter_mm", "short_axis_mm", "mean_hu", "sd_hu", "widest_slice"),
     *(f"{name}_contact" for name in VESSELS),
     *(f"{mended(name)}_distance_mm" for name in VESSELS),
     *("voxels", "centre_l_mm", "centre_p_mm", "centre_s_mm", "spacing_zyx_mm", "review"),
@@ -36,6 +38,15 @@ LINK_COLUMNS = [
     *("vessel", "accepted", "reason", "kind", "gap_mm", "tube_radius_mm", "added_mm3"),
     *(f"{side}_{column}" for side in ("start", "stop") for column in _SIDE_COLUMNS),
 ]
+
+
+@dataclass(frozen=True)
+class Attenuation:
+    """A scan's HU on the grid of the masks."""
+
+    read: Callable[[Box], Array]
+    trusted: tuple[float, float]
+    """A lesion with a voxel outside this range gets no HU, since the scan was clipped there."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +61,18 @@ class Analysis:
     link_rows: list[Row]
 
 
-def analyse(originals: Mapping[str, Array], grid: Grid, bridged: Sequence[str], min_lesion_voxels: int) -> Analysis:
+def analyse(
+    originals: Mapping[str, Array],
+    grid: Grid,
+    bridged: Sequence[str],
+    min_lesion_voxels: int,
+    scan: Attenuation | None = None,
+    first_slice: int = 0,
+) -> Analysis:
     """Mend the vessels named in `bridged`, in that order, and measure every structure.
 
     The masks are booleans on `grid`, on either device. A structure without a mask is not measured.
+    `first_slice` is the number of the grid's first slice in the stored image.
     """
     masks, link_rows = dict(originals), []
     bits = {name: Bits.of(mask) for name, mask in masks.items()}
@@ -69,14 +88,18 @@ def analyse(originals: Mapping[str, Array], grid: Grid, bridged: Sequence[str], 
         bits[mended(name)] = Bits.of(masks[mended(name)])
         link_rows += _link_rows(name, links, grid)
     summary: Row = {f"{name}_ml": _ml(mask.count(), grid) for name, mask in bits.items()}
+    if inside is not None and pieces:
+        within = _within_liver(bits)
+        summary |= {f"{name}_in_liver_ml": _ml(count, grid) for name, count in within.items()}
     summary |= {f"{name}_pieces": count for name, count in pieces.items()}
     for name in bridged:
         summary[f"{name}_links"] = sum(row["vessel"] == name and row["accepted"] for row in link_rows)
     lesions = Lesions.of(bits["tumor"], grid, min_lesion_voxels) if "tumor" in bits else None
-    rows = _lesion_rows(lesions, bits, summary) if lesions else []
+    rows = _lesion_rows(lesions, bits, summary, scan, first_slice) if lesions else []
     if lesions:
         summary |= {"lesions": len(rows), "fragments": lesions.fragments}
-        summary["largest_diameter_mm"] = max((row["diameter_mm"] for row in rows), default=None)
+        for key in ("diameter_mm", "axial_diameter_mm"):
+            summary[f"largest_{key}"] = max((row[key] for row in rows), default=None)
         for key in (f"{name}_distance_mm" for name in VESSELS if name in bits):
             summary[key] = min((row[key] for row in rows if row[key] is not None), default=None)
     summary["review"] = "; ".join(_findings(summary, rows, bits))
@@ -87,18 +110,36 @@ def _ml(voxels: int, grid: Grid) -> float:
     return round(voxels * grid.voxel_ml, 6)
 
 
+def _within_liver(bits: Mapping[str, Bits]) -> dict[str, int]:
+    """How many voxels of each vessel have liver tissue both above and below them, or both in front and behind.
+
+    This holds whether the liver mask covers its vessels, has holes for them, or takes in the cava as a label map does.
+    """
+    vessels = {name: bits[name].on_host().words for name in VESSELS if name in bits}
+    tissue = bits["liver"].on_host().words & ~np.bitwise_or.reduce(list(vessels.values()))
+    between = np.zeros_like(tissue)
+    for axis in (0, 1):
+        before, after = (np.bitwise_or.accumulate(words, axis) for words in (tissue, np.flip(tissue, axis)))
+        between |= before & np.flip(after, axis)
+    return {name: int(np.bitwise_count(words & between).sum()) for name, words in vessels.items()}
+
+
 def _position(name: str, point: Array) -> Row:
     return {f"{name}_{axis}_mm": value for axis, value in zip("lps", point.round(4).tolist(), strict=True)}
 
 
-def _lesion_rows(lesions: Lesions, bits: Mapping[str, Bits], summary: Row) -> list[Row]:
-    rows, voxel_ml = [], lesions.grid.voxel_ml
-    for number, (size, (centre, ends)) in enumerate(zip(lesions.sizes.tolist(), lesions.shapes(), strict=True), 1):
-        row = {"lesion": number, "voxels": size, "volume_ml": round(size * voxel_ml, 6)}
-        row["diameter_mm"] = round(float(np.linalg.norm(ends[0] - ends[1])), 4)
+def _lesion_rows(
+    lesions: Lesions, bits: Mapping[str, Bits], summary: Row, scan: Attenuation | None, first_slice: int
+) -> list[Row]:
+    """The report shows the cells in this order."""
+    rows, shapes = [], lesions.shapes()
+    for number, (size, shape) in enumerate(zip(lesions.sizes.tolist(), shapes, strict=True), 1):
+        row: Row = {"lesion": number, "volume_ml": _ml(size, lesions.grid)}
+        row |= {key: round(float(np.linalg.norm(ends[0] - ends[1])), 4) for key, ends in _lines(shape).items()}
         flags = (_unusual(key, row[key], USUAL[key]) for key in ("volume_ml", "diameter_mm"))
-        row |= {"review": "; ".join(filter(None, flags)), "diameter_ends": ends.round(6).tolist()}
-        rows.append(row | _position("centre", centre))
+        rows.append(row | {"review": "; ".join(filter(None, flags))})
+    for row, hu in zip(rows, _hu(lesions, scan) if scan and rows else (), strict=False):
+        row |= hu
     if rows and "liver" in bits and bits["liver"].any():
         for row in compress(rows, ~lesions.touch(bits["liver"])):
             row["review"] = "; ".join(filter(None, [row["review"], _OUTSIDE]))
@@ -110,7 +151,29 @@ def _lesion_rows(lesions: Lesions, bits: Mapping[str, Bits], summary: Row) -> li
             row |= {f"{name}_distance_mm": _distance(found, n), f"{name}_contact": contact}
             if mended(name) in bits:
                 row[f"{mended(name)}_distance_mm"] = _distance(after, n)
+    for row, shape, size in zip(rows, shapes, lesions.sizes.tolist(), strict=True):
+        row |= {"widest_slice": first_slice + shape.widest_slice, "voxels": size, **_position("centre", shape.centre)}
+        row |= {key.replace("_mm", "_ends"): ends.round(6).tolist() for key, ends in _lines(shape).items()}
     return rows
+
+
+def _lines(shape: Shape) -> dict[str, Array]:
+    return {"axial_diameter_mm": shape.long_axis, "short_axis_mm": shape.short_axis, "diameter_mm": shape.diameter}
+
+
+def _hu(lesions: Lesions, scan: Attenuation) -> Iterator[Row]:
+    """The mean and standard deviation of each lesion's voxels."""
+    numbers = to_host(lesions.runs.labels())
+    hu, owners = scan.read(lesions.box)[inside := numbers > 0].astype(float), numbers[inside] - 1
+    means = np.bincount(owners, hu) / lesions.sizes
+    deviations = np.sqrt(np.bincount(owners, (hu - means[owners]) ** 2) / lesions.sizes)
+    clipped = np.bincount(owners, ~((scan.trusted[0] < hu) & (hu < scan.trusted[1])))
+    for mean, deviation, is_clipped in zip(means.tolist(), deviations.tolist(), clipped, strict=True):
+        yield (
+            {"mean_hu": None, "sd_hu": None}
+            if is_clipped
+            else {"mean_hu": round(mean, 3), "sd_hu": round(deviation, 3)}
+        )
 
 
 def _distance(distances: Array | None, lesion: int) -> float | None:
@@ -136,7 +199,8 @@ def _unusual(key: str, value: float, usual: tuple[float, float]) -> str:
 def _findings(summary: Row, lesion_rows: list[Row], bits: Mapping[str, Bits]) -> Iterator[str]:
     """The reasons why a person should check the case."""
     for name in (name for name in ("liver", *VESSELS) if name in bits):
-        if finding := _unusual(f"{name}_ml", summary[f"{name}_ml"], USUAL.get(name, USUAL["vessel"])):
+        key = f"{name}_in_liver_ml" if f"{name}_in_liver_ml" in summary else f"{name}_ml"
+        if finding := _unusual(key, summary[key], USUAL.get(name, USUAL["vessel"])):
             yield finding
         if summary.get(f"{name}_pieces", 0) > MOST_PIECES:
             yield f"{name} is speckle, in more than {MOST_PIECES:,} pieces, and gets no links"

@@ -1,7 +1,8 @@
 """Read a stored liver case back and check it against its source, using SciPy in place of the kernels."""
 
 import numpy as np
-from scipy.spatial import KDTree
+from scipy.spatial import ConvexHull, KDTree
+from scipy.spatial.distance import pdist
 
 from ...storage.files import Digests, digest
 from ...storage.grid import Array, Grid, corner
@@ -9,6 +10,7 @@ from ...storage.zarr.shards import Shards
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from ..volumes.reference import label_pieces, read_back_layer, require, verifying
+from ..volumes.sample import gather
 from .inputs import Inputs
 from .measurements import Row
 from .plan import Plan
@@ -18,7 +20,7 @@ from .verify_links import verify_links, voxels_of
 
 SAMPLES = 4096
 TOLERANCE_MM = 0.002
-_TOLERANCE_ML = 1e-5
+_TOLERANCE_ML, _TOLERANCE_HU = 1e-5, 0.002
 _DIRECTIONS = 32
 _WIDTH_POINTS = 20_000
 
@@ -43,9 +45,11 @@ def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> di
         _combined(stored[MAIN_LAYER], {name: masks[name] for name in plan.structures}, rng)
         links = sum(verify_links(name, masks, grid, record["links"]) for name in plan.bridged)
         if "tumor" in masks:
-            _lesions(plan, stored[LESION_LAYER], masks, record["lesions"], rng)
+            _lesions(plan, inputs, stored[LESION_LAYER], masks, record["lesions"], rng)
         if plan.review:
-            verify_review(plan, inputs, masks, record["key_slices"], record["meshes"], store, digests, rng)
+            verify_review(
+                plan, inputs, masks, record["key_slices"], record["meshes"], record["lesions"], store, digests, rng
+            )
         require(digests == execution.digests, "the stored bytes are not the ones that were written")
     return {"masks": len(masks), "links": links, "lesions": len(record["lesions"])}
 
@@ -100,8 +104,10 @@ def _combined(stored: Array, masks: dict[str, Array], rng: np.random.Generator) 
     require((stored.ravel()[at] == expected).all(), "the map of every class differs from the masks")
 
 
-def _lesions(plan: Plan, stored: Array, masks: dict[str, Array], rows: list[Row], rng: np.random.Generator) -> None:
-    """The lesions are SciPy's components, with the recorded volumes, diameters and distances to vessels."""
+def _lesions(
+    plan: Plan, inputs: Inputs, stored: Array, masks: dict[str, Array], rows: list[Row], rng: np.random.Generator
+) -> None:
+    """The lesions are SciPy's components, with the recorded volumes, diameters, HU and distances to vessels."""
     grid, voxels = plan.target.crop(plan.box), voxels_of(masks["tumor"])
     sizes = [row["voxels"] for row in rows]
     require(np.count_nonzero(stored) == sum(sizes), "the lesion map differs from the record")
@@ -124,6 +130,9 @@ def _lesions(plan: Plan, stored: Array, masks: dict[str, Array], rows: list[Row]
         points, ends = grid.world(voxels[own]), np.array(row["diameter_ends"])
         require((_at(stored, grid, ends) == number).all(), f"the diameter of {subject} ends outside it")
         _diameter(subject, points, ends, row["diameter_mm"], rng)
+        _axes(subject, voxels[own], grid, row, plan.box[0].start)
+        if inputs.image is not None:
+            _hu(subject, gather(inputs.image, _voxels_at(inputs.grid, points)), inputs.trusted_hu, row)
         for name, tree in trees.items():
             claim = row[f"{name}_distance_mm"]
             require((claim is None) == (tree.n == 0), f"{subject} has a distance only to what is not there")
@@ -140,3 +149,44 @@ def _diameter(subject: str, points: Array, ends: Array, claim: float, rng: np.ra
     is_real = abs(np.linalg.norm(ends[0] - ends[1]) - claim) <= TOLERANCE_MM
     is_longest = max(reach, np.ptp(along, axis=1).max()) <= claim + TOLERANCE_MM
     require(is_real and is_longest, f"the diameter of {subject} is not {claim:g} mm")
+
+
+def _axes(subject: str, voxels: Array, grid: Grid, row: Row, first_slice: int) -> None:
+    """Measure both axes again by brute force, from the two ends of every row of the lesion. `voxels` are in C order."""
+    starts = np.flatnonzero(np.diff(voxels[:, :2], axis=0, prepend=-1).any(axis=1))
+    rim = voxels[np.union1d(starts, np.append(starts[1:], len(voxels)) - 1)]
+    sections = {level: grid.world(rim[rim[:, 0] == level]) for level in np.unique(rim[:, 0]).tolist()}
+    claim, ends, level = (
+        row["axial_diameter_mm"],
+        np.array(row["axial_diameter_ends"]),
+        row["widest_slice"] - first_slice,
+    )
+    widest = max(pdist(section).max(initial=0) for section in sections.values())
+    require(abs(widest - claim) <= TOLERANCE_MM, f"the axial diameter of {subject} is not {claim:g} mm")
+    is_there = level in sections and KDTree(sections[level]).query(ends)[0].max() <= TOLERANCE_MM
+    is_there = is_there and abs(np.linalg.norm(ends[0] - ends[1]) - claim) <= TOLERANCE_MM
+    require(is_there, f"{subject} is not widest in slice {row['widest_slice']}")
+    longest = _longest_across(sections[level], ends, np.cross(*grid.steps.T[1:])) if claim else 0
+    lengths = np.array([row["short_axis_mm"], np.linalg.norm(np.subtract(*row["short_axis_ends"]))])
+    require(np.abs(lengths - longest).max() <= TOLERANCE_MM, f"the short axis of {subject} is not {lengths[0]:g} mm")
+
+
+def _longest_across(points: Array, ends: Array, normal: Array) -> float:
+    """The longest chord of the points' convex hull at a right angle to a line. One of its ends is a point."""
+    frame = np.array([ends[1] - ends[0], np.cross(normal, ends[1] - ends[0])])
+    flat = (points - ends[0]) @ (frame / np.linalg.norm(frame, axis=1)[:, None]).T
+    if np.ptp(flat[:, 1]) <= TOLERANCE_MM:
+        return 0
+    sides = ConvexHull(flat).equations
+    heights = -(flat[:, :1] * sides[:, 0] + sides[:, 2]) / np.where(sides[:, 1], sides[:, 1], 1)
+    return float(np.max(heights[:, sides[:, 1] > 0].min(axis=1) - heights[:, sides[:, 1] < 0].max(axis=1)))
+
+
+def _hu(subject: str, values: Array, trusted: tuple[float, float], row: Row) -> None:
+    """The mean and standard deviation are those of the source's voxels, and absent only if those were clipped."""
+    claim = [row["mean_hu"], row["sd_hu"]]
+    if trusted[0] < float(values.min()) and float(values.max()) < trusted[1]:
+        found = [values.mean(dtype=float), values.std(dtype=float)]
+        require(None not in claim and np.allclose(claim, found, 0, _TOLERANCE_HU), f"the HU of {subject} differ")
+    else:
+        require(claim == [None, None], f"{subject} has HU from a clipped scan")

@@ -8,25 +8,28 @@ from functools import partial
 
 import numpy as np
 from PIL import Image
+from scipy.spatial.distance import cdist
 
 from ....storage.files import Digests
 from ....storage.formats.meshes import STL_TRIANGLE
 from ....storage.formats.scenes import SCENE_FILE
-from ....storage.grid import Array, Grid
+from ....storage.grid import Array, Grid, corner, shape_of
 from ....storage.zarr.store import Store
 from ...volumes.reference import read_back_file, require
 from ..inputs import Inputs
+from ..measurements import Row
 from ..plan import Plan
 from ..structures import mended
-from .files import GLTF_FILE, KeySlice, MeshFile
+from .files import GLTF_FILE, MOST_LESION_PICTURES, KeySlice, MeshFile, lesion_axes
 from .key_slices import WINDOW_HU
 from .meshes import COLOURS, LINKS, LIVER_CELL_MM
-from .pictures import CONTOUR_PIXELS, GREYS, LEGEND_HEIGHT, picture_shape
+from .pictures import AXES, CONTOUR_PIXELS, GREYS, INKS, LEGEND_HEIGHT, field_of_view, picture_shape
 
 _VOLUME_TOLERANCE = 0.03
 _VERTICES, _PIXELS = 48, 256
 _LETTERED = 0.15
 """The share of a square picture that its letters and numbers may cover."""
+_INSET_SHARE, _AXIS_PIXELS = 0.07, 2
 
 
 def verify_review(
@@ -35,6 +38,7 @@ def verify_review(
     masks: Mapping[str, Array],
     slices: list[KeySlice],
     meshes: list[MeshFile],
+    lesions: list[Row],
     store: Store,
     digests: Digests,
     rng: np.random.Generator,
@@ -56,7 +60,11 @@ def verify_review(
             is_same = len(faces) == len(corners) and (vertices[faces[some]] == corners[some]).all()
             require(is_same, f"the glTF and the STL of {name} differ")
     for row in slices:
-        _picture(row, read(row["file"]), plan, inputs, masks, rng)
+        _picture(row["file"], read(row["file"]), row["slice"], None, plan, inputs, masks, rng)
+    for row in lesions[:MOST_LESION_PICTURES]:
+        require("picture" in row, f"lesion {row['lesion']} has no picture")
+        axes = lesion_axes(row, plan.target)
+        _picture(row["picture"], read(row["picture"]), row["widest_slice"], axes, plan, inputs, masks, rng)
 
 
 def _gltf_meshes(content: bytes) -> dict[str, tuple[Array, Array]]:
@@ -90,31 +98,43 @@ def _mesh(name: str, corners: Array, mask: Array, voxels: int, grid: Grid, rng: 
 
 
 def _picture(
-    row: KeySlice, png: bytes, plan: Plan, inputs: Inputs, masks: Mapping[str, Array], rng: np.random.Generator
+    subject: str,
+    png: bytes,
+    index: int,
+    axes: Array | None,
+    plan: Plan,
+    inputs: Inputs,
+    masks: Mapping[str, Array],
+    rng: np.random.Generator,
 ) -> None:
     """Sampled contour pixels lie beside their masks, and sampled greys lie between those of the nearest voxels."""
-    size = np.array(picture_shape(plan.target))
+    size = np.array(picture_shape(plan.target, field := field_of_view(plan.target, axes)))
     pixels = np.asarray(Image.open(io.BytesIO(png)))[:-LEGEND_HEIGHT, : size[1]]
-    scale, subject = plan.target.shape[1:] / size, row["file"]
+    scale = shape_of(field) / size
+    if axes is not None:
+        drawn, ends = np.argwhere(pixels == INKS[AXES]), (axes - corner(field) + 0.5) / scale - 0.5
+        is_reached = len(drawn) and (cdist(ends, drawn).min(axis=1) <= _AXIS_PIXELS).all()
+        require(is_reached, f"the axes in {subject} do not reach their ends")
 
     def around(where: Array, reach: Array) -> tuple[Array, Array]:
         """For some of the pixels: their values, and the indices of the voxels near each."""
         at = np.flatnonzero(where)
         at = np.transpose(np.unravel_index(at[rng.integers(len(at), size=_PIXELS)], where.shape))
         steps = np.mgrid[tuple(slice(-n, n + 1) for n in np.ceil(reach).astype(int))].reshape(2, -1).T
-        near = np.clip(((at + 0.5) * scale).astype(int)[:, None] + steps, 0, np.array(plan.target.shape[1:]) - 1)
-        return pixels[tuple(at.T)], near
+        near = np.clip(((at + 0.5) * scale).astype(int)[:, None] + steps, 0, np.array(shape_of(field)) - 1)
+        return pixels[tuple(at.T)], near + corner(field)
 
-    for ink, name in enumerate(COLOURS, GREYS):
-        if (contour := pixels == ink).any():
+    for name in COLOURS:
+        if (contour := pixels == INKS[name]).any():
             plane = np.zeros(plan.target.shape[1:], bool)
-            plane[plan.box[1:]] = masks[name][row["slice"] - plan.box[0].start]
+            plane[plan.box[1:]] = masks[name][index - plan.box[0].start]
             near = around(contour, CONTOUR_PIXELS * scale + 0.01)[1]
             require(plane[near[..., 0], near[..., 1]].any(axis=1).all(), f"a contour of {subject} is off its mask")
     if inputs.image is not None and (pixels < GREYS).any():
         found, near = around(pixels < GREYS, scale)
-        world = plan.target.world(np.insert(near.reshape(-1, 2), 0, row["slice"], axis=1))
+        world = plan.target.world(np.insert(near.reshape(-1, 2), 0, index, axis=1))
         hu = inputs.image[tuple(np.rint(inputs.grid.index(world)).astype(int).T)].reshape(_PIXELS, -1)
         grey = np.interp(hu, WINDOW_HU, (0, GREYS - 1))
         is_off = (found < grey.min(axis=1) - 2) | (found > grey.max(axis=1) + 2)
-        require(is_off.mean() <= _LETTERED * max(size) / min(size), f"{subject} does not show its slice")
+        covered = _LETTERED * max(size) / min(size) + _INSET_SHARE * (axes is not None)
+        require(is_off.mean() <= covered, f"{subject} does not show its slice")

@@ -4,6 +4,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import bundles
 import livers
@@ -13,7 +14,7 @@ import pytest
 from ctprep import jobs
 from ctprep.engine.segmenting import bundles as monai_bundles
 from ctprep.engine.segmenting import segmenter
-from ctprep.engine.segmenting.model_process import call_apart
+from ctprep.engine.segmenting.model_process import call_apart, end_kept_models
 from ctprep.storage.errors import UsageError
 from helpers import ctprep, is_alive, needs, save, session, table, wait_for
 
@@ -31,7 +32,8 @@ def assert_same_masks(case, expected):
     for name in ("liver", "tumor", "portal", "hepatic"):
         truth = expected.mask(name) & ~expected.mask("portal") if name == "liver" else expected.mask(name)
         np.testing.assert_array_equal(case.mask(name), truth)
-    assert case.records["execution"]["lesions"] == expected.records["execution"]["lesions"]
+    for row, given in zip(*(c.records["execution"]["lesions"] for c in (case, expected)), strict=True):
+        assert row == given | {"mean_hu": bundles.LEVELS["tumor"], "sd_hu": 0}
 
 
 def test_the_command_segments_with_a_bundle_that_takes_prompts(source, out, tmp_path):
@@ -46,6 +48,38 @@ def test_the_command_segments_with_a_bundle_that_takes_prompts(source, out, tmp_
     assert (bare["segmenter"], given["segmenter"]) == ("my @bundle", "")
     assert "model-labelled" in bare["notes"]
     assert not list(out.rglob("*.nii.gz"))
+
+
+@pytest.mark.parametrize("is_prompted", [True, False])
+def test_a_model_is_loaded_once_and_each_scan_gets_its_own_masks(here, monkeypatch, source, out, tmp_path, is_prompted):
+    torch, bundle = needs("torch"), bundles.write_bundle(tmp_path / "bundle", is_prompted)
+    config = bundle / "configs/inference.json"
+    config.write_text(config.read_text().replace('"Dataset"', '"CacheDataset"'))
+    phantoms = [livers.phantom(), {name: mask[::-1] for name, mask in livers.phantom().items()}]
+    for n, masks in enumerate(phantoms):
+        save(source / f"imagesTs/bare{n}.nii.gz", bundles.scan(masks), livers.AFFINE)
+        livers.write(source / f"given{n}", masks)
+    monkeypatch.setattr(torch, "load", load := Mock(wraps=torch.load))
+    monkeypatch.setattr(torch.nn.Conv3d, "reset_parameters", build := Mock())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    cohort = livers.liver(source, out, segmenter=bundle, device="auto", review=False)
+    assert (load.call_count, build.call_count) == (1, 1)
+    for n in range(2):
+        assert_same_masks(cohort[f"bare{n}"], cohort[f"given{n}"])
+    assert "on the CPU, since torch sees no GPU" in str(cohort.outcomes[0].notes)
+
+
+def test_a_models_process_is_kept_until_it_fails_or_is_not_needed(tmp_path):
+    def call(function=os.getpid, model="a"):
+        return call_apart(function, tmp_path, {}, model)
+
+    assert (first := call()) == call()
+    with pytest.raises(ChildProcessError):
+        call(partial(int, "x"))
+    second, other = call(), call(model="b")
+    assert [psutil.pid_exists(pid) for pid in (first, second, other)] == [False, False, True]
+    end_kept_models()
+    assert not psutil.pid_exists(other)
 
 
 def test_resume_and_replay_follow_the_weights(here, source, out, tmp_path):

@@ -14,10 +14,13 @@ from ...storage.errors import UsageError
 from ...storage.files import Fingerprint, read_json
 from .model_process import call_apart
 from .segmenter import Maps, require_packages
+from .weights import weights_kept
 
 VISTA3D, _VISTA3D_VERSION = "vista3d", "0.5.9"
 _CONFIGS = ("inference.json", "inference.yaml", "inference.yml")
 _VISTA3D_CLASSES = {1: "liver", 17: "portal", 25: "hepatic", 26: "tumor"}
+_networks: dict[Path, object] = {}
+"""The network of each bundle that has run in this process. The rest is built anew: a data set may cache its scan."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ class Bundle:
     def predict(self, scan: Path, folder: Path) -> Maps:
         from monai.bundle.workflows import ConfigWorkflow
 
-        sys.path.insert(0, str(self.root))  # for its `scripts`
+        if str(self.root) not in sys.path:
+            sys.path.insert(0, str(self.root))  # for its `scripts`
         places = {"bundle_root": str(self.root), "output_dir": str(folder)}
         workflow = ConfigWorkflow(str(_config(self.root)), workflow_type="infer", **places)
         parser = workflow.parser
@@ -74,9 +78,14 @@ class Bundle:
             )
         parser["dataset#data"] = [item]
         workflow.run_id = "evaluating" if "evaluating" in parser and "run" not in parser else "run"
-        workflow.initialize()
-        workflow.run()
-        workflow.finalize()
+        if self.root in _networks:
+            parser["network"] = _networks[self.root]
+        with weights_kept(self.root / "models"):
+            workflow.initialize()
+            workflow.run()
+            if "network" in parser:
+                _networks[self.root] = parser.get_parsed_content("network")
+            workflow.finalize()
         if len(saved := [file for file in folder.rglob("*.nii*") if volume_stem(file.name)]) != 1:
             raise ValueError(f"the bundle saved {len(saved)} NIfTI files in its output_dir, and should save one")
         return [(saved[0], self.structures)]

@@ -1,5 +1,6 @@
 """The `Segmenter` protocol, and running one on a scan."""
 
+import gc
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -35,7 +36,9 @@ class Segmenter(Protocol):
         ...
 
     def predict(self, scan: Path, folder: Path) -> Maps:
-        """Segment a NIfTI file into `folder`, on the GPU if torch sees one. It is called in a process of its own."""
+        """Segment a NIfTI file into `folder`, on the GPU if torch sees one.
+
+        It is called in a process of its own, which is kept for the next scan."""
         ...
 
 
@@ -51,33 +54,39 @@ class Model:
 
     segmenter: Segmenter
     identity: str
+    may_use_gpu: bool = False
+    """Whether it takes a GPU that torch sees, even if the measurements run on the CPU."""
 
     @staticmethod
-    def fetched(segmenter: Segmenter) -> "Model":
+    def fetched(segmenter: Segmenter, may_use_gpu: bool) -> "Model":
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                return Model(segmenter, segmenter.fetch(Path(scratch)))
+                return Model(segmenter, segmenter.fetch(Path(scratch)), may_use_gpu)
             except ChildProcessError as error:
                 remedy = "Check the network, or put them in place as docs/review.md describes."
                 raise UsageError(f"The weights of {segmenter.name} could not be fetched ({error}). {remedy}") from None
 
     def segment(
-        self, image: Volume, subject: str, hardware: Hardware
+        self, image: Volume, subject: str, hardware: Hardware, notes: list[str]
     ) -> Iterator[tuple[Box, Array, Mapping[int, str]]]:
         """Run the model. Yields each label map as its box on the image, its voxels, and the structure of each value."""
         site, on_gpu = SITE.get(), hardware.device.is_gpu
         site.reserve(MODEL_BYTES, site.device_memory or 0)
         if home := site.scratch():
             home.mkdir(parents=True)
-        environment = {"OMP_NUM_THREADS": str(hardware.threads)} | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
+        environment = {"OMP_NUM_THREADS": str(hardware.threads)}
+        environment |= {} if on_gpu or self.may_use_gpu else {"CUDA_VISIBLE_DEVICES": ""}
         with tempfile.TemporaryDirectory(dir=home) as scratch:
             folder = Path(scratch)
             nifti.write_volume(folder / "scan.nii.gz", image, hardware.threads)
             try:
-                maps = call_apart(partial(_predict, self.segmenter, folder, on_gpu), folder, environment)
+                predict = partial(_predict, self.segmenter, folder, on_gpu)
+                maps, used_gpu = call_apart(predict, folder, environment, f"{self.segmenter} {self.identity}")
             except ChildProcessError as error:
                 remedy = "Check that the model has the packages and the memory that it needs, or supply the masks."
                 raise CaseError(subject, f"{self.segmenter.name} failed on it ({error})", remedy) from None
+            where = "a GPU" if used_gpu else "the CPU, since torch sees no GPU" if self.may_use_gpu else "the CPU"
+            notes.append(f"its masks are model-labelled, by {self.segmenter.name} on {where}")
             for path, structures in maps:
                 made = f"{self.segmenter.name}'s result for {subject}"
                 try:
@@ -87,10 +96,14 @@ class Model:
                     raise replace(error, remedy="Make the model save one label map, on its input's grid.") from None
 
 
-def _predict(segmenter: Segmenter, folder: Path, on_gpu: bool) -> Maps:
+def _predict(segmenter: Segmenter, folder: Path, on_gpu: bool) -> tuple[Maps, bool]:
+    """The label maps, and whether a GPU made them."""
     import torch
 
     if on_gpu and not torch.cuda.is_available():
         raise RuntimeError("this torch cannot use the GPU. Install a CUDA build of it, or use --device cpu")
     (folder / "maps").mkdir()
-    return segmenter.predict(folder / "scan.nii.gz", folder / "maps")
+    maps = segmenter.predict(folder / "scan.nii.gz", folder / "maps")
+    gc.collect()
+    torch.cuda.empty_cache()
+    return maps, torch.cuda.is_available()

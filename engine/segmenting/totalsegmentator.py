@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .model_process import call_apart
 from .segmenter import Maps, require_packages
+from .weights import weights_kept
 
 TOTALSEGMENTATOR = "totalsegmentator"
 _TASKS = {
@@ -34,7 +35,8 @@ class TotalSegmentator:
         import torch
         import totalsegmentator.config as config  # pyright: ignore[reportMissingImports]
 
-        os.environ.update(TOTALSEG_WEIGHTS_PATH=str(config.get_weights_dir()), TOTALSEG_HOME_DIR=str(folder))
+        weights = Path(config.get_weights_dir())
+        os.environ.update(TOTALSEG_WEIGHTS_PATH=str(weights), TOTALSEG_HOME_DIR=str(folder))
         config.setup_totalseg()
         config.set_config_key("send_usage_stats", False)
         from totalsegmentator.map_to_binary import class_map  # pyright: ignore[reportMissingImports]
@@ -43,7 +45,8 @@ class TotalSegmentator:
         maps, device = Maps(), "gpu" if torch.cuda.is_available() else "cpu"
         for task, wanted in _TASKS.items():
             path, subset = folder / f"{task}.nii.gz", list(wanted) if task == "total" else None
-            run(scan, path, ml=True, task=task, roi_subset=subset, device=device, nr_thr_saving=1, quiet=True)
+            with weights_kept(weights):
+                run(scan, path, ml=True, task=task, roi_subset=subset, device=device, nr_thr_saving=1, quiet=True)
             values = {name: value for value, name in class_map[task].items()}
             maps.append((path, {values[name]: structure for name, structure in wanted.items()}))
         return maps

@@ -14,6 +14,7 @@ from ...engine.liver.options import Options
 from ...engine.options import narrowed
 from ...engine.policy.rules import POLICIES
 from ...engine.segmenting.choosing import choose
+from ...engine.segmenting.model_process import end_kept_models
 from ...engine.segmenting.segmenter import MODEL_BYTES, Model
 from ...engine.stored.case import StoredCase
 from ...storage.cases import Case, Dataset
@@ -29,6 +30,7 @@ from ..results.summary import counted
 from ..spec import JobSpec
 
 _MODEL_SECONDS = 4 * 3600
+_SEVERAL_WORKERS = "the CPU, since there are several workers; --device cuda shares the GPUs among them"
 
 
 class LiverJob(Job[LiverArguments]):
@@ -54,7 +56,11 @@ class LiverJob(Job[LiverArguments]):
             raise UsageError(f"{source} holds no case with masks. Check the path.")
         if self.segmenter and any(map(lacks_masks, dataset.cases)):
             batch.display.once(f"Getting the weights of {self.segmenter.name} ready.")
-            self.model = Model.fetched(self.segmenter)
+            is_auto = self.arguments.device == "auto"
+            self.model = Model.fetched(self.segmenter, is_auto and self.arguments.workers in (None, 1))
+            if is_auto:
+                where = "a GPU if torch sees one" if self.model.may_use_gpu else _SEVERAL_WORKERS
+                batch.display.once(f"{self.segmenter.name} will run on {where}. Each case's notes say where it ran.")
         return dataset
 
     def adjust(self, resources: Resources) -> Resources:
@@ -73,6 +79,9 @@ class LiverJob(Job[LiverArguments]):
             with suppress(CaseError, OSError):
                 peaks.append(self.kind.peak(scan)[0])
         return max(peaks), False
+
+    def after_cases(self, batch: Batch) -> None:
+        end_kept_models()
 
     @staticmethod
     def rows(case: StoredCase, outcome: Outcome) -> Mapping[str, Iterable[Row]]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .measure import heading
 
-SUITES = ("resampling", "cohort", "dicom", "masks", "liver", "bridging", "review", "registration")
+SUITES = ("resampling", "cohort", "calibration", "dicom", "masks", "liver", "bridging", "review", "registration")
 SUITES += ("deformable", "planning", "scale", "training", "scoring", "policies", "nnunet", "variety")
 PACKAGES = ("ctprep", "numba", "numpy", "distributed", "SimpleITK", "torch", "nnunetv2", "dcm2niix")
 PACKAGES += (

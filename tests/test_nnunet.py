@@ -103,10 +103,15 @@ def test_its_loader_draws_only_around_annotated_voxels(inline, source, out, tmp_
 
 
 def test_its_trainer_runs_on_the_preprocessed_export_and_its_predictions_come_back(cohort, source, tmp_path):
+    for path in list(source.glob("images*/*.nii.gz")):
+        save(path.with_name(f"{path.name[:2]}_0001.nii.gz"), np.float32(nib.load(path).get_fdata() > 100))
+        path.rename(path.with_name(f"{path.name[:2]}_0000.nii.gz"))
+    cohort = prepare(source, tmp_path / "stacked", task="abdomen", spacing="4x4x9", channels="0,1")
     folder = tmp_path / "Dataset007_Test"
     assert ctprep("export", cohort.path, folder, "--format", "nnunet").returncode == 0
     stored = needs("blosc2").open(str(folder / "nnUNetPlans_3d_fullres/c0.b2nd"), mode="r")
-    np.testing.assert_array_equal(stored[0], cohort["c0"].image[:])
+    np.testing.assert_array_equal(stored[:], cohort["c0"].image[:], strict=True)
+    assert stored.shape[0] == 2
     (tmp_path / "predicted").mkdir()
     assert np.isfinite(json.loads(python(tmp_path, "-c", TRAIN, folder, tmp_path / "predicted").splitlines()[-1]))
 

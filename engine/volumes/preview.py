@@ -45,9 +45,11 @@ def _window(knots: list[list[float]] | None) -> tuple[float, float]:
     """The stored values shown as black and white: a soft-tissue window, or the intensity map's range if narrower."""
     if not knots:
         return _HU_WINDOW
-    if knots[0][0] < _HU_WINDOW[0] and knots[-1][0] > _HU_WINDOW[1]:
-        return tuple(np.interp(_HU_WINDOW, *np.transpose(knots)).tolist())
-    return knots[0][1], knots[-1][1]
+    hu, values = np.transpose(knots)
+    if hu[0] < _HU_WINDOW[0] and hu[-1] > _HU_WINDOW[1]:
+        shown = np.interp(np.clip(hu, *_HU_WINDOW), hu, values)
+        values = shown if np.ptp(shown) else values
+    return float(values.min()), float(values.max())
 
 
 def _tint(tile: Array, labels: Array, colours: Mapping[int, tuple[int, ...]]) -> None:

@@ -58,6 +58,16 @@ def test_cuda_equals_cpu(source, tmp_path, options):
     assert_same_on_both(source, tmp_path, 6, **options)
 
 
+def test_channels(source, tmp_path):
+    image, labels = scan()
+    save(source / "ct.nii.gz", image)
+    save(source / "late.nii.gz", image + np.int16(20))
+    save(source / "pet.nii.gz", np.float32(image > -500)[::2, ::2] + labels[::2, ::2], AFFINE @ np.diag([2, 2, 1, 1]))
+    save(source / "labels.nii.gz", labels)
+    (source / "cases.csv").write_text("ct,late,pet,label\nct.nii.gz,late.nii.gz,pet.nii.gz,labels.nii.gz")
+    assert_same_on_both(source / "cases.csv", tmp_path, 1, channels="ct,late,pet", transform="none")
+
+
 def test_a_case_in_slabs_has_the_same_bytes_as_a_whole_one(source, tmp_path, monkeypatch):
     add_case(source, "a")
     whole = prepare(source, tmp_path / "whole", device="cuda")[0].records["execution"]

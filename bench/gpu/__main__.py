@@ -11,7 +11,7 @@ from pathlib import Path
 import cupy as cp
 
 from ..measure import heading
-from . import cohorts, kernels
+from . import cohorts, kernels, registration
 
 
 def tests(_):
@@ -22,6 +22,7 @@ def tests(_):
 STEPS = {
     "cohort": cohorts.on_all_cores,
     "codecs": kernels.codecs,
+    "deformable": registration.full_size_pair,
     "four-cores": cohorts.on_four_cores,
     "jpeg2000": cohorts.jpeg2000,
     "kernels": kernels.beside_peers,

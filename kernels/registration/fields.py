@@ -28,10 +28,17 @@ class Springs:
     """Beyond this strain they give way, as in total variation, so that organs can slide past each other."""
     bending: float
     """They rest in this share of the smoothed field. At 0 they resist all strain, and at 1 only its changes."""
+    bulk: float = 0
+    """How strongly solid tissue keeps its volume, as a share of the stiffness. Above 1, steps would oscillate."""
+    swelling: float = 0.1
+    """Solid tissue yields once its volume has changed by more than this share."""
 
 
-def step(field: Array, terms: Array, springs: Springs) -> Array:
-    """The field after one Gauss-Newton step on `Matcher.measure`'s terms, by Jacobi sweeps with Chebyshev's weights."""
+def step(field: Array, terms: Array, springs: Springs, scale: float = 1) -> Array:
+    """The field after one Gauss-Newton step on `Matcher.measure`'s terms, by Jacobi sweeps with Chebyshev's weights.
+
+    `scale` is the factor by which the pose changes volumes.
+    """
     device = device_of(field)
     xp, teams = device.xp, device.teams(field.shape[1] * field.shape[2])
     rest, spare = xp.empty_like(field), xp.empty_like(field)
@@ -39,7 +46,11 @@ def step(field: Array, terms: Array, springs: Springs) -> Array:
     device.launch(_blur, teams, rest, (0, 1, 0), np.float32(1), spare)
     device.launch(_blur, teams, spare, (0, 0, 1), np.float32(springs.bending), rest)
     system = xp.empty((*field.shape[1:], 15), np.float32)
-    device.launch(_assemble, teams, field, terms, rest, floats(springs.stiffness, springs.sliding**-2), system)
+    pressure = spare[0]
+    device.launch(_press, teams, field, terms, floats(springs.bulk, springs.swelling**-2, scale), pressure)
+    device.launch(
+        _assemble, teams, field, terms, rest, pressure, floats(springs.stiffness, springs.sliding**-2), system
+    )
     current, previous, weight = field.copy(), field.copy(), 1.0
     for sweep in range(_SWEEPS):
         device.launch(_sweep, teams, system, current, np.float32(weight), previous)
@@ -110,8 +121,38 @@ def _blur(crew: Crew, field: Array, direction: Any, gain: Any, out: Array) -> No
             )
 
 
+def _slope(field: Array, after: Any, before: Any, axis: int) -> tuple[Any, Any, Any]:
+    (z, y, x), per = _difference(field, after, before), np.float32(1) / np.float32(after[axis] - before[axis])
+    return z * per, y * per, x * per
+
+
+def _determinant(a: Any, b: Any, c: Any) -> Any:
+    """The Jacobian determinant, from the field's derivatives along z, y and x."""
+    one = np.float32(1)
+    across = (a[1] * b[2] - a[2] * (b[1] + one)) * c[0] + (a[2] * b[0] - (a[0] + one) * b[2]) * c[1]
+    return across + ((a[0] + one) * (b[1] + one) - a[1] * b[0]) * (c[2] + one)
+
+
 @kernel
-def _assemble(crew: Crew, field: Array, terms: Array, rest: Array, settings: Any, system: Array) -> None:
+def _press(crew: Crew, field: Array, terms: Array, settings: Any, pressure: Array) -> None:
+    """For each node, by how much its springs should be shorter, so that solid tissue regains its volume."""
+    _, depth, height, width = field.shape
+    for task in share(crew, depth * height):
+        zs, ys = _around(task // height, depth), _around(task % height, height)
+        for lane in lanes(width):
+            xs = _around(lane, width)
+            z, y, x = zs[1], ys[1], xs[1]
+            a, b = _slope(field, (zs[2], y, x), (zs[0], y, x), 0), _slope(field, (z, ys[2], x), (z, ys[0], x), 1)
+            excess = settings[2] * _determinant(a, b, _slope(field, (z, y, xs[2]), (z, y, xs[0]), 2)) - np.float32(1)
+            pressure[z, y, x] = (
+                settings[0] * terms[9, z, y, x] * excess / (np.float32(1) + excess * excess * settings[1])
+            )
+
+
+@kernel
+def _assemble(
+    crew: Crew, field: Array, terms: Array, rest: Array, pressure: Array, settings: Any, system: Array
+) -> None:
     """For each node: its six springs, the inverse of its 3×3 matrix, and its right-hand side."""
     _, depth, height, width = field.shape
     for task in share(crew, depth * height):
@@ -126,6 +167,10 @@ def _assemble(crew: Crew, field: Array, terms: Array, rest: Array, settings: Any
                 (dz, dy, dx), (pz, py, px) = _difference(field, own, other), _difference(rest, own, other)
                 strain = (dz - pz) * (dz - pz) + (dy - py) * (dy - py) + (dx - px) * (dx - px)
                 row[side] = spring = settings[0] / np.float32(math.sqrt(np.float32(1) + strain * settings[1]))
+                squeeze = (pressure[z, y, x] + pressure[other[0], other[1], other[2]]) * np.float32(0.5)
+                pz -= squeeze * (np.float32(z) - np.float32(other[0]))
+                py -= squeeze * (np.float32(y) - np.float32(other[1]))
+                px -= squeeze * (np.float32(x) - np.float32(other[2]))
                 springs, rz, ry, rx = springs + spring, rz + spring * pz, ry + spring * py, rx + spring * px
             damping = _DAMPING * settings[0]
             zz, zy, zx = terms[0, z, y, x] + damping, terms[1, z, y, x], terms[2, z, y, x]
@@ -187,11 +232,9 @@ def _measure_corners(crew: Crew, field: Array, volumes: Array) -> None:
                 a = _difference(field, (zs[2] if i else z, y, x), (z if i else zs[0], y, x))
                 for j in range(2):
                     b = _difference(field, (z, ys[2] if j else y, x), (z, y if j else ys[0], x))
-                    nz, ny = a[1] * b[2] - a[2] * (b[1] + one), a[2] * b[0] - (a[0] + one) * b[2]
-                    nx = (a[0] + one) * (b[1] + one) - a[1] * b[0]
                     for k in range(2):
                         c = _difference(field, (z, y, xs[2] if k else x), (z, y, x if k else xs[0]))
-                        least = min(least, nz * c[0] + ny * c[1] + nx * (c[2] + one))
+                        least = min(least, _determinant(a, b, c))
             volumes[z, y, x] = least
 
 

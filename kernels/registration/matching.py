@@ -22,6 +22,7 @@ _RIM = np.float32(0.25)
 _FEWEST_VOXELS = 2 * CELL**3
 _AIR_SHARE = 0.03
 """A cell is air, and is skipped, if all of it lies in this lowest share of the window."""
+_FAT_HU = np.float32(-100)
 _LEAST_GAIN = np.float32(0.8)
 """Curvature is taken as if a window correlated by at least this, which keeps the steps of a poor match short."""
 
@@ -35,7 +36,7 @@ class Matcher:
         self.moving, self.nodes, self.window = moving, nodes, window
         self.voxels = device.xp.empty([(n - 1) * CELL + 2 for n in shape], np.float32)
         self.sums = device.xp.zeros((*(n + 1 for n in shape), _SUMS), np.float32)
-        self.terms = device.xp.empty((9, *shape), np.float32)
+        self.terms = device.xp.empty((10, *shape), np.float32)
         to_node = np.diag([1 / CELL] * 3 + [1])
         to_node[:3, 3] = -0.5 / CELL
         matrix = floats(*np.linalg.solve(fixed.affine, nodes @ to_node)[:3].ravel())
@@ -45,6 +46,7 @@ class Matcher:
     def measure(self, pose: Array, field: Array, noise: float, trust: float) -> Array:
         """For each node: the curvature zz, zy, zx, yy, yx and xx, and the gradient z, y and x, of its correlation.
 
+        The tenth term is how solid its window is: 0 for fat and lung, and 1 for water and all that is denser.
         A point p is compared with `pose` × (p + `field`). Contrast below `noise` counts for little. A window with the
         correlation r has the weight r / (1 - `trust` r²), so that what has no counterpart does not pull.
         The result is overwritten by the next call.
@@ -192,7 +194,7 @@ def _weigh_windows(crew: Crew, sums: Array, settings: Any, terms: Array) -> None
         rows = sums[z, y], sums[z, y + 1], sums[z + 1, y], sums[z + 1, y + 1]
         for lane in lanes(width):
             x = np.uint64(lane)
-            for which in range(9):
+            for which in range(10):
                 terms[which, z, y, x] = zero
             n = _total(rows, x, 0)
             if n < np.float32(_FEWEST_VOXELS):
@@ -201,6 +203,7 @@ def _weigh_windows(crew: Crew, sums: Array, settings: Any, terms: Array) -> None
             f, m = _total(rows, x, 1) * per, _total(rows, x, 2) * per
             ff, mm = _total(rows, x, 3) * per - f * f, _total(rows, x, 4) * per - m * m
             fm = _total(rows, x, 5) * per - f * m
+            terms[9, z, y, x] = clip((min(f, m) - _FAT_HU) * np.float32(-1 / _FAT_HU), (zero, np.float32(1)))
             if min(ff, mm) < np.float32(1) or fm <= zero:
                 continue
             gz, gy, gx = _total(rows, x, 6) * per, _total(rows, x, 7) * per, _total(rows, x, 8) * per

@@ -38,7 +38,7 @@ def test_a_windows_terms_are_those_of_a_fit_with_free_gain_and_offset(run):
         r = np.corrcoef(f, m)[0, 1]
         curvature, gradient = r * r * slopes.T @ slopes / f.var(), -r * slopes.T @ m / (f.std() * m.std())
         expected = np.concatenate([curvature[np.triu_indices(3)], gradient]) / len(f)
-        np.testing.assert_allclose(terms[:, *node], expected, atol=2e-3)
+        np.testing.assert_allclose(terms[:9, *node], expected, atol=2e-3)
 
 
 def test_what_lies_outside_either_scan_has_no_say(run):
@@ -64,7 +64,9 @@ def test_a_step_solves_the_springs_and_the_terms_together(run):
     field, count, rng = smooth(3, (3, *shape), 0.2), np.prod(shape), np.random.default_rng(0)
     roots, pull = rng.normal(size=(count, 3, 3)), rng.normal(size=(count, 3))
     curvature = roots @ roots.transpose(0, 2, 1) + np.eye(3)
-    terms = np.vstack([curvature[:, *np.triu_indices(3)].T, pull.T]).reshape(9, *shape).astype(np.float32)
+    terms = (
+        np.vstack([curvature[:, *np.triu_indices(3)].T, pull.T, np.ones(count)]).reshape(10, *shape).astype(np.float32)
+    )
     rest = field
     for axis in (1, 2, 3):
         rest = ndimage.correlate1d(rest, np.array([1, 4, 6, 4, 1]) / 16, axis, mode="nearest")
@@ -78,6 +80,15 @@ def test_a_step_solves_the_springs_and_the_terms_together(run):
     expected = u.ravel() + spsolve(matrix.tocsc(), (pull - springs @ (u - rest)).ravel())
     found = run(fields.step, field, terms, fields.Springs(2, 0.1, 0.9)).reshape(3, -1).T.ravel()
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected - u.ravel())
+
+
+@pytest.mark.parametrize(("solid", "swollen"), [(1, 0), (0, 1)])
+def test_only_solid_tissue_regains_its_volume(run, solid, swollen):
+    shape = (3, 3, 3) if run.small else (6, 6, 6)
+    field, terms = np.zeros((3, *shape), np.float32), np.zeros((10, *shape), np.float32)
+    terms[9] = solid
+    found = run(fields.step, field, terms, fields.Springs(1, 0.1, 0, bulk=1 / 3), 1.03)
+    assert 1.03 * least_jacobian(found[::-1], 1) == pytest.approx(1 + 0.03 * swollen, abs=0.01)
 
 
 @pytest.mark.parametrize("seed", range(2))

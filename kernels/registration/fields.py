@@ -29,14 +29,15 @@ class Springs:
     bending: float
     """They rest in this share of the smoothed field. At 0 they resist all strain, and at 1 only its changes."""
     bulk: float = 0
-    """How strongly solid tissue keeps its volume, as a share of the stiffness. Above 1, steps would oscillate."""
+    """The share of solid tissue's change in volume that each step adds to its pressure. Above 1, steps oscillate."""
     swelling: float = 0.1
     """Solid tissue yields once its volume has changed by more than this share."""
 
 
-def step(field: Array, terms: Array, springs: Springs, scale: float = 1) -> Array:
+def step(field: Array, terms: Array, springs: Springs, pressure: Array, scale: float = 1) -> Array:
     """The field after one Gauss-Newton step on `Matcher.measure`'s terms, by Jacobi sweeps with Chebyshev's weights.
 
+    `pressure` has a value for each node. It starts at 0, and each step adds to it where solid tissue has swollen.
     `scale` is the factor by which the pose changes volumes.
     """
     device = device_of(field)
@@ -46,7 +47,6 @@ def step(field: Array, terms: Array, springs: Springs, scale: float = 1) -> Arra
     device.launch(_blur, teams, rest, (0, 1, 0), np.float32(1), spare)
     device.launch(_blur, teams, spare, (0, 0, 1), np.float32(springs.bending), rest)
     system = xp.empty((*field.shape[1:], 15), np.float32)
-    pressure = spare[0]
     device.launch(_press, teams, field, terms, floats(springs.bulk, springs.swelling**-2, scale), pressure)
     device.launch(
         _assemble, teams, field, terms, rest, pressure, floats(springs.stiffness, springs.sliding**-2), system
@@ -135,7 +135,7 @@ def _determinant(a: Any, b: Any, c: Any) -> Any:
 
 @kernel
 def _press(crew: Crew, field: Array, terms: Array, settings: Any, pressure: Array) -> None:
-    """For each node, by how much its springs should be shorter, so that solid tissue regains its volume."""
+    """Pressure shortens a node's springs, so that solid tissue regains its volume."""
     _, depth, height, width = field.shape
     for task in share(crew, depth * height):
         zs, ys = _around(task // height, depth), _around(task % height, height)
@@ -144,7 +144,7 @@ def _press(crew: Crew, field: Array, terms: Array, settings: Any, pressure: Arra
             z, y, x = zs[1], ys[1], xs[1]
             a, b = _slope(field, (zs[2], y, x), (zs[0], y, x), 0), _slope(field, (z, ys[2], x), (z, ys[0], x), 1)
             excess = settings[2] * _determinant(a, b, _slope(field, (z, y, xs[2]), (z, y, xs[0]), 2)) - np.float32(1)
-            pressure[z, y, x] = (
+            pressure[z, y, x] += (
                 settings[0] * terms[9, z, y, x] * excess / (np.float32(1) + excess * excess * settings[1])
             )
 

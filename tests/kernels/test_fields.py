@@ -78,7 +78,7 @@ def test_a_step_solves_the_springs_and_the_terms_together(run):
     springs = edges.T @ sparse.diags(2 / np.sqrt(1 + ((edges @ (u - rest)) ** 2).sum(axis=1) / 0.1**2)) @ edges
     matrix = sparse.block_diag(curvature) + sparse.kron(springs, np.eye(3))
     expected = u.ravel() + spsolve(matrix.tocsc(), (pull - springs @ (u - rest)).ravel())
-    found = run(fields.step, field, terms, fields.Springs(2, 0.1, 0.9)).reshape(3, -1).T.ravel()
+    found = run(fields.step, field, terms, fields.Springs(2, 0.1, 0.9), 0 * field[0]).reshape(3, -1).T.ravel()
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected - u.ravel())
 
 
@@ -87,7 +87,9 @@ def test_only_solid_tissue_regains_its_volume(run, solid, swollen):
     shape = (3, 3, 3) if run.small else (6, 6, 6)
     field, terms = np.zeros((3, *shape), np.float32), np.zeros((10, *shape), np.float32)
     terms[9] = solid
-    found = run(fields.step, field, terms, fields.Springs(1, 0.1, 0, bulk=1 / 3), 1.03)
+    found = run(
+        lambda *given: fields.step(*given, 0 * given[0][0], 1.03), field, terms, fields.Springs(1, 0.1, 0, 1 / 3)
+    )
     assert 1.03 * least_jacobian(found[::-1], 1) == pytest.approx(1 + 0.03 * swollen, abs=0.01)
 
 

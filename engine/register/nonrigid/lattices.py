@@ -17,6 +17,7 @@ MOST_VOXELS = 16 * 10**6
 """Of the finest lattice, over the fixed scan's field of view."""
 _BODY_VOXELS, _FINE_MM = 3 * 10**6, 2.0
 """Voxels are finer than this only while the body's box holds no more than this many."""
+_NOISE_HU, _LEAST_NOISE_HU = 20.0, 8.0
 _FEWEST_LATTICES, _FEWEST_VOXELS = 3, 4
 
 
@@ -28,6 +29,8 @@ class Lattice:
     fixed: Level
     moving: Level
     window: Window
+    noise: float
+    """Contrast below this many HU is taken for noise. Smoothing lowers it."""
 
     @cached_property
     def matcher(self) -> Matcher:
@@ -46,7 +49,11 @@ def lattices(pair: Pair) -> Iterator[Lattice]:
     grid = spanning(corners, CELL * voxel_mm)
     for _ in range(max(math.ceil(math.log2(pair.coarse_mm / voxel_mm)) + 1, _FEWEST_LATTICES)):
         fixed, moving = (_smoothed(level, grid.spacing[0] / CELL, pair.window) for level in (fixed, moving))
-        yield Lattice(grid, fixed, moving, pair.window)
+        averaged = min(
+            pair.fixed.levels[FULL].array.size / fixed.array.size,
+            pair.moving.levels[FULL].array.size / moving.array.size,
+        )
+        yield Lattice(grid, fixed, moving, pair.window, max(_NOISE_HU / math.sqrt(averaged), _LEAST_NOISE_HU))
         grid = Grid.of(np.array(grid.shape) // 2 + 1, 2 * grid.steps, grid.origin)
 
 

@@ -11,12 +11,11 @@ from ...volumes.transform import Field, Transform
 from ..pyramids import Pair
 from .lattices import Lattice, lattices
 
-_NOISE_HU = 20.0
 _TRUST = 0.9
 """A window that matches perfectly has ten times the weight that its correlation alone would give it."""
 _COARSE_SPRINGS = Springs(stiffness=1, sliding=0.1, bending=0.9)
-_FINE_SPRINGS = Springs(stiffness=2, sliding=0.1, bending=0.9, bulk=1)
-"""Without `bulk`, a tumour that looks different in two contrast phases changes its volume by twice as much."""
+_FINE_SPRINGS = Springs(stiffness=2, sliding=0.1, bending=0.9, bulk=0.7)
+"""Without `bulk`, a real tumour that looks different in two contrast phases changed its volume by over 6%."""
 _FINE_STEPS, _COARSE_STEPS, _AFFINE_STEPS = 6, 10, 5
 _LEAST_VOLUME = 0.15
 """No part of a cell may shrink below this share of its volume."""
@@ -36,8 +35,9 @@ def deformable(pair: Pair, pose: Array, rough: bool = False) -> Transform:
     for lattice in (used := coarser if rough else [finest, *coarser])[::-1]:
         springs, steps = (_FINE_SPRINGS, _FINE_STEPS) if lattice is finest else (_COARSE_SPRINGS, _COARSE_STEPS)
         field = field if lattice is used[-1] else refined(field, lattice.grid.shape)
+        pressure = xp.zeros(lattice.grid.shape, np.float32)
         for _ in range(steps):
-            field = step(field, lattice.matcher.measure(matrix, field, _NOISE_HU, _TRUST), springs, scale)
+            field = step(field, lattice.matcher.measure(matrix, field, lattice.noise, _TRUST), springs, pressure, scale)
         field = unfolded(field, _LEAST_VOLUME)
     grid = used[0].grid
     return Transform.of(matrix, Field.of(to_host(field)[::-1] * float(grid.spacing[0]), grid))
@@ -52,7 +52,7 @@ def _fit_matrix(levels: Sequence[Lattice], matrix: Array) -> Array:
         arms = centred @ np.vstack([np.indices(grid.shape).reshape(3, -1), np.ones(grid.voxels)])
         products = (arms[:, None] * arms).reshape(16, -1).T
         for _ in range(_AFFINE_STEPS):
-            terms = to_host(matcher.measure(matrix, still, _NOISE_HU, trust=0))
+            terms = to_host(matcher.measure(matrix, still, lattice.noise, trust=0))
             moments = (terms[:9].reshape(9, -1) @ products).reshape(9, 4, 4)
             curvature = moments[[[0, 1, 2], [1, 3, 4], [2, 4, 5]]].transpose(0, 2, 1, 3).reshape(12, 12)
             curvature += np.eye(12) * (_AFFINE_DAMPING * np.trace(curvature) / 12 + 1e-9)

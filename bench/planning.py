@@ -4,6 +4,7 @@ import runpy
 import shutil
 import time
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from ctprep.engine.resection.assessment import Assessor
 from ctprep.engine.resection.rules import Rules
 from ctprep.engine.resection.search.propose import BEST, propose
 from ctprep.engine.resection.sequence.cells import Sheet
-from ctprep.engine.resection.sequence.rankers import ALLOWANCE_ML, baseline, shielded
+from ctprep.engine.resection.sequence.rankers import ALLOWANCE_ML, baseline, nearest_first, shielded
+from ctprep.engine.resection.supply.trees import Supply
 from ctprep.kernels.backend.device import get_device
 from ctprep.kernels.cutting import Simulator
 from ctprep.kernels.masks.bits import Bits
@@ -28,35 +30,41 @@ TARGET_SECONDS = 3
 SCENES = 256
 
 
-def surfaces(lesions, zoom=1):
+def surfaces(lesions):
     masks, spacing = liver.case(lesions)
     masks["liver"] |= masks["tumor"]
     box = Bits.of(masks["liver"]).box(margin=8)
-    masks = {name: mask[box].repeat(zoom, 0).repeat(zoom, 1).repeat(zoom, 2) for name, mask in masks.items()}
-    grid = Grid.of(masks["liver"].shape, np.diag(spacing / zoom), np.zeros(3))
+    masks = {name: mask[box].copy() for name, mask in masks.items()}
+    grid = Grid.of(masks["liver"].shape, np.eye(3)[::-1] * spacing, np.zeros(3))
     anatomy, found = Anatomy(grid, masks.pop("liver"), masks.pop("tumor"), masks, get_device("cpu")), []
 
     def plan():
-        assess = Assessor(replace(anatomy), Rules())
-        found[:] = [assess(propose(assess)[BEST])]
+        assess = Assessor(fresh := replace(anatomy), Rules(), Supply.of(fresh))
+        found[:] = [assess(propose(assess)[BEST]), assess]
+
+    def drag(lifts=count(1)):  # noqa: B008
+        first, *others = best.patches
+        found[1]((first.lifted(next(lifts) / 10), *others))
 
     with one_blas_thread():  # as every job runs a case
         result, best = call(plan), found[0]
-    missed = " missed" * (zoom == 1 and result.seconds > TARGET_SECONDS)
+        dragged = call(drag)
+    missed = " missed" * (result.seconds > TARGET_SECONDS)
     work = f"Three surfaces, {lesions} lesions in {grid.describe()} (target {TARGET_SECONDS} s{missed})"
-    outcome = f"remnant {best.figures['remnant_percent']}%{', flagged' * bool(best.flaws)}"
+    outcome = f"{len(best.cuts)} cuts, functional remnant {best.figures['functional_remnant_percent']}%"
+    outcome += ", flagged" * bool(best.flaws)
     figure(work, f"{result.seconds:.2f} s; {outcome}")
-    if zoom == 1:
-        sheet = Sheet.of(anatomy, best)
-        before, after = order(Simulator(sheet.tissue, sheet.vessel))
-        outcome = f"{before[0]:.1f} to {after[0]:.1f} min, {before[1]:.0f} to {after[1]:.0f} mL"
-        figure(f"Its cutting order, {sheet.tissue.sum()} cells", f"{after[2]:.2f} s; {outcome}")
+    figure("Its figures after one cut has moved (target 0.2 s)", f"{dragged.seconds:.3f} s")
+    sheet = Sheet.of(anatomy, best.cuts)
+    before, after = order(Simulator(sheet.tissue, sheet.vessel), nearest_first)
+    outcome = f"{before[0]:.1f} to {after[0]:.1f} min"
+    figure(f"Its cutting order, {sheet.tissue.sum()} cells", f"{after[2]:.2f} s; {outcome}")
 
 
-def order(start):
+def order(start, ordered=shielded):
     """The serpentine's minutes and blood; and the search's, with the seconds that it took."""
     began = time.perf_counter()
-    cells = shielded(start)
+    cells = ordered(start)
     seconds, end = time.perf_counter() - began, start.copy()
     end.follow(cells)
     return baseline(start), (end.minutes, end.blood_ml, seconds)
@@ -96,10 +104,32 @@ def real_livers():
     cohort("the Decathlon's liver and tumour masks", folder, labels="liver=1,tumor=2")
 
 
+def real_trees():
+    """On each real tree: remove a ball around a main branch, and the outermost 2% of the liver on three sides."""
+    real = runpy.run_path(Path(__file__).parents[1] / "tests" / "trees.py")["real_anatomy"]
+    for case, file in (("011", "vessel_tumour"), *((f.name, "vessel") for f in sorted(liver.FOLDER.iterdir()))):
+        anatomy = real(liver.FOLDER / case, file)
+        trees, voxels = Supply.of(anatomy).trees, anatomy.organ_bits.voxels()
+        points, tree = anatomy.grid.world(voxels), trees[-1]
+        is_branch = (tree.shares > 0.15) & (np.linalg.norm(tree.points - tree.points[tree.root], axis=1) > 20)
+        branch = np.argmax(tree.radii * is_branch)
+        edges = (height < np.percentile(height, 2) for height in (points[:, 2], points[:, 0], -points[:, 0]))
+        lost = []
+        for is_removed in (np.linalg.norm(points - tree.points[branch], axis=1) < 10, *edges):
+            (piece := np.zeros_like(anatomy.organ))[tuple(voxels[is_removed].T)] = True
+            kept = rest = Bits.of(anatomy.organ > piece)
+            for own in trees:
+                kept = own.served(kept, own.severed(Bits.of(piece)))
+            lost.append((rest.count() - kept.count()) / len(voxels))
+        outcome = f"a branch that serves {tree.shares[branch]:.0%}: {lost[0]:.0%}; an edge: at most {max(lost[1:]):.1%}"
+        figure(f"Liver disconnected in {case}/{file}, {len(trees)} trees", outcome)
+
+
 def run():
     scenes()
-    for lesions, zoom in ((1, 1), (5, 1), (30, 1), (5, 2)):
-        surfaces(lesions, zoom)
+    real_trees()
+    for lesions in (1, 5, 30):
+        surfaces(lesions)
     real_livers()
-    for count in (1, 4, 16):
-        cohort(f"{count} full-size cases", liver.folder_of(count))
+    for cases in (1, 4):
+        cohort(f"{cases} full-size cases", liver.folder_of(cases))

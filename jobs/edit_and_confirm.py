@@ -8,7 +8,7 @@ from typing import Any
 from ..engine.resection.edits import SurfaceEdits
 from ..engine.roster import SOURCES_FILE, recorded_inputs
 from ..engine.stored.case import StoredCase, check_records
-from ..engine.stored.surfaces import Surface, confirm_surface, sequence_file, start_edit
+from ..engine.stored.surfaces import Surface, confirm_surface, sequence_file, start_edit, write_page
 from ..storage.errors import CaseError, UsageError
 from ..storage.output_folder import claim
 from .api import plan
@@ -84,10 +84,11 @@ def _stored(cohort: Cohort, case: str) -> StoredCase:
 
 @contextmanager
 def _deciding(out: str | Path, case: str) -> Iterator[tuple[StoredCase, SurfaceEdits]]:
-    """No run may change the folder meanwhile."""
+    """No run may change the folder meanwhile. Afterwards the case's page shows what was decided."""
     with claim(root := _planned(out).path, "plan"):
-        stored = _stored(Cohort(root), case)
+        stored = _stored(cohort := Cohort(root), case)
         try:
             yield stored, SurfaceEdits(root, case)
         except CaseError as error:
             raise UsageError(str(error)) from None
+        write_page(stored, next(o for o in cohort.outcomes if o.case == case), root, cohort.options)

@@ -18,6 +18,8 @@ STEP_SECONDS = 4.17
 CLAMPED_MINUTES, RELEASED_MINUTES = 15, 5
 FLOW_PER_MM2, MOST_FLOW = 14.875, 1190.0
 """While the clamp is open: the mL lost a minute for each mm² of exposed vessel, and the most in all."""
+SHEET_CELLS, SHEET_VESSELS, MOST_VESSEL_CELLS = (480, 1200), (4, 8), 4
+"""The sheets for which these constants were made: their cells, their vessels, and the most cells in a vessel."""
 
 _TICKS_A_MINUTE = 6000
 _STEP = round(STEP_SECONDS * _TICKS_A_MINUTE / 60)
@@ -27,7 +29,7 @@ _ML = FLOW_PER_MM2 * CELL_MM**2 / _TICKS_A_MINUTE
 """The blood lost by one exposed cell in one tick."""
 
 # Columns of the table of cells, which are numbered in serpentine order. A vessel is known by its first cell.
-_SIDES, _RINGS, _ROW, _COLUMN, _VESSEL, _NEXT, _ENTRY, _COLUMNS = 0, 4, 8, 9, 10, 11, 12, 13
+_SIDES, _RINGS, _ROW, _COLUMN, _VESSEL, _NEXT, _ENTRY, _WORK, _COLUMNS = 0, 4, 8, 9, 10, 11, 12, 13, 14
 # A state is these counters, a mark for each cell, and for each vessel the uncut cells of its ring.
 _HERE, _STEPS, _BLOOD, _EXPOSED, _PLAIN_LEFT, _FIRST, _MARKS = range(7)
 _UNCUT, _TARGET, _CUT = range(3)
@@ -57,6 +59,7 @@ class Simulator:
         tissue: A 2-D boolean map of the cells to cut.
         vessel: A boolean map of the same shape. Its cells are sealed, and bleed while they are exposed and the clamp is
             open.
+        longest_seal: The most steps that sealing a vessel may take. By default a large one takes a step for each cell.
 
     >>> simulator = Simulator(np.ones((3, 4), bool), np.zeros((3, 4), bool))
     >>> while not simulator.is_done:
@@ -65,10 +68,11 @@ class Simulator:
     (12, 0.0)
     """
 
-    def __init__(self, tissue: Array, vessel: Array) -> None:
+    def __init__(self, tissue: Array, vessel: Array, longest_seal: int | None = None) -> None:
         if tissue.ndim != 2 or vessel.shape != tissue.shape or not tissue.any():
             raise ValueError("expected two 2-D maps of one shape, with some tissue")
         self._cells = cells = _table(tissue.astype(bool), np.logical_and(tissue, vessel))
+        cells[:, _WORK] = cells[:, _WORK].clip(1, longest_seal)
         self.places: Array = cells[:, _ROW : _COLUMN + 1].copy()
         """The row and column of each cell."""
         self.vessels: Array = cells[:, _VESSEL].copy()
@@ -209,7 +213,7 @@ def _compiled(body: Body, *args: Any) -> Any:
 
 
 def _table(tissue: Array, vessel: Array) -> Array:
-    """The table of cells: for each, its four neighbours, the vessels around it, its place and its own vessel."""
+    """The table of cells: for each, its four neighbours, the vessels around it, its place, its vessel and its steps."""
     places = np.argwhere(tissue)
     rows, columns = places.T
     places = places[np.lexsort((np.where((rows - rows[0]) % 2, -columns, columns), rows))]
@@ -227,6 +231,7 @@ def _table(tissue: Array, vessel: Array) -> Array:
     for label in range(1, count + 1):
         members = np.flatnonzero(labels == label)
         cells[members, _VESSEL], cells[members[:-1], _NEXT] = members[0], members[1:]
+        cells[members, _WORK] = len(members) if len(members) == 1 or len(members) > MOST_VESSEL_CELLS else 3
     around = np.hstack([sides, beside((-1, -1), (-1, 1), (1, -1), (1, 1))])
     vessels = np.sort(np.where((around >= 0) & (labels == 0)[:, None], cells[around, _VESSEL], -1))
     vessels[:, 1:][np.diff(vessels) == 0] = -1
@@ -333,7 +338,7 @@ def _distance(cells: Array, state: Array, work: Array, target: Any) -> Any:
 def _advance(cells: Array, state: Array, work: Array, cell: Any) -> Any:
     """Cut a target. Returns its distance, negative if the tool had to be lifted."""
     distance, vessel, before = _distance(cells, state, work, cell), cells[cell, _VESSEL], state[_STEPS]
-    state[_STEPS] += abs(distance) + (2 if vessel >= 0 and cells[vessel, _NEXT] >= 0 else 0)
+    state[_STEPS] += abs(distance) + cells[cell, _WORK] - 1
     if state[_EXPOSED]:
         ticks = _released(state[_STEPS] * _STEP) - _released(before * _STEP)
         state[_BLOOD] += min(state[_EXPOSED], _FLOW_CELLS) * ticks

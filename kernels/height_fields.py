@@ -54,7 +54,7 @@ def _cubic(a: Any, b: Any, c: Any, d: Any, t: Any) -> tuple[Any, Any]:
     return a + t * (b + t * (c + t * d)), b + t * (np.float32(2) * c + t * np.float32(3) * d)
 
 
-def _height(p: Array, u: Any, v: Any) -> tuple[Any, Any, Any]:
+def height_at(p: Array, u: Any, v: Any) -> tuple[Any, Any, Any]:
     """The height, and its derivatives by u and v."""
     a, b = _cubic(p[0], p[1], p[2], p[3], v), _cubic(p[4], p[5], p[6], p[7], v)
     c, d = _cubic(p[8], p[9], p[10], p[11], v), _cubic(p[12], p[13], p[14], p[15], v)
@@ -77,7 +77,7 @@ def _under(crew: Crew, mask: Array, matrix: Array, powers: Array, out: Array) ->
             u, v, z = project(matrix, np.float32(k), np.float32(j), np.float32(np.int32(i)))
             s, t = _inside(u, np.float32(1)), _inside(v, np.float32(1))
             side = UNDER if (s == u) & (t == v) else BEYOND
-            found[i] = side if (given[i] != 0) & (z < _height(powers, s, t)[0]) else 0
+            found[i] = side if (given[i] != 0) & (z < height_at(powers, s, t)[0]) else 0
 
 
 def _descend(powers: Array, half: Any, point: Any, x: Any, y: Any) -> Any:
@@ -86,7 +86,7 @@ def _descend(powers: Array, half: Any, point: Any, x: Any, y: Any) -> Any:
     best, step_x, step_y = np.float32(np.inf), zero, zero
     for _ in range(_STEPS):
         s, t = _inside(x + step_x, half[0]), _inside(y + step_y, half[1])
-        z, p, q = _height(powers, s / half[0], t / half[1])
+        z, p, q = height_at(powers, s / half[0], t / half[1])
         dx, dy, dz = point[0] - s, point[1] - t, point[2] - z
         square = dx * dx + dy * dy + dz * dz
         if square < best:
@@ -118,5 +118,5 @@ def _distances(crew: Crew, points: Array, half: Any, powers: Array, starts: Arra
             s, t = (x, y) if start else (starts[0, nearest], starts[1, nearest])
             square = _descend(powers, half, point, s, t)
             least = square if square < least else least
-        is_under = abs(x) <= half[0] and abs(y) <= half[1] and z < _height(powers, x / half[0], y / half[1])[0]
+        is_under = abs(x) <= half[0] and abs(y) <= half[1] and z < height_at(powers, x / half[0], y / half[1])[0]
         out[n] = np.float32(math.sqrt(least)) if is_under else -np.float32(math.sqrt(least))

@@ -80,7 +80,7 @@ class Reference:
 
     def cut(self, target):
         cells = self.vessel.get(target, {target})
-        for _ in range(self.distance(target) + 2 * (len(cells) > 1)):
+        for _ in range(self.distance(target) + (2 if 1 < len(cells) <= 4 else len(cells) - 1)):
             start = self.seconds % 1200
             self.blood += (
                 min(1190, 14.875 * 16 * len(self.exposed)) * max(0, min(start + 4.17, 1200) - max(start, 900)) / 60

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from ctprep.engine.resection.sequence.rankers import ALLOWANCE_ML, baseline, serpentine, shielded
+from ctprep.engine.resection.sequence.cells import why_no_blood
+from ctprep.engine.resection.sequence.rankers import ALLOWANCE_ML, baseline, nearest_first, serpentine, shielded
 from ctprep.kernels.cutting import Simulator, blood_by_step
 from sheets import Reference, ragged, scene
 
@@ -35,6 +36,22 @@ def test_a_vessel_that_opens_with_the_clamp_bleeds_at_the_published_rate():
     assert (minutes, blood) == pytest.approx((221 * 4.17 / 60, 14.875 * 32 * 3 * 4.17 / 60))
 
 
+def test_a_large_vessel_is_sealed_no_faster_than_tissue_is_cut():
+    tissue, vessel = np.ones((20, 30), bool), np.zeros((20, 30), bool)
+    vessel[4:15, 4:15] = True
+    assert baseline(Simulator(tissue, vessel))[0] >= baseline(Simulator(tissue, ~tissue))[0]
+
+
+def test_blood_is_given_only_for_sheets_like_those_that_the_constants_were_made_for():
+    tissue, vessel = np.ones((20, 30), bool), np.zeros((20, 30), bool)
+    vessel[5, 3:24:5] = True
+    assert not why_no_blood(Simulator(tissue, vessel), True)
+    assert "400 cells with 4 vessels" in why_no_blood(Simulator(tissue[:, :20], vessel[:, :20]), True)
+    assert "no vessels" in why_no_blood(Simulator(tissue, ~tissue), True)
+    vessel[5:10, 3] = True
+    assert "5 vessels of up to 5" in why_no_blood(Simulator(tissue, vessel), True)
+
+
 def run(start, order):
     (end := start.copy()).follow(order)
     assert end.is_done
@@ -45,6 +62,14 @@ def test_a_rollout_is_the_serpentine_and_changes_nothing():
     for start in (Simulator(*make(seed)) for make in (scene, ragged) for seed in range(5)):
         assert baseline(start) == run(start, shielded(start, serpentine))
         assert start.steps == 0
+
+
+def test_outside_that_range_time_follows_area_whatever_the_shape():
+    """In serpentine order, the tool goes around the bay for every row."""
+    tissue, vessel = np.ones((30, 24), bool), np.zeros((30, 24), bool)
+    tissue[4:, 9:15], vessel[10:18, 2:7] = False, True
+    start, least = Simulator(tissue, vessel), tissue.sum() * 4.17 / 60
+    assert least <= run(start, nearest_first(start))[0] < 1.25 * least < baseline(start)[0] / 2
 
 
 def test_the_search_beats_the_serpentine_on_generated_scenes():

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from ctprep import jobs
-from ctprep.engine.resection import assessment, execute
+from ctprep.engine.resection import bezier, execute
 from ctprep.engine.resection.bezier import Patch
 from ctprep.engine.resection.edits import SurfaceEdits
 from ctprep.jobs import UsageError
@@ -71,13 +71,15 @@ def world(case, mask):
 
 def assert_margins(case, source, least=4.95):
     """From the stored control points and masks alone."""
-    record, tumour = case.records["execution"], source.mask("tumor")
-    tree = KDTree(world(case, tumour))
+    record, lesions = case.records["execution"], source.layer("lesions")[:]
     for row in (row for row in record["surfaces"] if row["admissible"] == "yes"):
-        piece, points = case.mask(row["surface"]), surface_points(record["control_points"][row["surface"]], 150)
-        assert tree.query(points, distance_upper_bound=50)[0].min() >= row["margin_mm"] >= least
+        for cut in (cut for cut in record["cuts"] if cut["surface"] == row["surface"]):
+            tree = KDTree(world(case, np.isin(lesions, list(map(int, cut["lesions"].split())))))
+            points = surface_points(record["control_points"][cut["cut"]], 60)
+            assert tree.query(points, distance_upper_bound=50)[0].min() >= cut["margin_mm"] >= row["margin_mm"] >= least
+        piece, tree = case.mask(row["surface"]), KDTree(world(case, lesions))
         assert case.records["verification"]["true_margin_mm"][row["surface"]] >= least
-        assert piece[tumour].all()
+        assert piece[lesions > 0].all()
         assert np.isinf(tree.query(world(case, source.mask("liver") & ~piece), distance_upper_bound=least)[0]).all()
 
 
@@ -93,13 +95,13 @@ def test_a_plan_has_three_surfaces_and_the_best_is_tight(original):
     case, source = jobs.open_cohort(original / "out")["a"], jobs.open_cohort(original / "measured")["a"]
     (row,), rows = table(original / "out/plans.csv"), table(original / "out/surfaces.csv")
     assert_margins(case, source)
-    assert [(r["surface"], r["admissible"], bool(r["review"])) for r in rows] == [
+    assert [(r["surface"], r["admissible"], "not refined" in r["review"]) for r in rows] == [
         ("best", "yes", False),
         ("second", "yes", True),
         ("third", "yes", True),
     ]
     volumes = sorted(float(r["resected_ml"]) for r in rows)
-    assert volumes[0] == float(row["resected_ml"]) < 60 and min(np.diff(volumes)) > 8
+    assert volumes[0] == float(row["resected_ml"]) < 80 and min(np.diff(volumes)) > 8
     assert 5 <= float(row["margin_mm"]) < 5.3
     assert float(row["remnant_ml"]) == pytest.approx(case.mask("remnant").sum() * 0.01)
     assert float(row["remnant_ml"]) + volumes[0] == pytest.approx(source.mask("liver").sum() * 0.01, abs=0.5)
@@ -109,10 +111,10 @@ def test_a_plan_has_three_surfaces_and_the_best_is_tight(original):
 @pytest.mark.parametrize(
     ("steps", "margin"), [(TURNED * [1.6, 2.4, 3], 5), (SHEARED * [-2, 2, 5], 10)], ids=["turned", "sheared"]
 )
-def test_every_lesion_and_speck_keeps_its_margin(tmp_path, out, steps, margin):
+def test_every_lesion_keeps_its_margin(tmp_path, out, steps, margin):
     rng = np.random.default_rng(margin)
     phantom(tmp_path / "in/a", [(rng.uniform([10, -20, -15], [40, 20, 15]), r) for r in (11, 5, 0)], steps)
-    source = liver(tmp_path / "in", tmp_path / "measured")[0]
+    source = liver(tmp_path / "in", tmp_path / "measured", labels="ignore=portal+hepatic")[0]
     cohort = plan(tmp_path / "measured", out, margin=margin)
     assert cohort.outcomes[0].columns["admissible"] == "yes"
     assert_margins(cohort[0], source, margin - 0.05)
@@ -143,7 +145,8 @@ def test_real_livers_with_many_lesions(source, tmp_path, out):
         shutil.copy(SHARED / f"masks/msd_liver_tumour/{name}.nii.gz", source)
     sources = liver(source, tmp_path / "measured", labels="liver=1,tumor=2")
     cohort = plan(tmp_path / "measured", out)
-    assert [(o.columns["admissible"], o.columns["tumor_left_ml"]) for o in cohort.outcomes] == [("no", 0), ("yes", 0)]
+    assert [(o.columns["admissible"], o.columns["tumor_left_ml"]) for o in cohort.outcomes] == [("yes", 0), ("yes", 0)]
+    assert cohort.outcomes[0].columns["remnant_percent"] > 70
     assert_margins(cohort[1], sources[1])
 
 
@@ -154,7 +157,7 @@ def test_only_a_confirmed_surface_is_sequenced_and_an_edit_voids_it(measured, ou
     steps, (row,) = table(path := jobs.sequence(out, "a", **QUIET)), table(out / "plans.csv")
     assert (row["surface"], row["confirmed"], row["sequence"]) == ("second", "yes", "done")
     assert int(row["cells"]) * 0.16 == pytest.approx(float(row["area_cm2"]), rel=0.05) and int(row["vessel_cells"])
-    assert float(steps[-1]["blood_ml"]) == float(row["blood_ml"]) <= float(row["serpentine_blood_ml"]) + 16.07
+    assert steps[-1]["blood_ml"] == row["blood_ml"] == "" and "was made for" in row["blood_note"]
     points = np.array([[step[f"{axis}_mm"] for axis in "lps"] for step in steps if step["action"] != "lift"], float)
     net = jobs.open_cohort(out)["a"].records["execution"]["control_points"]["second"]
     assert KDTree(surface_points(net)).query(points)[0].max() < 0.6
@@ -220,7 +223,7 @@ def test_an_edit_reads_the_same_from_a_spreadsheet(measured, out):
         "\r\n".join(["Plan", header.upper(), *rows[::-1], ",,"]),
     ):
         path.write_text(variant)
-        assert json.loads(json.dumps(vars(edits.read_edit()))) == expected
+        assert json.loads(json.dumps(vars(edits.read_edit()[0]))) == expected
     for lines, cause in (
         (rows[1:], "no row for A1"),
         ([*rows, rows[3]], "'A4', which is repeated"),
@@ -232,7 +235,7 @@ def test_an_edit_reads_the_same_from_a_spreadsheet(measured, out):
         with pytest.raises(CaseError, match=cause):
             edits.read_edit()
     path.write_text(text)
-    bent = edits.read_edit().table
+    bent = edits.read_edit()[0].table
     bent[1, 1, 0] += 1
     with pytest.raises(ValueError, match="rectangle"):
         Patch.of(bent)
@@ -249,7 +252,7 @@ def test_area_and_curvature_are_those_of_a_paraboloid():
 
 @pytest.mark.parametrize("fault", ["margin", "piece", "blood"])
 def test_the_verifier_catches_a_fault(measured, out, monkeypatch, fault):
-    real_under, real_sequence = assessment.under_patch, execute._sequence
+    real_under, real_sequence = bezier.under_patch, execute._sequence
 
     def cheaper(*args):
         figures, steps = real_sequence(*args)
@@ -259,9 +262,10 @@ def test_the_verifier_catches_a_fault(measured, out, monkeypatch, fault):
     if fault == "margin":
         monkeypatch.setattr(Patch, "distances", lambda *args, real=Patch.distances: real(*args) + 0.2)
     elif fault == "piece":
-        monkeypatch.setattr(assessment, "under_patch", lambda *args: real_under(*args[:3], args[3] * 0.97))
+        monkeypatch.setattr(bezier, "under_patch", lambda *args: real_under(*args[:3], args[3] * 0.97))
     else:
         monkeypatch.setattr(execute, "_sequence", cheaper)
+        monkeypatch.setattr(execute, "why_no_blood", lambda *_: "")
     (outcome,) = jobs.plan(measured, out, **QUIET).outcomes
     assert "verification failed" in outcome.reason and fault in outcome.reason
 
@@ -306,10 +310,3 @@ def test_the_command_names_the_reason_for_a_refusal(original, measured, out):
     assert result.returncode == 2 and "no surface has been confirmed" in result.stderr
     with pytest.raises(UsageError, match="ctprep liver"):
         jobs.plan(original / "in", out.with_name("other"))
-
-
-def test_the_scene_has_a_switch_for_each_surface_and_the_path(measured, out, visit):
-    jobs.confirm(out, "a", "third")
-    page = visit(jobs.sequence(out, "a", **QUIET).with_name("scene.html"))
-    shown = [page.get_by_label(name).is_checked() for name in ("surface: best", "surface: third", "cutting path")]
-    assert shown == [False, True, True] and "Third surface: margin" in page.inner_text("body")

@@ -6,15 +6,60 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial import KDTree
 
-from ...kernels.backend.device import Device, to_host
+from ...kernels.backend.device import Device
 from ...kernels.backend.vocabulary import Array
 from ...kernels.masks.bits import Bits
 from ...kernels.masks.distance import distances
 from ...storage.files import digest, digest_json
-from ...storage.grid import Box, Grid, corner, widened
+from ...storage.grid import Box, Grid, corner, placed, widened, within
+from ..liver.lesions import Lesions
 
 VESSEL_REACH_MM = 5.0
 """A cut this close to a vessel counts as exposing it."""
+_CELL_MM = 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class Lesion:
+    """One connected piece of tumour."""
+
+    number: int
+    """As in lesions.csv."""
+    grid: Grid
+    box: Box
+    mask: Array
+    """Its voxels within the box."""
+
+    @cached_property
+    def outline(self) -> Array:
+        """In LPS, the corners of its voxels that lie on its surface."""
+        return self.grid.world(outline_of(self.mask) + corner(self.box))
+
+    @cached_property
+    def centre(self) -> Array:
+        """The index of the one of its voxels that is nearest to its centroid."""
+        voxels = Bits.of(self.mask).voxels()
+        offsets = (voxels - voxels.mean(axis=0)) * self.grid.spacing
+        return voxels[np.square(offsets).sum(axis=1).argmin()] + corner(self.box)
+
+    def surroundings(self, millimetres: float) -> tuple[Box, Array]:
+        """A box, and within it the voxels that are this close. On a sheared grid, a few farther ones are included."""
+        reach = millimetres / np.linalg.svd(self.grid.steps / self.grid.spacing)[1].min()
+        box = widened(self.box, int(reach / self.grid.spacing.min()) + 1, self.grid.shape)
+        return box, distances(~Bits.of(placed(self.mask, self.box, box)), self.grid.spacing) < reach
+
+
+@dataclass(frozen=True)
+class Fragments:
+    """Pieces of the tumour mask that do not drive the plan, numbered from 0, largest first."""
+
+    voxels: Array
+    owners: Array
+    """The fragment of each voxel."""
+
+    def left_by(self, piece: Bits) -> Array:
+        """For each fragment, whether some of it is outside a removed piece."""
+        return np.bincount(self.owners, ~has_bits(piece, self.voxels)) > 0
 
 
 @dataclass(frozen=True)
@@ -28,6 +73,8 @@ class Anatomy:
     """Every voxel of the mask, fragments included."""
     vessels: dict[str, Array]
     device: Device
+    least_voxels: int | None = 10
+    """A smaller piece of tumour is a fragment. With None, the whole mask is one lesion."""
 
     @cached_property
     def digest(self) -> str:
@@ -36,19 +83,56 @@ class Anatomy:
         return digest_json([self.grid.shape, self.grid.affine, *(digest(Bits.of(m).words.data) for m in masks)])
 
     @cached_property
-    def tumour_box(self) -> Box:
-        box = Bits.of(self.tumour).box()
-        assert box is not None
-        return box
+    def organ_bits(self) -> Bits:
+        return Bits.of(self.organ)
 
     @cached_property
-    def outline(self) -> Array:
-        """In LPS, the corners of the tumour's voxels that lie on its surface."""
-        return self.grid.world(outline_of(self.tumour[self.tumour_box]) + corner(self.tumour_box))
+    def tumour_bits(self) -> Bits:
+        return Bits.of(self.tumour)
+
+    @cached_property
+    def _pieces(self) -> tuple[Lesions, Array]:
+        """Every piece of the tumour mask, largest first, and whether each is a lesion that the plan must remove."""
+        pieces = Lesions.of(self.tumour_bits, self.grid, 1)
+        touches = pieces.touch(without(self.organ_bits, self.tumour_bits))
+        return pieces, (pieces.sizes >= (self.least_voxels or 0)) & touches
+
+    @cached_property
+    def lesions(self) -> list[Lesion]:
+        """What the plan must remove, largest first."""
+        pieces, is_lesion = self._pieces
+        if self.least_voxels is None:
+            return [Lesion(1, self.grid, pieces.box, self.tumour[pieces.box])]
+        labels, regions = pieces.runs.labels(), pieces.runs.measure()
+        boxes = {number: regions.box(number) for number in (np.flatnonzero(is_lesion) + 1).tolist()}
+        return [Lesion(n, self.grid, within(pieces.box, box), labels[box] == n) for n, box in boxes.items()]
+
+    @cached_property
+    def fragments(self) -> Fragments:
+        """The rest of the tumour mask: pieces that are too small, or that do not touch the liver."""
+        pieces, is_lesion = self._pieces
+        numbers = np.flatnonzero(~is_lesion & (self.least_voxels is not None)) + 1
+        voxels = pieces.runs.select(numbers).voxels() + corner(pieces.box)
+        _, lengths, owners = pieces.runs.renumbered(numbers).listed()
+        return Fragments(voxels, owners[owners > 0].repeat(lengths[owners > 0]) - 1)
 
     @cached_property
     def outline_tree(self) -> KDTree:
-        return tree_of(self.outline)
+        """Of the outlines of all lesions."""
+        return tree_of(np.vstack([lesion.outline for lesion in self.lesions]))
+
+    @cached_property
+    def coarse(self) -> tuple[Array, Grid]:
+        """The organ in cells of about 3 mm, and their grid. A cell is set if any of its voxels is."""
+        strides, cells = np.maximum(np.rint(_CELL_MM / self.grid.spacing), 1).astype(int), self.organ
+        for axis, stride in enumerate(strides):
+            fine = cells.swapaxes(0, axis)
+            pooled = fine[::stride].copy(order="K")
+            for layer in (fine[offset::stride] for offset in range(1, stride)):
+                pooled[: len(layer)] |= layer
+            cells = pooled.swapaxes(0, axis)
+        grid = Grid.of(cells.shape, self.grid.steps * strides, self.grid.world((strides - 1) / 2)[0])
+        return np.ascontiguousarray(cells), grid
 
     @cached_property
     def vessel_tree(self) -> KDTree | None:
@@ -61,21 +145,21 @@ class Anatomy:
             return np.zeros(points.shape[:-1], bool)
         return np.isfinite(nearest_mm(self.vessel_tree, points, reach_mm))
 
-    def near_tumour(self, millimetres: float) -> tuple[Box, Array]:
-        """A box, and within it the organ's voxels that are this close to a tumour voxel.
-
-        On a sheared grid, a few voxels that are farther away are included.
-        """
-        reach = millimetres / np.linalg.svd(self.grid.steps / self.grid.spacing)[1].min()
-        box = widened(self.tumour_box, int(reach / self.grid.spacing.min()) + 1, self.grid.shape)
-        field = distances(~Bits.of(self.device.xp.asarray(self.tumour[box])), self.grid.spacing)
-        return box, to_host(field < reach) & self.organ[box]
-
-    def look_up(self, mask: Array, points: Array) -> Array:
+    def look_up(self, mask: Bits, points: Array) -> Array:
         """A mask's values at points in LPS. Points beyond the grid give False."""
         index = np.rint(self.grid.index(points.reshape(-1, 3))).astype(int)
         is_inside = np.asarray(((index >= 0) & (index < mask.shape)).all(axis=1))
-        return (mask[tuple((index * is_inside[:, None]).T)] & is_inside).reshape(points.shape[:-1])
+        return (has_bits(mask, index * is_inside[:, None]) & is_inside).reshape(points.shape[:-1])
+
+
+def has_bits(mask: Bits, voxels: Array) -> Array:
+    """Whether a mask on the host has each voxel, given as a row of indices."""
+    z, y, x = voxels.T
+    return (mask.words[z, y, x >> 6] >> (x & 63).astype(np.uint64) & np.uint64(1)).astype(bool)
+
+
+def without(mask: Bits, other: Bits) -> Bits:
+    return Bits(mask.words & ~other.words, mask.width)
 
 
 def tree_of(points: Array) -> KDTree:

@@ -1,12 +1,16 @@
 """A resection surface: a bicubic Bézier height field over a rectangle. What lies under it is removed."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated
 
 import numpy as np
 from numpy.polynomial import polynomial
+from pydantic import BeforeValidator, WrapSerializer
 
 from ...kernels.backend.vocabulary import Array
-from ...kernels.height_fields import patch_distances
+from ...kernels.height_fields import patch_distances, under_patch
+from ...storage.grid import Grid
 
 NODES = np.linspace(-1, 1, 4)
 """The positions of the control points along each side."""
@@ -76,12 +80,7 @@ class Patch:
 
     @property
     def frame(self) -> Frame:
-        origin, *ends = np.array(self.corners)
-        first, second = ends - origin
-        second = second - first * (first @ second) / (first @ first)
-        sides = np.linalg.norm([first, second], axis=1)
-        axes = np.array([first, second]) / sides[:, None]
-        return Frame(origin + (first + second) / 2, np.vstack([axes, np.cross(*axes)]), sides / 2)
+        return _frame_of(self.corners)
 
     @property
     def control_points(self) -> Array:
@@ -95,6 +94,17 @@ class Patch:
 
     def lifted(self, millimetres: float) -> "Patch":
         return Patch(self.corners, _rounded(np.add(self.heights, millimetres)))
+
+    def height_over(self, places: Array) -> Array:
+        """The height over each row of local coordinates, or past the rim, the height of the rim."""
+        u, v = np.clip(places[:, :2] / self.frame.half, -1, 1).T
+        return polynomial.polyval2d(u, v, self.powers)
+
+    def sides(self, mask: Array, grid: Grid) -> Array:
+        """Classify a mask's voxels as `under_patch` does."""
+        frame = self.frame
+        into_frame = np.column_stack([frame.axes @ grid.steps, frame.local(grid.origin)])
+        return under_patch(mask, into_frame, frame.half, self.powers)
 
     def distances(self, points: Array) -> Array:
         """The distance in millimetres from each point in LPS. It is negative for points not under the surface."""
@@ -117,6 +127,19 @@ class Patch:
         return Samples(frame.world(np.dstack([x, y, derivative(0, 0)])), normals @ frame.axes, stretch, curvature)
 
 
+Patches = Annotated[
+    tuple[Patch, ...],
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else (given,)),
+    WrapSerializer(lambda patches, write: write(patches)[0] if len(patches) == 1 else write(patches)),
+]
+"""The cuts of one named surface, each around a group of lesions. A single one is stored without a list around it."""
+
+
+def cut_names(surface: str, count: int) -> list[str]:
+    """The names of a surface's cuts: "best" for the only one, or else "best_1", "best_2" and so on."""
+    return [surface] if count == 1 else [f"{surface}_{n + 1}" for n in range(count)]
+
+
 @dataclass(frozen=True)
 class Samples:
     """Points of a surface in LPS, with its shape at each."""
@@ -128,6 +151,16 @@ class Samples:
     """The surface's area per unit area of the rectangle under it."""
     curvature: Array
     """The larger principal curvature, unsigned, in 1/mm."""
+
+
+@lru_cache(256)
+def _frame_of(corners: Rows) -> Frame:
+    origin, *ends = np.array(corners)
+    first, second = ends - origin
+    second = second - first * (first @ second) / (first @ first)
+    sides = np.linalg.norm([first, second], axis=1)
+    axes = np.array([first, second]) / sides[:, None]
+    return Frame(origin + (first + second) / 2, np.vstack([axes, np.cross(*axes)]), sides / 2)
 
 
 def _rounded(rows: Array) -> Rows:

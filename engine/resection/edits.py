@@ -16,10 +16,11 @@ from ...storage.files import read_json, write_json
 from ...storage.formats.tables import Row, read_table, write_table
 from ...storage.grid import Array
 from ...storage.zarr.versions import EDITS
-from .bezier import Patch
+from .bezier import Patch, Patches
 from .rules import Rules
 
 FARTHEST_MM = 10_000
+MOST_CUTS = 24
 
 _NUMBERS = ("base_l_mm", "base_p_mm", "base_s_mm", "height_mm")
 _COLUMNS = {"point": ("point",)} | {
@@ -35,15 +36,15 @@ class Confirmation(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str
-    patch: Patch
+    patch: Patches
     masks: str
     """The digest of the anatomy."""
     rules: Rules
-    edit: Patch | None
+    edit: Patches | None
     """The surface in the user's surface.csv at the time, if there was one."""
     time: str
 
-    def staleness(self, masks: str, rules: Rules, edit: Patch | None) -> str | None:
+    def staleness(self, masks: str, rules: Rules, edit: Patches | None) -> str | None:
         """Why the confirmation no longer holds, or None if it does."""
         if masks != self.masks:
             return "the masks have changed since the surface was confirmed"
@@ -77,23 +78,35 @@ class SurfaceEdits:
     def _error(self, file: Path, cause: str, remedy: str) -> CaseError:
         return CaseError(str(file.relative_to(self.root)), cause, remedy)
 
-    def read_edit(self) -> Patch | None:
+    def read_edit(self) -> Patches | None:
         """The edited surface, or None if there is no edit."""
         if not self.edit.exists():
             return None
-        table = self._read_points()
+        tables = [self._read_points(rows) for rows in self._read_cuts()]
         try:
-            return Patch.of(table)
+            return tuple(map(Patch.of, tables))
         except ValueError as error:
             raise self._error(self.edit, str(error), "Change only height_mm, or move all the bases together.") from None
 
-    def _read_points(self) -> Array:
-        """4×4×4: for each control point, its base in LPS and its height."""
+    def _read_cuts(self) -> list[list[Row]]:
+        """The rows of each cut, in the order of their numbers. A file with one cut needs no `cut` column."""
         try:
-            rows = read_table(self.edit, _COLUMNS, list(_COLUMNS))
+            rows = read_table(self.edit, {"cut": ("cut",), **_COLUMNS}, list(_COLUMNS))
         except UsageError as error:
             cause, _, remedy = str(error).replace(str(self.edit), "it").rpartition(". ")
             raise self._error(self.edit, cause, remedy) from None
+        cuts: dict[int, list[Row]] = {}
+        is_numbered = any(row.cells["cut"] for row in rows)
+        for row in rows:
+            number = re.fullmatch(r"(\d{1,2})([.,]0*)?", row.cells["cut"] if is_numbered else "1")
+            if not number or not 1 <= int(number[1]) <= MOST_CUTS:
+                cause = f"line {row.line} has '{row.cells['cut'][:20]}' for cut"
+                raise self._error(self.edit, cause, f"Give every row the number of its cut, from 1 to {MOST_CUTS}.")
+            cuts.setdefault(int(number[1]), []).append(row)
+        return [cuts[number] for number in sorted(cuts)] or [[]]
+
+    def _read_points(self, rows: list[Row]) -> Array:
+        """4×4×4: for each control point of one cut, its base in LPS and its height."""
         found: dict[str, list[float]] = {}
         for row in rows:
             name = row.cells["point"].upper()
@@ -105,7 +118,9 @@ class SurfaceEdits:
                 raise self._error(self.edit, cause, "Remove it, and write decimals with a point.")
             found[name] = [self._number(row, column) for column in _NUMBERS]
         if missing := [name for name in POINTS if name not in found]:
-            raise self._error(self.edit, f"it has no row for {', '.join(missing)}", "Give each of A1 to D4 one row.")
+            which = f"cut {rows[0].cells['cut']}" if rows and rows[0].cells["cut"] else "it"
+            cause = f"{which} has no row for {', '.join(missing)}"
+            raise self._error(self.edit, cause, "Give each of A1 to D4 one row.")
         return np.reshape([found[name] for name in POINTS], (4, 4, 4))
 
     def _number(self, row: Row, column: str) -> float:
@@ -118,13 +133,17 @@ class SurfaceEdits:
         cause = f"line {row.line} has '{text[:20]}' for {column}"
         raise self._error(self.edit, cause, f"Write a number of millimetres within ±{FARTHEST_MM}, such as -12.5.")
 
-    def start_edit(self, surface: Patch) -> None:
+    def start_edit(self, surface: Patches) -> None:
         """Write a surface for the user to change. An existing edit is never replaced."""
         if self.edit.exists():
             raise UsageError(f"{self.edit} already holds an edit. Go on with it, or rename it to start again.")
         self.edit.parent.mkdir(parents=True, exist_ok=True)
-        rows = zip(POINTS, *(surface.table.reshape(16, 4).T.round(2) + 0.0).tolist(), strict=True)
-        write_table(self.edit, list(_COLUMNS), (dict(zip(_COLUMNS, row, strict=True)) for row in rows))
+        rows = (
+            ({"cut": number} if len(surface) > 1 else {}) | dict(zip(_COLUMNS, (point, *values), strict=True))
+            for number, patch in enumerate(surface, 1)
+            for point, values in zip(POINTS, (patch.table.reshape(16, 4).round(2) + 0.0).tolist(), strict=True)
+        )
+        write_table(self.edit, ["cut"] * (len(surface) > 1) + list(_COLUMNS), rows)
 
     def read_confirmations(self) -> list[Confirmation]:
         """Oldest first. Only the last one counts."""

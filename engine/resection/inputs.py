@@ -1,7 +1,8 @@
 """Load the masks that `liver` stored, cropped to the liver, with the user's edit and confirmation."""
 
 import math
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,12 +14,13 @@ from ...storage.zarr.shards import Shards, read_array
 from ...storage.zarr.store import Store
 from ..hardware import PROCESS_BYTES, Hardware
 from ..liver.lesions import NEIGHBOURS
-from ..liver.structures import VESSELS, mended
+from ..liver.structures import LESION_LAYER, VESSELS, mended
 from .anatomy import VESSEL_REACH_MM, Anatomy
 from .assessment import Assessor
-from .bezier import Patch
+from .bezier import Patches
 from .edits import Confirmation, SurfaceEdits
-from .rules import Rules
+from .rules import METHOD, Rules
+from .supply.trees import Supply
 
 _BOX_SHARE = 0.4
 """Before the liver is read, its bounding box is assumed to be at most this share of the scan."""
@@ -34,21 +36,28 @@ class Inputs:
     box: Box
     """Where on the grid the anatomy lies."""
     anatomy: Anatomy
-    edit: Patch | None
+    edit: Patches | None
     confirmation: Confirmation | None
-    _assessors: dict[Rules, Assessor] = field(default_factory=dict)
+    scan: Shards | None
+    """The measured case's image, for pictures."""
+    _assessors: dict[tuple[Rules, int], Assessor] = field(default_factory=dict)
 
-    def assessor(self, rules: Rules) -> Assessor:
+    def assessor(self, rules: Rules, method: int = METHOD) -> Assessor:
         """One assessor for planning and execution, so that no surface is measured twice."""
-        if rules not in self._assessors:
-            self._assessors[rules] = Assessor(self.anatomy, rules)
-        return self._assessors[rules]
+        if (rules, method) not in self._assessors:
+            anatomy = self.anatomy if method > 1 else replace(self.anatomy, least_voxels=None)
+            if not anatomy.lesions:
+                cause = f"no piece of tumour of {anatomy.least_voxels} voxels or more touches its liver"
+                remedy = "To plan for smaller ones, run ctprep liver with a lower --min-lesion-voxels."
+                raise CaseError(self.subject, f"{cause}, so there is nothing to plan", remedy)
+            self._assessors[rules, method] = Assessor(anatomy, rules, Supply.of(anatomy) if method > 1 else Supply())
+        return self._assessors[rules, method]
 
 
 def peak_bytes(grid: Grid, box: Box | None = None) -> int:
-    """A worker's peak memory: two whole layers, plus the masks, each surface's piece and an int32 map in `box`."""
+    """A worker's peak memory: two whole layers, plus the masks, pieces and maps of territories in `box`."""
     spanned = math.prod(shape_of(box)) if box else _BOX_SHARE * grid.voxels
-    return PROCESS_BYTES + _POINTS_BYTES + 2 * grid.voxels + int(24 * spanned)
+    return PROCESS_BYTES + _POINTS_BYTES + 2 * grid.voxels + int(32 * spanned)
 
 
 def used_layers(store: Store) -> dict[str, str]:
@@ -59,6 +68,19 @@ def used_layers(store: Store) -> dict[str, str]:
         for name in ("liver", "tumor", *VESSELS)
         if name in layers
     }
+
+
+def source_layers(store: Store) -> list[str]:
+    """The layers on which a plan depends. The lesions follow from the tumour mask, unless their least size was set."""
+    layers = list(used_layers(store).values())
+    return layers + [LESION_LAYER] * (LESION_LAYER in store.layers and _least_voxels(store) != Anatomy.least_voxels)
+
+
+def _least_voxels(store: Store) -> int | None:
+    """The --min-lesion-voxels with which the case was measured."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return int(store.records["decision"]["payload"]["plan"]["min_lesion_voxels"])
+    return Anatomy.least_voxels
 
 
 def load(store: Store, edits: SurfaceEdits, digests: Digests, hardware: Hardware) -> Inputs:
@@ -73,12 +95,13 @@ def load(store: Store, edits: SurfaceEdits, digests: Digests, hardware: Hardware
         box = widened(organ.box() or (), math.ceil(VESSEL_REACH_MM / grid.spacing.min()) + 1, grid.shape)
         hardware.admit(peak_bytes(grid, box), subject)
         vessels = {name: Shards(store.array_path(layers[name]))[box] != 0 for name in VESSELS if name in layers}
+        scan = Shards(store.array_path()) if store.has_image else None
     except (OSError, ValueError, LookupError) as error:
         cause = f"it cannot be read ({getattr(error, 'strerror', None) or error})"
         raise CaseError(subject, cause, "Run ctprep liver again.", "conversion_failure") from None
     masks = (np.ascontiguousarray(bits.crop(box).unpack()) for bits in (organ, tumour))
-    anatomy = Anatomy(grid.crop(box), next(masks), next(masks), vessels, hardware.device)
-    return Inputs(subject, grid, box, anatomy, edit, confirmation)
+    anatomy = Anatomy(grid.crop(box), next(masks), next(masks), vessels, hardware.device, _least_voxels(store))
+    return Inputs(subject, grid, box, anatomy, edit, confirmation, scan)
 
 
 def _required(store: Store, name: str, digests: Digests) -> Bits:

@@ -14,7 +14,7 @@ from ..policy.guard import Choice
 from ..policy.series import chosen, inspect_series
 from .edits import SurfaceEdits
 from .execute import execute
-from .inputs import Inputs, load, used_layers
+from .inputs import Inputs, load, source_layers
 from .options import Options, ranker_digest
 from .plan import Plan, resolve
 from .verify import verify
@@ -38,7 +38,7 @@ class Planner:
 
     def files(self, case: Case, choice: Choice) -> list[Path]:
         store = _store(case, choice)
-        arrays = [store.array_path(layer).parent for layer in used_layers(store).values()]
+        arrays = [store.array_path(layer).parent for layer in source_layers(store)]
         masks = [file for array in arrays for file in sorted(array.rglob("*"))]
         return [*masks, *SurfaceEdits(self.root, case.name).files]
 

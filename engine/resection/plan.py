@@ -4,13 +4,13 @@ from pydantic import BaseModel, ConfigDict
 
 from ...kernels.cutting import Simulator
 from ...storage.errors import CaseError
-from .bezier import Patch
+from .bezier import Patches
 from .inputs import Inputs
 from .options import Options, find_ranker
-from .rules import Rules
+from .rules import METHOD, Rules
 from .search.propose import BEST, propose
-from .sequence.cells import Sheet
-from .sequence.rankers import RANKERS, shielded
+from .sequence.cells import Sheet, why_no_blood
+from .sequence.rankers import RANKERS, nearest_first, search, shielded
 
 EDITED, CONFIRMED = "edited", "confirmed"
 UNCONFIRMED = "no surface has been confirmed"
@@ -21,10 +21,11 @@ class Plan(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
+    method: int = 1
     rules: Rules
     masks: str
     """The digest of the anatomy."""
-    surfaces: dict[str, Patch]
+    surfaces: dict[str, Patches]
     selected: str
     """The confirmed surface, or else the edited one, or else the best."""
     is_confirmed: bool
@@ -46,11 +47,12 @@ def resolve(options: Options, inputs: Inputs) -> Plan:
     if word and is_confirmed:
         selected = word.name if surfaces.get(word.name) == word.patch else CONFIRMED
         surfaces[selected] = word.patch
-        if sheet := Sheet.of(inputs.anatomy, assess(word.patch)):
+        if sheet := Sheet.of(inputs.anatomy, assess(word.patch).cuts):
             order = _ordered(Simulator(sheet.tissue, sheet.vessel), str(options.ranker))
         else:
             refusal = "the confirmed surface cuts through less than a cell of liver"
     return Plan(
+        method=METHOD,
         rules=rules,
         masks=masks,
         surfaces=surfaces,
@@ -63,6 +65,8 @@ def resolve(options: Options, inputs: Inputs) -> Plan:
 
 
 def _ordered(simulator: Simulator, ranker: str) -> list[int]:
+    if RANKERS.get(ranker) is search and why_no_blood(simulator):
+        return nearest_first(simulator)
     try:
         return shielded(simulator, find_ranker(ranker))
     except Exception as error:

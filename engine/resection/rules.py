@@ -5,6 +5,11 @@ from pydantic import BaseModel, ConfigDict
 from .options import Options
 
 TOLERANCE_MM = 0.05
+METHOD = 2
+"""Stored with each plan, so that a replay measures it as it was measured.
+
+Method 1 planned for fragments, followed no vessels, and sealed a vessel of any size in three steps.
+"""
 
 
 class Rules(BaseModel):

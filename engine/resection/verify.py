@@ -10,16 +10,19 @@ from scipy.spatial import KDTree
 
 from ...kernels.backend.vocabulary import Array
 from ...storage.files import Digests
-from ...storage.grid import Grid
+from ...storage.grid import Box, Grid, corner, shape_of, widened
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from ..volumes.reference import label_pieces, read_back_file, read_back_layer, require, verifying
 from .anatomy import Anatomy, nearest_mm
-from .execute import CLASSES, SEQUENCE_FILE, SurfaceRow
+from .bezier import cut_names
+from .execute import CLASSES, SEQUENCE_FILE, CutRow, SurfaceRow
 from .inputs import Inputs
 from .plan import Plan
 from .rules import Rules
 from .sequence.verify import check_sequence
+from .supply.layers import SUPPLY_LAYER, territory_layer
+from .supply.verify import SupplyCheck
 
 _FINEST_MM = 0.12
 """Subdivision stops at pieces of this radius. Their centres overstate a margin of 5 mm by about 0.003 mm."""
@@ -52,10 +55,10 @@ class Net:
         heights = np.einsum("ni,ni->n", u @ (self.points @ self._normal), v)
         return heights - points @ self._normal, (np.abs(places - 0.5) <= 0.5 + 1e-5).all(axis=1)
 
-    def holds(self, points: Array) -> bool:
-        """Whether points lie on the surface."""
+    def holds(self, points: Array) -> Array:
+        """Whether each point lies on the surface."""
         depth, is_within = self.depth(points)
-        return bool(is_within.all() and np.abs(depth).max() < self.slack)
+        return is_within & (np.abs(depth) < self.slack)
 
     def distance(self, tree: KDTree) -> float:
         """The least distance to the tree's points, by halving every piece that could still hold a nearer place."""
@@ -78,58 +81,128 @@ class Net:
 
 def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, object]:
     """Read back every stored byte, and check each surface's figures. Returns the margins that were measured here."""
-    anatomy, record, digests, margins = inputs.anatomy, execution.record, Digests(), {}
+    assess, record, digests, margins = inputs.assessor(plan.rules, plan.method), execution.record, Digests(), {}
+    anatomy, trees = assess.anatomy, assess.supply.trees
     with verifying(inputs.subject):
-        require(store.layers == [MAIN_LAYER, *plan.surfaces], "a label layer is missing")
+        layers = [MAIN_LAYER, *plan.surfaces, *[SUPPLY_LAYER] * bool(trees), *map(territory_layer, trees)]
+        require(store.layers == layers, "a label layer is missing")
         stored = partial(read_back_layer, store, grid=inputs.grid, box=inputs.box, digests=digests)
         files = {name: read_back_file(store, name, digests) for name in store.attachments}
-        corners = KDTree(_corners(anatomy.tumour, anatomy.grid), leafsize=32, balanced_tree=False)
+        lesions, supply = _Lesions(anatomy), SupplyCheck(anatomy, trees, stored)
         for row in record["surfaces"]:
-            name, piece = row["surface"], stored(row["surface"]).view(bool)
-            net = Net(record["control_points"][name], plan.surfaces[name].corners)
-            margins[name] = _check_margin(net, corners, row)
-            _check_volumes(plan, anatomy, piece, row)
-            is_freed = _check_piece(net, piece, anatomy)
+            name, patches, numbers = row["surface"], plan.surfaces[row["surface"]], stored(row["surface"])
+            names, piece = cut_names(name, len(patches)), numbers > 0
+            nets = [Net(record["control_points"][n], patch.corners) for n, patch in zip(names, patches, strict=True)]
+            margins[name] = _check_margins(nets, lesions, row, [c for c in record["cuts"] if c["surface"] == name])
+            remnant = _check_volumes(anatomy, lesions, piece, row)
+            is_freed = _check_pieces(nets, numbers, anatomy)
+            supply.check(row, piece, remnant, is_selected=name == plan.selected)
             if row["admissible"] == "yes":
                 _check_admissible(plan.rules, anatomy, row, margins[name], is_freed)
             if name == plan.selected:
                 _check_classes(stored(MAIN_LAYER), piece, row, anatomy)
                 if plan.order:
                     require(SEQUENCE_FILE in files, "the sequence is missing")
-                    check_sequence(files[SEQUENCE_FILE], record["sequence"], net.holds, anatomy)
+                    check_sequence(files[SEQUENCE_FILE], record["sequence"], partial(_lie_on, nets), anatomy)
         require(plan.is_confirmed or not plan.order, "an unconfirmed surface was sequenced")
         require(digests == execution.digests, "the stored bytes are not the ones that were written")
     return {"true_margin_mm": margins}
 
 
-def _check_margin(net: Net, corners: KDTree, row: SurfaceRow) -> float | None:
-    """Return the surface's true distance to the tumour's corners, or None if some of them are not under it."""
-    depth, is_within = net.depth(corners.data)
-    margin = round(net.distance(corners), 4) if (is_within & (depth > 0)).all() else None
-    slack = _SLACK_MM + _FINEST_MM**2 / max(margin or 0, _FINEST_MM)
-    is_as_claimed = row["margin_mm"] <= slack if margin is None else abs(margin - row["margin_mm"]) <= slack
-    require(is_as_claimed, f"the margin of {row['surface']} is {margin} mm, not {row['margin_mm']}")
-    return margin
+class _Lesions:
+    """The pieces of the tumour mask, told apart by SciPy and numbered from the largest."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.grid, self.voxels = anatomy.grid, np.flatnonzero(anatomy.tumour)
+        self.index = np.column_stack(np.unravel_index(self.voxels, anatomy.grid.shape))
+        self.numbers, self._trees, self._margins = np.ones(len(self.voxels), int), {}, {}
+        self.is_lesion = np.ones(len(self.voxels), bool)
+        """For each tumour voxel, whether a surface must remove it."""
+        if anatomy.least_voxels is not None:
+            box = _box_of(self.index, anatomy.grid)
+            labels = label_pieces(anatomy.tumour[box], 1)[0][anatomy.tumour[box]] - 1
+            sizes = np.bincount(labels)
+            self.numbers = np.argsort(np.argsort(-sizes, kind="stable"))[labels] + 1
+            beside = anatomy.organ[box] > anatomy.tumour[box]
+            for axis in range(3):
+                beside = _widened(beside, axis)
+            touches = np.bincount(labels, beside[anatomy.tumour[box]]) > 0
+            self.is_lesion = ((sizes >= anatomy.least_voxels) & touches)[labels]
+
+    def margin(self, net: Net, numbers: tuple[int, ...]) -> float | None:
+        """A surface's true distance to some lesions' corners, or None if some of them are not under it."""
+        if (key := (net.points.tobytes(), numbers)) not in self._margins:
+            depth, is_within = net.depth((corners := self._corners(numbers)).data)
+            self._margins[key] = round(net.distance(corners), 4) if (is_within & (depth > 0)).all() else None
+        return self._margins[key]
+
+    def _corners(self, numbers: tuple[int, ...]) -> KDTree:
+        """Of the surfaces of some lesions."""
+        if numbers not in self._trees:
+            index = self.index[np.isin(self.numbers, numbers)]
+            mask = np.zeros(shape_of(box := _box_of(index, self.grid)), bool)
+            mask[tuple((index - corner(box)).T)] = True
+            self._trees[numbers] = KDTree(_corners(mask, self.grid.crop(box)), leafsize=32, balanced_tree=False)
+        return self._trees[numbers]
 
 
-def _check_volumes(plan: Plan, anatomy: Anatomy, piece: Array, row: SurfaceRow) -> None:
-    """The remnant is slow to label, so it is checked only for a surface that is admissible or selected."""
-    name, ml = row["surface"], anatomy.grid.voxel_ml
-    left = np.count_nonzero(anatomy.tumour > piece)
+def _box_of(index: Array, grid: Grid) -> Box:
+    """Around some voxels, with one to spare."""
+    return widened(tuple(map(slice, index.min(axis=0).tolist(), (index.max(axis=0) + 1).tolist())), 1, grid.shape)
+
+
+def _widened(mask: Array, axis: int) -> Array:
+    """By one voxel each way along an axis."""
+    wide = mask.copy()
+    view, own = wide.swapaxes(0, axis), mask.swapaxes(0, axis)
+    view[1:] |= own[:-1]
+    view[:-1] |= own[1:]
+    return wide
+
+
+def _lie_on(nets: list[Net], points: Array) -> bool:
+    return bool(np.any([net.holds(points) for net in nets], axis=0).all())
+
+
+def _check_margins(nets: list[Net], lesions: _Lesions, row: SurfaceRow, cuts: list[CutRow]) -> float | None:
+    """Return the least true distance from a cut to its lesions' corners, or None if some are not under it."""
+    groups, margins = [tuple(map(int, cut["lesions"].split())) for cut in cuts], []
+    wanted = np.unique(lesions.numbers[lesions.is_lesion]).tolist()
+    require(sorted(sum(groups, ())) == wanted, f"the cuts of {row['surface']} are not for each lesion once")
+    for net, group, cut in zip(nets, groups, cuts, strict=True):
+        if (claimed := cut["margin_mm"]) is None:
+            require(not group, f"a cut of {row['surface']} has no margin")
+            continue
+        margins.append(margin := lesions.margin(net, group))
+        slack = _SLACK_MM + _FINEST_MM**2 / max(margin or 0, _FINEST_MM)
+        is_as_claimed = claimed <= slack if margin is None else abs(margin - claimed) <= slack
+        require(is_as_claimed, f"the margin of {row['surface']} is {margin} mm, not {claimed}")
+    least = min(cut["margin_mm"] for cut in cuts if cut["margin_mm"] is not None)
+    require(row["margin_mm"] == least, f"the margin of {row['surface']} is not that of its tightest cut")
+    return None if None in margins else min(margins)
+
+
+def _check_volumes(anatomy: Anatomy, lesions: _Lesions, piece: Array, row: SurfaceRow) -> Array:
+    """Returns the remnant."""
+    name, ml, is_left = row["surface"], anatomy.grid.voxel_ml, ~piece.ravel()[lesions.voxels]
+    left, fragments = np.count_nonzero(is_left & lesions.is_lesion), lesions.numbers[is_left & ~lesions.is_lesion]
     require(abs(left * ml - row["tumor_left_ml"]) < 1e-5, f"{name} leaves other tumour than is reported")
+    require(len(np.unique(fragments)) == row["fragments_left"], f"{name} leaves other fragments than are reported")
     require(not left or row["admissible"] != "yes", f"{name} does not free every tumour")
     require(abs(np.count_nonzero(piece) * ml - row["resected_ml"]) < 1e-3, f"{name} removes another volume")
-    if row["admissible"] == "yes" or name == plan.selected:
-        remnant = _remnant(anatomy.organ > piece) > anatomy.tumour
-        require(abs(np.count_nonzero(remnant) * ml - row["remnant_ml"]) < 1e-3, f"{name} leaves another remnant")
+    remnant = _remnant(anatomy.organ > piece) > anatomy.tumour
+    require(abs(np.count_nonzero(remnant) * ml - row["remnant_ml"]) < 1e-3, f"{name} leaves another remnant")
+    return remnant
 
 
 def _check_admissible(rules: Rules, anatomy: Anatomy, row: SurfaceRow, margin: float | None, is_freed: bool) -> None:
     name, healthy = row["surface"], np.count_nonzero(anatomy.organ) - np.count_nonzero(anatomy.tumour)
     require(margin and margin >= rules.least_margin_mm - 1e-3, f"{name} has a margin of {margin} mm")
     require(is_freed, f"{name} does not free every tumour")
-    least = rules.min_remnant_percent * healthy * anatomy.grid.voxel_ml
-    require(100 * row["remnant_ml"] + 0.1 >= least, f"{name} leaves too little")
+    working = row["remnant_ml"] if row["functional_remnant_ml"] is None else row["functional_remnant_ml"]
+    require(
+        100 * working + 0.1 >= rules.min_remnant_percent * healthy * anatomy.grid.voxel_ml, f"{name} leaves too little"
+    )
 
 
 def _corners(tumour: Array, grid: Grid) -> Array:
@@ -143,26 +216,28 @@ def _corners(tumour: Array, grid: Grid) -> Array:
     return grid.world(np.column_stack(np.unravel_index(np.flatnonzero(marked), padded.shape)) - 1.5)
 
 
-def _check_piece(net: Net, piece: Array, anatomy: Anatomy) -> bool:
-    """Sampled voxels of the piece are under the surface, and the liver voxels that border it are above.
+def _check_pieces(nets: list[Net], numbers: Array, anatomy: Anatomy) -> bool:
+    """Sampled voxels of each cut's piece are under that cut, and the liver voxels that border it and stay are above.
 
-    Returns whether the sampled voxels all lie within the surface's rim.
+    Returns whether the sampled voxels all lie within their cuts' rims.
     """
-    organ, grid = anatomy.organ, anatomy.grid
-    require(not (piece > organ).any(), "a piece goes outside the liver")
-    rest, beside = organ > piece, np.zeros_like(piece)
-    for axis in range(3):
-        view, own = beside.swapaxes(0, axis), piece.swapaxes(0, axis)
-        view[1:] |= own[:-1]
-        view[:-1] |= own[1:]
-    inner = np.flatnonzero(piece)
-    inner = inner[np.random.default_rng(0).integers(len(inner) or 1, size=min(len(inner), _SAMPLES))]
-    (under, is_within), (over, _) = (
-        net.depth(grid.world(np.column_stack(np.unravel_index(voxels, piece.shape))))
-        for voxels in (inner, np.flatnonzero(beside & rest))
+    grid, voxels, is_freed = anatomy.grid, np.flatnonzero(numbers != 0), True
+    owners = numbers.ravel()[voxels]
+    require(
+        anatomy.organ.ravel()[voxels].all() and owners.max(initial=0) <= len(nets), "a piece goes outside the liver"
     )
-    require((under > -net.slack).all() and (over < net.slack).all(), "a piece does not end at its surface")
-    return bool(is_within.all())
+    for number, net in enumerate(nets, 1):
+        if not len(own := voxels[owners == number]):
+            continue
+        index = np.array(np.unravel_index(own, numbers.shape)).T
+        piece, inner = numbers[box := _box_of(index, grid)] == number, index[:: len(index) // _SAMPLES + 1]
+        beside = _widened(piece, 0) | _widened(piece, 1) | _widened(piece, 2)
+        beside = np.flatnonzero(beside & anatomy.organ[box] & (numbers[box] == 0))
+        outer = np.column_stack(np.unravel_index(beside, piece.shape)) + corner(box)
+        (under, is_within), (over, _) = (net.depth(grid.world(some)) for some in (inner, outer))
+        require((under > -net.slack).all() and (over < net.slack).all(), "a piece does not end at its surface")
+        is_freed &= bool(is_within.all())
+    return is_freed
 
 
 def _remnant(rest: Array) -> Array:

@@ -29,6 +29,8 @@ def confirm(
 ) -> None:
     row = jobs.confirm(out, case, cast(Any, surface), force=force)
     figures = f"margin {row['margin_mm']:.2f} mm, remnant {row['remnant_ml']:.0f} mL"
+    if row.get("functional_remnant_ml") is not None:
+        figures += f", of which {row['functional_remnant_ml']:.0f} mL is functional"
     done = f"Confirmed the {row['surface']} surface of {case}: {figures}."
     show([done, *filter(None, [row["review"]]), "Run 'ctprep sequence', or 'ctprep plan' again, to order its cuts."])
 
@@ -41,5 +43,10 @@ def sequence(
 ) -> None:
     path = jobs.sequence(out, case, overwrite=overwrite, **{"ranker": ranker} if ranker else {})
     (row,) = (outcome.columns for outcome in jobs.open_cohort(out).outcomes if outcome.case == case)
-    ours, theirs = (f"{row[f'{n}minutes']:.1f} min and {row[f'{n}blood_ml']:.0f} mL" for n in ("", "serpentine_"))
-    show([f"{row['cells']:,} cells: a simulated {ours} of blood; in serpentine order, {theirs}.", str(path)])
+    ours, theirs = (
+        f"{row[f'{n}minutes']:.1f} min"
+        + ("" if row["blood_ml"] is None else f" and {row[f'{n}blood_ml']:.0f} mL of blood")
+        for n in ("", "serpentine_")
+    )
+    done = f"{row['cells']:,} cells: a simulated {ours}; in serpentine order, {theirs}."
+    show([done, *([f"{row['blood_note'].capitalize()}."] if row.get("blood_note") else []), str(path)])

@@ -2,7 +2,7 @@
 const byId = (id) => document.getElementById(id);
 const scene = JSON.parse(byId("scene").textContent);
 const RAMP = [[215, 48, 39], [252, 141, 89], [254, 224, 144], [145, 191, 219], [69, 117, 180]];
-const TAGS = "numbers";
+const TIME_RAMP = [[90, 40, 200], [30, 140, 230], [30, 200, 150], [170, 230, 50], [255, 255, 210]];
 
 // The screen's right and up, in LPS. The projection is orthographic, so one scale bar holds everywhere.
 const VIEWS = {
@@ -74,11 +74,10 @@ function normalsOf(points, faces) {
   return normals;
 }
 
-function rampColour(value) {
-  const share = (value - scene.legend.low) / (scene.legend.high - scene.legend.low || 1);
-  const at = Math.min(Math.max(share, 0), 1) * (RAMP.length - 1);
-  const below = Math.min(Math.floor(at), RAMP.length - 2);
-  return blend(RAMP[below], below + 1 - at, RAMP[below + 1], at - below);
+function rampColour(value, { low, high, ramp }) {
+  const at = Math.min(Math.max((value - low) / (high - low || 1), 0), 1) * (ramp.length - 1);
+  const below = Math.min(Math.floor(at), ramp.length - 2);
+  return blend(ramp[below], below + 1 - at, ramp[below + 1], at - below);
 }
 
 async function upload(gl, surface) {
@@ -88,7 +87,7 @@ async function upload(gl, surface) {
   const values = surface.values && (await unpack(surface.values, Float32Array));
   const colours = new Uint8Array(points.length);
   for (let n = 0; 3 * n < colours.length; n++) {
-    colours.set(values && !Number.isNaN(values[n]) ? rampColour(values[n]) : surface.colour, 3 * n);
+    colours.set(values && !Number.isNaN(values[n]) ? rampColour(values[n], surface.legend) : surface.colour, 3 * n);
   }
   gl.bindVertexArray((surface.buffers = gl.createVertexArray()));
   [points, normalsOf(points, faces), colours].forEach((data, location) => {
@@ -184,10 +183,10 @@ function drawOverlay(pen, camera, lines, tags) {
     const offset = blend(centre, -1, point, 1);
     return [width / 2 + scale * (dot(offset, right) + shift[0]), height / 2 - scale * (dot(offset, up) + shift[1])];
   };
-  const stroke = (points, colour) => {
+  const stroke = (points, colour, lineWidth = 1.5) => {
     pen.beginPath();
     points.forEach((point, n) => (n && Number.isFinite(points[n - 1][0]) ? pen.lineTo(...point) : pen.moveTo(...point)));
-    Object.assign(pen, { strokeStyle: colour, lineWidth: 1.5 }).stroke();
+    Object.assign(pen, { strokeStyle: colour, lineWidth }).stroke();
   };
   const write = (text, x, y) => {
     Object.assign(pen, { strokeStyle: "#000", lineWidth: 3, fillStyle: "#fff" }).strokeText(text, x, y);
@@ -198,7 +197,8 @@ function drawOverlay(pen, camera, lines, tags) {
   Object.assign(pen, { font: "14px system-ui, sans-serif", textAlign: "center", textBaseline: "middle", lineJoin: "round" });
   for (const line of lines) {
     const points = Array.from({ length: line.points.length / 3 }, (_, n) => project(line.points.subarray(3 * n, 3 * n + 3)));
-    stroke(points, css(line.colour));
+    if (line.values) points.forEach((point, n) => n && stroke([points[n - 1], point], css(rampColour(line.values[n], line.legend)), 3));
+    else stroke(points, css(line.colour));
     pen.beginPath();
     pen.arc(...points[0], 5, 0, 2 * Math.PI);
     Object.assign(pen, { fillStyle: css(line.colour) }).fill();
@@ -214,24 +214,53 @@ function drawOverlay(pen, camera, lines, tags) {
   write(`${length} mm`, width - 24 - (length * scale) / 2, height - 38);
 }
 
+const gradient = (ramp) => `linear-gradient(to right, ${ramp.map(css)})`;
+
 // Items of one name share a switch.
 function addSwitches(items, redraw) {
   const switches = new Map();
-  for (const { name, colour, shown, values } of items) {
+  for (const { name, colour, shown, legend } of items) {
     if (switches.has(name)) continue;
     switches.set(name, make("input", { type: "checkbox", checked: shown, onchange: redraw }));
     const swatch = make("span", { className: "swatch" });
-    swatch.style.background = values ? `linear-gradient(to right, ${RAMP.map(css)})` : css(colour);
+    swatch.style.background = legend ? gradient(legend.ramp) : css(colour);
     byId("switches").append(make("label", {}, switches.get(name), swatch, name));
   }
-  return (item) => switches.get(item.name).checked;
+  return switches;
 }
 
-function addLegend({ title, low, high }) {
-  const ramp = make("div", { className: "ramp" });
-  ramp.style.background = `linear-gradient(to right, ${RAMP.map(css)})`;
-  const ticks = [`≤ ${low}`, `${+((low + high) / 2).toPrecision(4)}`, `≥ ${high}`].map((text) => make("span", {}, text));
-  byId("legend").append(title, ramp, make("div", { className: "ticks" }, ...ticks));
+// The address picks a variant, and may name items to leave out: #second/cutting path. A page around the scene is told.
+function addVariants(items, switches, redraw) {
+  let current, leftOut;
+  const isOffered = (item) => (!item.variant || item.variant === current?.name) && !leftOut.includes(item.name);
+  const radios = scene.variants.map(({ name }) => {
+    const onchange = () => (pick(name), parent.postMessage({ variant: name }, "*"));
+    const radio = make("input", { type: "radio", name: "variant", value: name, onchange });
+    byId("variants").append(make("label", {}, radio, ` ${name}`));
+    return radio;
+  });
+  function pick(name) {
+    current = [name, scene.first].map((wanted) => scene.variants.find((variant) => variant.name === wanted)).find(Boolean);
+    for (const radio of radios) radio.checked = radio.value === current?.name;
+    Object.assign(byId("verdict"), { textContent: current?.caption ?? "", className: current?.alert ? "alert" : "" });
+    for (const [own, input] of switches) input.parentNode.hidden = !items.some((item) => item.name === own && isOffered(item));
+    redraw();
+  }
+  function follow() {
+    const [name, ...others] = location.hash.slice(1).replaceAll("%20", " ").split("/");
+    leftOut = others;
+    pick(name);
+  }
+  addEventListener("hashchange", follow);
+  follow();
+  return isOffered;
+}
+
+function legendOf({ title, low, high, ramp, isOpen }) {
+  const bar = make("div", { className: "ramp" });
+  bar.style.background = gradient(ramp);
+  const ticks = [(isOpen ? "≤ " : "") + low, `${+((low + high) / 2).toPrecision(4)}`, (isOpen ? "≥ " : "") + high];
+  return make("div", {}, title, bar, make("div", { className: "ticks" }, ...ticks.map((text) => make("span", {}, text))));
 }
 
 function addControls(canvas, camera, redraw) {
@@ -268,8 +297,13 @@ async function start() {
   gl.enable(gl.DEPTH_TEST);
   gl.enable(gl.BLEND);
   gl.blendFunc(gl.ONE, gl.ONE_MINUS_SRC_ALPHA);
-  for (const surface of scene.surfaces) await upload(gl, surface);
-  for (const line of scene.lines) line.points = await unpack(line.points, Float32Array);
+  const legend = scene.legend && { ...scene.legend, ramp: RAMP, isOpen: true };
+  for (const surface of scene.surfaces) await upload(gl, Object.assign(surface, { legend: surface.values && legend }));
+  for (const line of scene.lines) {
+    line.points = await unpack(line.points, Float32Array);
+    line.values &&= await unpack(line.values, Float32Array);
+    line.legend = line.values && { title: line.title, low: 0, high: +line.values.at(-1).toPrecision(3), ramp: TIME_RAMP };
+  }
 
   let isWaiting = false;
   function redraw() {
@@ -283,13 +317,16 @@ async function start() {
       }
       drawSurfaces(gl, uniform, camera, scene.surfaces.filter(isOn));
       drawOverlay(pen, camera, scene.lines.filter(isOn), tags.filter(isOn));
+      byId("legend").replaceChildren(...[...new Set(items.filter(isOn).map((item) => item.legend))].filter(Boolean).map(legendOf));
       isWaiting = false;
       document.body.ariaBusy = "false";
     });
   }
-  const tags = scene.tags.map((tag) => ({ ...tag, name: TAGS, colour: [255, 255, 255], shown: true }));
-  const isOn = addSwitches([...scene.surfaces, ...scene.lines, ...tags], redraw);
-  if (scene.legend) addLegend(scene.legend);
+  const tags = scene.tags.map((tag) => ({ ...tag, colour: [255, 255, 255], shown: true }));
+  const items = [...scene.surfaces, ...scene.lines, ...tags];
+  const switches = addSwitches(items, redraw);
+  const isOffered = addVariants(items, switches, redraw);
+  const isOn = (item) => isOffered(item) && switches.get(item.name).checked;
   if (!scene.surfaces.length) byId("status").textContent = "Every mask is empty.";
   addControls(pen.canvas, camera, redraw);
   addEventListener("resize", redraw);

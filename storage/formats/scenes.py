@@ -1,8 +1,8 @@
 """An interactive 3-D scene, as one web page that needs no network."""
 
 import base64
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from importlib.resources import files
 
 import numpy as np
@@ -26,6 +26,10 @@ class Line:
     """LPS millimetres, one a row. A row of NaN breaks the line."""
     colour: Colour = (255, 255, 255)
     is_shown: bool = True
+    values: Array | None = None
+    """One for each point. The line is then coloured by them, from dark to bright, in place of `colour`."""
+    title: str = ""
+    """What the values are."""
 
 
 @dataclass(frozen=True)
@@ -37,30 +41,62 @@ class Legend:
     high: float
 
 
+Tag = tuple[str, Sequence[float]]
+"""A text at a point in LPS."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One of several sets of things to show, of which the viewer picks one. The address `scene.html#name` picks too."""
+
+    name: str
+    caption: str
+    is_alert: bool = False
+    surfaces: Sequence[Surface] = ()
+    lines: Sequence[Line] = ()
+    tags: Mapping[str, Sequence[Tag]] = field(default_factory=dict)
+    """By the name of their switch."""
+
+
 def to_scene(
     surfaces: Sequence[Surface],
     lines: Sequence[Line] = (),
     legend: Legend | None = None,
-    tags: Sequence[tuple[str, Sequence[float]]] = (),
+    tags: Sequence[Tag] = (),
     caption: str = "",
+    variants: Sequence[Variant] = (),
+    first: str = "",
 ) -> bytes:
-    """The HTML page. Surfaces and lines with the same name share one switch.
+    """The HTML page, which starts with the variant named `first`.
 
-    A tag is a text at a point in LPS. No text is interpreted as HTML.
+    Surfaces, lines and tags with the same name share one switch. No text is interpreted as HTML.
     """
-    for surface in surfaces:
+    sets = [Variant("", caption, False, surfaces, lines, {"numbers": tags}), *variants]
+    for surface in (surface for own in sets for surface in own.surfaces):
         if surface.values is not None and (legend is None or surface.values.shape != (len(surface.mesh.vertices),)):
             raise ValueError(f"the values of {surface.name!r} need a legend, and one value for each vertex")
     scene = {
-        "surfaces": [_surface(surface) for surface in surfaces if len(surface.mesh.faces)],
-        "lines": [_look(line) | {"points": _packed(line.points.astype("<f4"))} for line in lines if len(line.points)],
+        "surfaces": [_surface(s) | {"variant": own.name} for own in sets for s in own.surfaces if len(s.mesh.faces)],
+        "lines": [_line(line) | {"variant": own.name} for own in sets for line in own.lines if len(line.points)],
         "legend": legend and asdict(legend),
-        "tags": [{"text": text, "point": list(map(float, point))} for text, point in tags],
+        "tags": [
+            {"name": name, "text": text, "point": list(map(float, point)), "variant": own.name}
+            for own in sets
+            for name, listed in own.tags.items()
+            for text, point in listed
+        ],
         "caption": caption,
+        "variants": [{"name": own.name, "caption": own.caption, "alert": own.is_alert} for own in variants],
+        "first": first,
     }
     page, script = (files(__package__ or "").joinpath(name).read_text("utf-8") for name in ("scene.html", "scene.js"))
     data = f'<script type="application/json" id="scene">{embedded(scene)}</script>\n<script>{script}</script>'
     return page.replace("<!-- data -->", data).encode()
+
+
+def _line(line: Line) -> dict[str, object]:
+    values = None if line.values is None else _packed(np.asarray(line.values, "<f4"))
+    return _look(line) | {"points": _packed(line.points.astype("<f4")), "values": values, "title": line.title}
 
 
 def _look(item: Surface | Line) -> dict[str, object]:

@@ -1,70 +1,115 @@
-"""Choose the best surface and two alternatives: screen the candidates, refine the best, and assess those exactly."""
+"""Choose the best surface and two alternatives: group the lesions, refine each group's cut, and assess it exactly."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ..assessment import Assessor, Resection
-from ..bezier import Patch
-from .candidates import Candidate, Survey, screen, shell_of
-from .refine import Refined, lift, refine
+from ..assessment import Assessor, Resection, Wedge
+from ..bezier import Patch, Patches
+from .candidates import Candidate
+from .grouping import Screened, choose_groups
+from .refine import lift, refine
+from .survey import Estimate, Group, Survey
 
 BEST, ALTERNATIVES = "best", ("second", "third")
-_SHORTLIST, _FINALISTS = 12, 4
+_REFINED, _FEWEST_REFINED = 8, 2
+"""The candidates that are refined for a whole surface, and the fewest for one of its cuts."""
+_FINALISTS = 3
 _ALIKE = np.cos(np.radians(25))
+_WIDER_MM = 8
 _LARGER, _OTHER_SHARE = 1.4, 0.03
 """An alternative should differ from the other surfaces in volume by this factor, and by this share of the liver."""
 
 
-def propose(assess: Assessor) -> dict[str, Patch]:
+def propose(assess: Assessor) -> dict[str, Patches]:
     """The surfaces named "best", "second" and "third".
 
-    If none is admissible, the best is the one with the largest remnant among those that free every tumour.
+    An alternative is the best one with its largest cut replaced, or else has a single cut in place of several.
     """
-    anatomy, margin = assess.anatomy, assess.rules.margin_mm
-    survey, shell = Survey.of(anatomy), shell_of(anatomy, margin)
-    total = survey.ml.sum()
-    healthy = total - np.count_nonzero(anatomy.tumour) * anatomy.grid.voxel_ml
-    most = total - healthy * (assess.rules.min_remnant_percent + 2) / 100
-
-    def merit(surface: Candidate | Refined) -> tuple[float, float]:
-        return max(surface.removed_ml, most), surface.cost
-
-    def settled(patch: Patch) -> Resection:
-        return assess(lift(patch, anatomy.outline, margin))
-
-    def first_good(patches: Iterator[Patch]) -> Resection:
-        tried = []
-        for _, patch in zip(range(_FINALISTS), patches, strict=False):
-            tried.append(settled(patch))
-            if not tried[-1].flaws:
-                break
-        return max(tried, key=lambda found: (not found.flaws, found.is_sound, found.figures["remnant_ml"]))
-
-    bank = sorted(screen(anatomy, survey, shell), key=merit)
-    refined = [refine(c.patch(survey, shell), survey, anatomy.outline, margin) for c in _varied(bank)]
-    chosen = [first_good(surface.patch for surface in sorted(refined, key=merit))]
-    for _ in ALTERNATIVES:
-        sizes = [found.figures["resected_ml"] for found in chosen]
-        pool = [candidate for candidate in bank if candidate.removed_ml <= most] or _varied(bank)[:_FINALISTS]
-        other = max(pool, key=lambda c: min(_contrast(c.removed_ml, size, total) for size in sizes))
-        chosen.append(settled(other.patch(survey, shell)))
-        bank = [candidate for candidate in bank if candidate is not other]
+    organ, ml = assess.anatomy.organ_bits.count(), assess.anatomy.grid.voxel_ml
+    most = ml * (organ - assess.healthy * (assess.rules.min_remnant_percent + 2) / 100)
+    survey = Survey(assess.anatomy, assess.supply, most)
+    groups, whole = choose_groups(survey, assess.rules.margin_mm)
+    wedges = [_best_cut(assess, own, max(_REFINED // len(groups), _FEWEST_REFINED)) for own in groups]
+    patches = [wedge.patch for wedge in wedges]
+    chosen = [_pruned(assess, patches)]
+    n = max(range(len(groups)), key=lambda n: wedges[n].piece.count())
+    estimates = [own.group.estimate(patch) for own, patch in zip(groups, patches, strict=True)]
+    spare, sizes = most - sum(e.lost_ml for e in estimates) + estimates[n].lost_ml, [estimates[n].removed_ml]
+    is_single_tried = len(groups) > 1 and (bool(chosen[0].flaws) or _is_allowed(whole.candidates[0].estimate, most))
+    bank = list(groups[n].candidates)
+    for _ in ALTERNATIVES[is_single_tried:]:
+        pool = [candidate for candidate in bank if _is_allowed(candidate.estimate, spare)] or bank[:_REFINED]
+        other = max(pool, key=lambda c: min(_contrast(c.estimate.removed_ml, ml, survey.total_ml) for ml in sizes))
+        patches[n] = _settled(assess, groups[n].group, _as_it_is(groups[n].group, other)).patch
+        chosen.append(_pruned(assess, patches))
+        sizes.append(other.estimate.removed_ml)
+        bank.remove(other)
+    if is_single_tried:
+        chosen.append(assess((_best_cut(assess, whole, _FEWEST_REFINED).patch,)))
     if chosen[0].flaws:
-        chosen.sort(key=lambda found: bool(found.flaws))
-    return {name: found.patch for name, found in zip((BEST, *ALTERNATIVES), chosen, strict=True)}
+        chosen.sort(key=lambda found: (bool(found.flaws), not found.is_sound, -found.functional.count()))
+    return {name: found.patches for name, found in zip((BEST, *ALTERNATIVES), chosen, strict=True)}
 
 
-def _varied(bank: list[Candidate]) -> list[Candidate]:
+def _is_allowed(found: Estimate, most_ml: float) -> bool:
+    return found.lost_ml <= most_ml and not found.cuts_trunk
+
+
+def _best_cut(assess: Assessor, screened: Screened, count: int) -> Wedge:
+    """Refine `count` varied candidates, and return the cheapest whose exact result is good."""
+    group, merit = screened.group, screened.group.survey.merit
+
+    def finalists() -> Iterator[Patch]:
+        bank = _varied(screened.candidates, count)
+        refined = [refine(candidate.patch(group), group) for candidate in bank]
+        ranked = sorted(((merit(group.estimate(patch)), n) for n, patch in enumerate(refined)))
+        yield from (refined[n] for _, n in ranked[:_FINALISTS])
+        yield from _as_it_is(group, bank[0])
+
+    return _settled(assess, group, finalists())
+
+
+def _as_it_is(group: Group, candidate: Candidate) -> Iterator[Patch]:
+    """A candidate with its control points drawn in towards its cut, and then, in case that fails, without."""
+    if candidate.curvature:
+        yield refine(candidate.patch(group), group, keeps_shape=True)
+    yield candidate.patch(group)
+    yield candidate.patch(group, _WIDER_MM)
+
+
+def _settled(assess: Assessor, group: Group, patches: Iterable[Patch]) -> Wedge:
+    """Raise each patch to its exact margin, until one frees the lesions and spares the trunks. Else the least bad."""
+
+    def faults(wedge: Wedge) -> tuple[bool, bool]:
+        return wedge.is_open or wedge.margins.min() < assess.rules.least_margin_mm, bool(wedge.trunks)
+
+    tried = []
+    for patch in patches:
+        tried.append(assess.wedge(lift(patch, group.outline, group.margin_mm), group.lesions))
+        if not any(faults(tried[-1])):
+            break
+    return min(tried, key=faults)
+
+
+def _pruned(assess: Assessor, patches: list[Patch]) -> Resection:
+    """The surface without any cut whose lesions another cut takes anyway."""
+    found = assess(tuple(patches))
+    needed = tuple(w.patch for w, cut in zip(found.wedges, found.cuts, strict=True) if w.lesions and cut.is_cut.any())
+    return min(assess(needed or found.patches), found, key=lambda resection: len(resection.flaws))
+
+
+def _varied(bank: list[Candidate], count: int) -> list[Candidate]:
     """The first few candidates, leaving out any that has the shape and nearly the direction of an earlier one.
 
     Those with extra depth are left out too, because refining would remove that depth.
     """
     kept: list[Candidate] = []
-    for candidate in (candidate for candidate in bank if not candidate.shape[1]):
-        if not any(candidate.shape == other.shape and candidate.axes[2] @ other.axes[2] > _ALIKE for other in kept):
+    for candidate in (candidate for candidate in bank if not candidate.extra_mm):
+        alike = (other for other in kept if other.curvature == candidate.curvature)
+        if all(candidate.frame.axes[2] @ other.frame.axes[2] <= _ALIKE for other in alike):
             kept.append(candidate)
-        if len(kept) == _SHORTLIST:
+        if len(kept) == count:
             break
     return kept
 

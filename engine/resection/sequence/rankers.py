@@ -62,3 +62,18 @@ def shielded(start: Simulator, ranker: Ranker = search) -> list[int]:
         ranked = ranker(simulator.copy(), simulator.candidates(CANDIDATES))
         order.append(simulator.cut(next(filter(is_safe, chain(ranked, [simulator.next_in_order])))).cell)
     return order
+
+
+def nearest_first(start: Simulator) -> list[int]:
+    """The cells to cut, in order, where blood cannot be simulated: an exposed vessel, or else the nearest cell.
+
+    The serpentine, and a search that rejoins it, would cross the cut again for every row that a hole or a bay divides.
+    """
+    simulator, order = start.copy(), []
+
+    def effort(cell: int) -> tuple[bool, int, int]:
+        return simulator.vessels[cell] < 0, len(simulator.copy().cut(cell).travel), cell
+
+    while not simulator.is_done:
+        order.append(simulator.cut(min(simulator.candidates(CANDIDATES), key=effort)).cell)
+    return order

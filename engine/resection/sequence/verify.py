@@ -41,5 +41,8 @@ def check_sequence(
         released = max(min(start + minutes, cycle) - max(start, cutting.CLAMPED_MINUTES), 0)
         blood += released * min(cutting.MOST_FLOW, cutting.FLOW_PER_MM2 * float(step["exposed_mm2"]))
     require(abs(len(steps) * minutes - figures["minutes"]) < 0.01, "the sequence takes another time")
+    if figures["blood_ml"] is None or figures["serpentine_blood_ml"] is None:
+        require(not any(step["blood_ml"] for step in steps), "the sequence gives blood that cannot be known")
+        return
     require(abs(blood - figures["blood_ml"]) < 0.01, "the sequence loses another amount of blood")
     require(blood <= figures["serpentine_blood_ml"] + ALLOWANCE_ML + 0.01, "the sequence is over its budget")

@@ -1,7 +1,8 @@
 """Put one prediction back onto its source scan's grid, with the cohort's label values."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -10,15 +11,18 @@ import numpy as np
 from ..kernels import measure_labels, sample_image, sample_labels
 from ..kernels.backend.device import get_device
 from ..kernels.backend.vocabulary import Array
-from ..storage.cases import ImageFile, MaskFile
+from ..storage.cases import ImageFile, MaskFile, volume_stem
+from ..storage.discovery.descriptions import Descriptions
 from ..storage.errors import CaseError, UsageError
 from ..storage.files import read_json, write_json
 from ..storage.formats import nifti
+from ..storage.formats.probabilities import ARRAYS, is_npz, read_channels, softmax_shape
 from ..storage.grid import Grid, whole
 from ..storage.volume import Volume
 from ..storage.zarr.spill import split
 from .prepare.plan import Plan, uncropped
 from .register.plan import Plan as RegisterPlan
+from .stored.softmax import is_argmax, most_likely
 from .volumes.masks import ROUNDING_VOXELS
 from .volumes.resampling import resampled
 
@@ -55,7 +59,9 @@ def cohort_values(
     found: set[int] = set()
     for file, plan in predictions:
         with suppress(CaseError):
-            if (labels := _read(file, plan).array).dtype.kind == "u":
+            if shape := softmax_shape(file, file.name):
+                found.update(range(shape[0]))
+            elif (labels := _read(file, plan).array).dtype.kind == "u":
                 found.update(measure_labels(np.ascontiguousarray(labels)).present.tolist())
         if max(found, default=0) >= len(values):  # nnU-Net cannot have written this
             return None
@@ -67,6 +73,15 @@ def cohort_values(
             "--numbering nnunet or --numbering cohort."
         )
     return None
+
+
+def class_names(numbering: Numbering, classes: Mapping[int, str], first: Path) -> dict[int, str]:
+    """The name of each restored value. A model's own dataset.json, beside its `first` prediction, has the last word."""
+    path, description = (first, {}) if numbering == "cohort" else _description(first)
+    named = Descriptions([path]).classes if description else {}
+    if isinstance(values := description.get(VALUES_KEY), list):
+        return {values[number]: name for number, name in named.items() if number < len(values)} | dict(classes)
+    return named if named and numbering == "auto" and path.parent == first.parent else dict(classes)
 
 
 def _description(prediction: Path) -> tuple[Path, dict[str, object]]:
@@ -97,23 +112,66 @@ def prepared_plan(plan: Plan | RegisterPlan) -> Plan:
     return plan if isinstance(plan, Plan) else plan.moved.model_copy(update={"source": plan.moved.target})
 
 
-def restore_file(file: Path, made: Plan | RegisterPlan, values: list[int] | None, target: Path, threads: int) -> None:
-    """Write the prediction in `file` to `target`, a .nii.gz. The positions of uneven slices go in a file beside it.
+def source_grid(made: Plan | RegisterPlan) -> Grid:
+    """The grid that predictions go back to. After `register` that is the moving scan's."""
+    return made.source if isinstance(made, Plan) else made.moving_grid
 
-    After `register` it goes to the moving scan, through the inverse of the transform.
+
+def restore_file(
+    file: Path, made: Plan | RegisterPlan, values: list[int] | None, grid: Grid, notes: list[str]
+) -> Iterator[Array]:
+    """The slabs of the prediction in `file` on `grid`, the source scan's. A softmax map becomes a label map.
+
+    After `register` it goes through the inverse of the transform. Remarks are added to `notes`.
     """
     plan = prepared_plan(made)
-    prediction, grid = _read(file, plan), made.source if isinstance(made, Plan) else made.moving_grid
-    if values is not None and prediction.array.dtype.kind == "u":
-        if (top := prediction.array.max()) >= len(values):
-            remedy = "If it holds the cohort's own values, give --numbering cohort."
-            raise CaseError(file.name, f"its label {top} is not one of the nnU-Net export's", remedy)
-        table = np.array(values, np.uint8 if max(values) < 256 else np.uint16)
-        prediction = Volume(table[prediction.array], prediction.grid)
-    prediction = place(prediction, plan, file.name)
-    if isinstance(made, RegisterPlan):
-        prediction = Volume(prediction.array, made.transform.inverse(grid).place(prediction.grid))
-    slabs = restored(prediction, grid)
+    seen_from_source = cache(made.transform.inverse(grid).place) if isinstance(made, RegisterPlan) else lambda own: own
+
+    def placed(volume: Volume) -> Volume:
+        volume = place(volume, plan, file.name)
+        return Volume(volume.array, seen_from_source(volume.grid))
+
+    def from_softmax(softmax: Path, own: Grid, count: int) -> Iterator[Array]:
+        table = _table(values or range(count), count - 1, softmax.name)
+        channels = (placed(Volume(channel, own)) for channel in read_channels(softmax, softmax.name))
+        return (table[slab] for slab in most_likely(channels, count, _parts(grid), softmax.name))
+
+    if shape := softmax_shape(file, file.name):
+        own = _grid_of_size(shape[1:], plan, file.name) if is_npz(file) else nifti.channels_grid(file, file.name)
+        return from_softmax(file, own, shape[0])
+    prediction, beside = _read(file, plan), file.with_name(f"{volume_stem(file.name)}{ARRAYS}")
+    is_labels = prediction.array.dtype.kind == "u"
+    if is_labels and beside.exists():
+        try:
+            if (shape := softmax_shape(beside, beside.name)) and is_argmax(prediction.array, beside):
+                return from_softmax(beside, prediction.grid, shape[0])
+            notes.append(f"{file.name} was used as it is, since it is not the argmax of {beside.name}.")
+        except CaseError as error:
+            notes.append(f"{file.name} was used as it is ({error.reason}).")
+    if is_labels and values is not None:
+        prediction = Volume(_table(values, prediction.array.max(), file.name)[prediction.array], prediction.grid)
+    return restored(placed(prediction), grid)
+
+
+def _table(values: Sequence[int], top: int, subject: str) -> Array:
+    """From a prediction's numbers, of which `top` is the highest, to the cohort's values."""
+    if top >= len(values):
+        remedy = "If it holds the cohort's own values, give --numbering cohort."
+        raise CaseError(subject, f"its label {top} is not one of the nnU-Net export's", remedy)
+    return np.array(values, np.uint8 if max(values) < 256 else np.uint16)
+
+
+def _grid_of_size(shape: tuple[int, ...], plan: Plan, subject: str) -> Grid:
+    """The grid of an array that has no header: the prepared one or the raw export's, if only one has its shape."""
+    grids = [grid for grid in (plan.target, uncropped(plan.source, "native")) if grid.shape == shape]
+    if grids and grids[0].window(grids[-1], ROUNDING_VOXELS * grids[0].spacing.min()):
+        return grids[0]
+    cause = f"its shape {shape} does not tell where it lies (the prepared case's is {plan.target.shape})"
+    raise CaseError(subject, cause, "Put its label map beside it, as nnU-Net does, or save it as a 4-D NIfTI file.")
+
+
+def write_nifti(target: Path, grid: Grid, slabs: Iterable[Array], threads: int) -> None:
+    """Write a .nii.gz. The positions of uneven slices go in a file beside it."""
     if grid.slices is not None:
         positions = grid.world([(z, 0, 0) for z in range(grid.shape[0])])
         beside = target.with_name(target.name.removesuffix(".nii.gz") + SLICES_ENDING)
@@ -150,9 +208,12 @@ def place(prediction: Volume, plan: Plan, subject: str) -> Volume:
 def restored(prediction: Volume, source: Grid) -> Iterator[Array]:
     """The source's slabs in order: labels by one-hot weights, other values linearly, and 0 outside the crop."""
     sample = sample_labels if prediction.array.dtype.kind == "u" else sample_image
+    return (resampled(prediction, part, sample, get_device("cpu")) for part in _parts(source))
+
+
+def _parts(source: Grid) -> list[Grid]:
+    """A grid as evenly spaced slabs."""
     if source.slices is None:
-        parts = [source.crop(box) for box in split(whole(source.shape))]
-    else:
-        corners = source.world([(z, 0, 0) for z in range(source.shape[0])])
-        parts = [Grid.of((1, *source.shape[1:]), source.steps, corner) for corner in corners]
-    return (resampled(prediction, part, sample, get_device("cpu")) for part in parts)
+        return [source.crop(box) for box in split(whole(source.shape))]
+    corners = source.world([(z, 0, 0) for z in range(source.shape[0])])
+    return [Grid.of((1, *source.shape[1:]), source.steps, corner) for corner in corners]

@@ -7,7 +7,7 @@ recognises each case that has had a result, and gives it back what it had.
 import csv
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, takewhile
@@ -284,6 +284,15 @@ def write_sources(root: Path, inputs: Inputs, cases: Sequence[Case]) -> None:
 def recorded_inputs(root: Path) -> dict[str, str]:
     """The inputs of the run that wrote `root`. Empty if sources.csv is missing."""
     return {row["scan"]: row["file"] for row in takewhile(lambda row: not row["case"], _read_sources(root))}
+
+
+def recorded_files(root: Path, cases: Collection[str]) -> dict[str, list[str]]:
+    """The input files of each of these cases, as far as sources.csv lists them."""
+    files = defaultdict(dict)
+    for row in _read_sources(root):
+        if (case := row["case"]) in cases or (case := case.removeprefix("'")) in cases:
+            files[case][row["file"]] = None
+    return {case: list(own) for case, own in files.items()}
 
 
 def _read_sources(root: Path) -> Iterator[dict[str, str]]:

@@ -1,6 +1,5 @@
 """Find the label maps of the truth and of the predictions, and pair them by name."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -20,10 +19,9 @@ from ...storage.volume import Volume
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..restore import VALUES_KEY
 from ..stored.case import StoredCase, check_records
+from ..stored.predictions import spellings
 from ..volumes.verify_reader import verify_reader
 
-_ENDING = re.compile(r"([_.-](seg|segmentation|pred|prediction|trans|restored|label|labels|mask|gt|0000))$")
-"""What programs add to a case's name when they save its label map."""
 _GRID = TypeAdapter(Grid)
 
 
@@ -122,27 +120,20 @@ def _described(cases: list[Case], first: Path, is_truth: bool) -> Side:
     return Side(cases, own.classes, values, "their dataset.json")
 
 
-def _spellings(name: str) -> Iterator[str]:
-    """A name, and then what is left as each added ending is taken off."""
-    yield (name := composed(name).casefold())
-    while (shorter := _ENDING.sub("", name)) != name:
-        yield (name := shorter)
-
-
 def paired(truth: Side, predictions: Side, missing: str, is_one_pair: bool) -> Dataset:
     """A case for each true map, with the scans (truth, prediction), and a quarantined one for each stray prediction."""
     owners: dict[str, list[Case]] = defaultdict(list)
     for case in truth.cases:
-        owners[next(_spellings(case.name))].append(case)
+        owners[next(spellings(case.name))].append(case)
     shortened = defaultdict(list)
     for key in owners:
-        for shorter in list(_spellings(key))[1:]:
+        for shorter in list(spellings(key))[1:]:
             shortened[shorter].append(key)
     known = {shorter: keys[0] for shorter, keys in shortened.items() if len(keys) == 1} | {key: key for key in owners}
     found: dict[str, list[Case]] = defaultdict(list)
     for case in predictions.cases:
-        spellings = list(owners if is_one_pair else _spellings(case.name))
-        found[next((known[key] for key in spellings if key in known), spellings[0])].append(case)
+        tried = list(owners if is_one_pair else spellings(case.name))
+        found[next((known[key] for key in tried if key in known), tried[0])].append(case)
     if not (splits := {case.split for key in found if key in owners for case in owners[key]}):
         examples = [f"{side.cases[0].name!r}" if side.cases else "none" for side in (truth, predictions)]
         cause = "No prediction has the name of a labelled case of the truth (the first of each: {} and {})"

@@ -1,9 +1,11 @@
 """`export`, and its plain NIfTI format."""
 
 import os
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
+from ...engine.stored.dicom_output import DicomFormat, dicom_files, dicom_output
 from ...engine.stored.writer import Writer, nifti_files
 from ...storage.destination import Destination, open_destination
 from ...storage.errors import UsageError
@@ -12,7 +14,7 @@ from ..results.cohort import Cohort
 from . import nnunet, shared_copy
 from .folder import write_cases
 
-Format = Literal["nifti", "nnunet-raw", "nnunet", "zarr"]
+Format = Literal["nifti", "nnunet-raw", "nnunet", "zarr", "dicom-seg", "rtstruct"]
 
 
 def export(out: str | Path, dest: str | Path, format: Format = "nifti", *, progress: bool = True) -> dict[str, str]:
@@ -21,8 +23,9 @@ def export(out: str | Path, dest: str | Path, format: Format = "nifti", *, progr
     Args:
         out: The output folder of any job.
         dest: A new or empty folder, or an earlier export in the same format.
-        format: "nifti"; "nnunet-raw" for nnU-Net's raw folder; "nnunet" for its preprocessed one; or "zarr" for a copy
-            to share, with neutral case names.
+        format: "nifti"; "nnunet-raw" for nnU-Net's raw folder; "nnunet" for its preprocessed one; "zarr" for a copy
+            to share, with neutral case names; or "dicom-seg" or "rtstruct" for the labels on their source series, in
+            files that name the patient.
         progress: Whether to show progress on standard error.
 
     >>> export("prepared", "prepared-nifti")
@@ -30,6 +33,7 @@ def export(out: str | Path, dest: str | Path, format: Format = "nifti", *, progr
     """
     formats = {"nifti": _nifti, "nnunet-raw": nnunet.write_raw, "nnunet": nnunet.write_preprocessed}
     formats["zarr"] = shared_copy.write_shared_copy
+    formats |= {own: partial(_dicom, own) for own in get_args(DicomFormat)}
     if (name := format.strip().casefold().replace("_", "-")) not in formats:
         raise UsageError(f"{format!r} is not an export format. Choose {', '.join(formats)}.")
     cohort, root = Cohort(out), Path(os.path.abspath(dest))
@@ -41,6 +45,13 @@ def export(out: str | Path, dest: str | Path, format: Format = "nifti", *, progr
         nnunet.check(cohort, root, is_raw=name == "nnunet-raw")
     with open_destination(root, f"export {name}") as folder:
         return formats[name](cohort, folder, Display(progress))
+
+
+def _dicom(format: DicomFormat, cohort: Cohort, folder: Destination, display: Display) -> dict[str, str]:
+    with dicom_output(
+        format, cohort.path, {case.name for case in cohort if case.store.layers}, folder.scratch
+    ) as dicom:
+        return write_cases(folder, cohort, dicom_files, dicom.write_stored, display, [])
 
 
 def _nifti(cohort: Cohort, folder: Destination, display: Display) -> dict[str, str]:

@@ -3,20 +3,25 @@
 import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
+from ...engine import restore as restoring
 from ...engine.prepare.plan import Plan
 from ...engine.register.plan import Plan as RegisterPlan
-from ...engine.restore import SLICES_ENDING, Numbering, cohort_values, prepared_plan, restore_file
+from ...engine.restore import SLICES_ENDING, Numbering
 from ...engine.stored.case import StoredCase, check_records
-from ...storage.cases import volume_stem
+from ...engine.stored.dicom_output import ENDING, NAMES_PATIENTS, dicom_output
+from ...engine.stored.predictions import find_predictions, match_cases
 from ...storage.destination import open_destination
 from ...storage.errors import CaseError, UsageError
 from ..executors.resources import usable_cores
 from ..progress import Display
 from .cohort import Cohort
+
+Format = Literal["nifti", "dicom-seg", "rtstruct"]
 
 
 @dataclass(frozen=True)
@@ -32,16 +37,25 @@ class Restored:
 
 
 def restore(
-    out: str | Path, predictions: str | Path, dest: str | Path, *, numbering: Numbering = "auto", progress: bool = True
+    out: str | Path,
+    predictions: str | Path,
+    dest: str | Path,
+    *,
+    format: Format = "nifti",
+    numbering: Numbering = "auto",
+    progress: bool = True,
 ) -> Restored:
-    """Put each `predictions/<case>.nii.gz` on its source scan's grid, as `dest/<case>.nii.gz`.
+    """Put each `predictions/<case>.nii.gz` on its source scan's grid, as `dest/<case>.nii.gz` or `dest/<case>.dcm`.
 
-    The source scans are not read. A prediction of whole numbers is a label map; any other is interpolated linearly.
+    A prediction of whole numbers is a label map, and a softmax map becomes one. Any other is interpolated linearly.
 
     Args:
         out: The output folder of `prepare`; or that of `register`, whose source is the moving scan.
-        predictions: A folder of files called `<case>.nii.gz`, on the prepared grids.
-        dest: A new or empty folder, or an earlier restore.
+        predictions: A folder of files called `<case>.nii.gz` on the prepared grids, or one that MONAI's `SaveImage` or
+            nnU-Net wrote.
+        dest: A new or empty folder, or an earlier restore in the same format.
+        format: "nifti", for which the source scans are not read; or "dicom-seg" or "rtstruct", which refer to the
+            source series and name the patient.
         numbering: Whether labels hold the cohort's class values, or the consecutive numbers of an nnU-Net export.
             "auto" raises `UsageError` where that matters and cannot be told.
         progress: Whether to show progress on standard error.
@@ -52,18 +66,28 @@ def restore(
     cohort, given, root = Cohort(out), Path(os.path.abspath(predictions)), Path(os.path.abspath(dest))
     if cohort.job not in ("prepare", "register"):
         raise UsageError(f"restore undoes prepare and register, and {cohort.path} is the output of {cohort.job}.")
-    files = [file for file in (sorted(given.iterdir()) if given.is_dir() else [given]) if volume_stem(file.name)]
-    if not given.exists() or not files:
+    if not (files := find_predictions(given)):
         raise UsageError(f"{given} holds no predictions. Name a folder of files called <case>.nii.gz.")
-    if root.resolve() == files[0].parent.resolve():
+    if root.resolve() in {file.parent.resolve() for file in files}:
         raise UsageError("The results would replace the predictions. Choose another DEST.")
     if (numbering := numbering.strip().casefold().replace("-", "")) not in get_args(Numbering):  # type: ignore
         raise UsageError(f"{numbering!r} is not a numbering. Choose {', '.join(get_args(Numbering))}.")
-    names = {case.name.casefold(): case for case in cohort}
-    owners = {file: case for file in files if (case := names.get((volume_stem(file.name) or "").casefold()))}
-    uses = Counter(case.name for case in owners.values())
-    readable = ((file, prepared_plan(_plan(case))) for file, case in owners.items() if not check_records(case))
-    values = cohort_values(numbering, cohort.classes, files[0], readable)
+    if (format := format.strip().casefold().replace("_", "-")) not in get_args(Format):  # type: ignore
+        raise UsageError(f"{format!r} is not a format for restore. Choose {', '.join(get_args(Format))}.")
+    owners = {file: cohort[name] for file, name in match_cases(files, [case.name for case in cohort]).items()}
+    uses, ending = Counter(case.name for case in owners.values()), ".nii.gz" if format == "nifti" else ENDING
+    readable = ((f, restoring.prepared_plan(_plan(case))) for f, case in owners.items() if not check_records(case))
+    values = restoring.cohort_values(numbering, classes := cohort.classes, files[0], readable)
+    names, notes = restoring.class_names(numbering, classes, files[0]), list[str]()
+
+    def write(file: Path, case: StoredCase, target: Path) -> None:
+        made, series = _plan(case), dicom and dicom.series(case, "moving")
+        grid = series.grid if series else restoring.source_grid(made)
+        slabs = restoring.restore_file(file, made, values, grid, notes)
+        if dicom and series:
+            dicom.write_prediction(target, series, slabs, names, file.name)
+        else:
+            restoring.write_nifti(target, grid, slabs, max(1, cores // len(files)))
 
     def one(file: Path) -> str | None:
         try:
@@ -73,26 +97,31 @@ def restore(
                 raise CaseError(file.name, f"there are several predictions for {case.name}", "Keep one.")
             if finding := check_records(case):
                 raise CaseError(file.name, f"its case cannot be used: {finding}", f"Run {cohort.job} again.")
-            with folder.writing([f"{case.name}.nii.gz", case.name + SLICES_ENDING]) as path:
-                restore_file(file, _plan(case), values, path(f"{case.name}.nii.gz"), max(1, cores // len(files)))
+            with folder.writing([case.name + ending, case.name + SLICES_ENDING]) as path:
+                write(file, case, path(case.name + ending))
         except CaseError as error:
-            is_kept = file in owners and error.subject == file.name and (root / f"{owners[file].name}.nii.gz").exists()
-            return f"{error}{' The file restored earlier was left in place.' * is_kept}"
+            earlier = file in owners and root / (owners[file].name + ending)
+            is_kept = earlier and earlier.exists() and error.subject != str(earlier)
+            return f"{error}{' The file restored earlier was left in place.' * bool(is_kept)}"
         finally:
             advance()
         return None
 
     with (
-        open_destination(root, "restore") as folder,
+        open_destination(root, "restore" if format == "nifti" else f"restore {format}") as folder,
+        nullcontext() if format == "nifti" else dicom_output(format, cohort.path, uses, folder.scratch) as dicom,
         Display(progress).progress("Restoring", len(files)) as advance,
         ThreadPoolExecutor(cores := usable_cores()) as pool,
     ):
         problems = {file.name: problem for file, problem in zip(files, pool.map(one, files), strict=True) if problem}
-    done = {case.name: root / f"{case.name}.nii.gz" for file, case in owners.items() if file.name not in problems}
+        if names and not dicom:
+            with suppress(UsageError):  # the user's own description stays
+                folder.write_json("dataset.json", {"labels": {0: "background", **names}})
+    done = {case.name: root / (case.name + ending) for file, case in owners.items() if file.name not in problems}
     uneven = "its slices are unevenly spaced, which NIfTI cannot say; their true positions are in"
-    notes = [f"{name}: {uneven} {name}{SLICES_ENDING}" for name in done if (root / f"{name}{SLICES_ENDING}").exists()]
-    notes += ["Labels were numbered back from nnU-Net's to the cohort's."] * (values is not None)
-    return Restored(done, problems, notes)
+    notes += [f"{name}: {uneven} {name}{SLICES_ENDING}" for name in done if (root / f"{name}{SLICES_ENDING}").exists()]
+    notes = sorted(notes) + ["Labels were numbered back from nnU-Net's to the cohort's."] * (values is not None)
+    return Restored(done, problems, notes + [NAMES_PATIENTS] * bool(dicom and done))
 
 
 def _plan(case: StoredCase) -> Plan | RegisterPlan:

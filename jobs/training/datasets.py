@@ -54,6 +54,7 @@ class _Cases(torch.utils.data.Dataset):
         sample: Sample = {"case": case.name, "affine": torch.from_numpy(affine)}
         for key, values in arrays.items():
             meta = {"affine": sample["affine"].clone(), "space": "RAS", "original_channel_dim": 0}
+            meta |= {"filename_or_obj": f"{case.name}.nii.gz"}  # MONAI's SaveImage names its files by this
             sample[key] = MetaTensor(torch.from_numpy(values), meta=meta)
         return self.transform(sample) if self.transform else sample
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,25 @@ def blocks(path: Path, subject: str) -> Iterator[Array]:
         yield from streams.read_blocks(opened.stream, opened.header)
 
 
+def channels_shape(path: Path, subject: str) -> tuple[int, ...]:
+    """The number of volumes in a file that may have several, and then their shape."""
+    with _open(path, subject, None, has_channels=True) as opened:
+        return prod(opened.fields.get_data_shape()[3:]), *opened.header.grid.shape
+
+
+def channels_grid(path: Path, subject: str) -> Grid:
+    with _open(path, subject, None, has_channels=True) as opened:
+        return opened.header.grid
+
+
+def read_channels(path: Path, subject: str) -> Iterator[Array]:
+    """Each volume of a 4-D file in turn."""
+    with _open(path, subject, None, has_channels=True) as opened:
+        for _ in range(prod(opened.fields.get_data_shape()[3:])):
+            yield streams.read_voxels(opened.stream, opened.header, "image", subject, _probe(opened.fields))
+        streams.drain(opened.stream)
+
+
 def _probe(fields: Nifti1Header) -> Probe:
     return Probe(fields.get_data_shape()[:3], fields.get_data_dtype(), fields.get_data_offset())
 
@@ -103,7 +123,7 @@ def _spots(fields: Nifti1Header, probe: Probe) -> Spots:
 
 
 @contextmanager
-def _open(path: Path, subject: str, orientation: str | None) -> Iterator[_Opened]:
+def _open(path: Path, subject: str, orientation: str | None, has_channels: bool = False) -> Iterator[_Opened]:
     with streams.reporting_damage(subject), streams.open_hashed(path, subject) as file:
         compressed = file.peek(2)[:2] == b"\x1f\x8b"
         stream: Any = igzip.IGzipFile(fileobj=file) if compressed else file
@@ -114,7 +134,7 @@ def _open(path: Path, subject: str, orientation: str | None) -> Iterator[_Opened
             raise damaged(subject, "it is not a NIfTI file")
         fields = (Nifti2Header if is_second else Nifti1Header)(start, check=False)
         try:
-            header, notes = _interpret(fields, subject, orientation)
+            header, notes = _interpret(fields, subject, orientation, has_channels)
             offset = int(fields["vox_offset"])
         except (KeyError, ValueError, OverflowError, HeaderDataError) as error:
             raise damaged(subject, f"its header is damaged ({error})") from None
@@ -125,10 +145,12 @@ def _open(path: Path, subject: str, orientation: str | None) -> Iterator[_Opened
         yield _Opened(file, stream, fields, header, notes)
 
 
-def _interpret(fields: Any, subject: str, orientation: str | None) -> tuple[Header, tuple[str, ...]]:
+def _interpret(
+    fields: Any, subject: str, orientation: str | None, has_channels: bool
+) -> tuple[Header, tuple[str, ...]]:
     rank = int(fields["dim"][0])
     dims = fields["dim"][1 : rank + 1].tolist()
-    if not 3 <= rank <= 7 or min(dims[:3]) < 2 or any(n != 1 for n in dims[3:]):
+    if not 3 <= rank <= 7 or min(dims[:3]) < 2 or any(n < 1 or (n > 1 and not has_channels) for n in dims[3:]):
         cause = f"it is not one 3-D volume (its size is {'×'.join(map(str, dims))})"
         raise CaseError(subject, cause, "Save each volume, of two slices or more, as a file of its own.")
     pixdim = fields["pixdim"][1:4]

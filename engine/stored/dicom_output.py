@@ -1,0 +1,129 @@
+"""Write a case's labels, or a prediction for it, as a SEG or RTSTRUCT on the DICOM series that it was made from."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from ...kernels import measure_labels
+from ...storage.dicom.index import Index
+from ...storage.dicom.series import Series
+from ...storage.dicom.studies import find_studies
+from ...storage.errors import CaseError
+from ...storage.grid import Array, Grid, whole
+from ...storage.volume import Volume
+from ...storage.zarr.store import colour
+from ..restore import IGNORE, restored
+from ..roster import SOURCES_FILE, recorded_files
+from .case import StoredCase
+from .writer import Files, Writer
+
+DicomFormat = Literal["dicom-seg", "rtstruct"]
+ENDING = ".dcm"
+NAMES_PATIENTS = "These files name their patients, as a PACS needs. Only you can read them."
+_SAME_MM = 0.25
+"""Above the rounding that a series' grid evens out."""
+
+Layer = tuple[Array, Mapping[int, str]]
+"""A label map on the series' grid, and the name of each of its values that is to be written."""
+
+
+@dataclass(frozen=True)
+class DicomOutput:
+    """Writes one format for the cases of a cohort."""
+
+    format: DicomFormat
+    files: Mapping[str, Sequence[str] | CaseError]
+    """Where each case's input files can be read, or why they cannot."""
+
+    def series(self, case: StoredCase, role: str) -> Series:
+        """The series that a case was made from, found again by its UID and grid. A pair has one for each `role`."""
+        facts = _chosen(case, role)
+        if not (key := facts.get("key")):
+            cause = f"it was not made from a DICOM series, and {self.format} must refer to one"
+            raise CaseError(case.name, cause, "Use --format nifti, or run the job on the DICOM study itself.")
+        if isinstance(files := self.files.get(case.name, ()), CaseError):
+            raise CaseError(case.name, files.reason, files.remedy)
+        (listing,), grid = Index().read([list(filter(os.path.isfile, files))]), Grid(**facts["grid"])
+        found = [
+            scan
+            for study in find_studies(listing)
+            for scan in study.scans
+            if isinstance(scan, Series) and scan.traits.key.split("-")[0] == key.split("-")[0]
+            if scan.grid.shape == tuple(grid.shape) and scan.grid.window(grid, _SAME_MM)
+        ]
+        if len(found := [scan for scan in found if scan.traits.key == key] or found) != 1:
+            cause = f"its {facts['series']} is no longer where {SOURCES_FILE} says, or has changed"
+            cause = cause if files else f"{SOURCES_FILE} does not list its files, or is not yours to read"
+            raise CaseError(case.name, cause, "Put the input back, or run the job again on its new place.")
+        return found[0]
+
+    def write(self, target: Path, series: Series, layers: Iterable[Layer], is_predicted: bool) -> None:
+        """Write the classes that are present or, if none is, all of them as empty."""
+        from ...storage.dicom.writing.common import Source, Structure  # highdicom is slow to load
+        from ...storage.dicom.writing.rtstruct import write_rtstruct
+        from ...storage.dicom.writing.seg import write_seg
+
+        found, nothing = {}, whole((0, 0, 0))
+        for labels, names in layers:
+            present = (regions := measure_labels(labels)).present.tolist()
+            for value, name in names.items():
+                box = regions.box(value) if value in present else nothing
+                found[value] = Structure(name, tuple(colour(value)[:3]), box, labels[box] == value)
+        every = [found[value] for value in sorted(found) if found[value].name != IGNORE]
+        every = every or [Structure("label 1", tuple(colour(1)[:3]), nothing, np.zeros((0, 0, 0), bool))]
+        source, write = Source.read(series), write_seg if self.format == "dicom-seg" else write_rtstruct
+        write(target, source, [structure for structure in every if structure.mask.size] or every, is_predicted)
+
+    def write_stored(self, writer: Writer) -> None:
+        """Write a stored case's classes, each whole even where another covers it. A pair's lie on its fixed scan."""
+        case, (name,) = writer.case, writer.files
+        if not case.classes:
+            raise CaseError(case.name, "it has no labels", "To write a model's labels for it, use 'ctprep restore'.")
+        series, store = self.series(case, "fixed"), case.store
+
+        def layers() -> Iterator[Layer]:
+            alone = {v: n for v, n in case.classes.items() if n in store.layers and not store.classes(n)}
+            for layer in store.layers:
+                own = {v: n for v, n in store.classes(layer).items() if v not in alone and store.layer_of(v) == layer}
+                if names := own or {v: n for v, n in alone.items() if n == layer}:
+                    labels = writer.array(layer)
+                    labels = labels if own else np.multiply(labels != 0, min(names), dtype=np.uint16)
+                    yield np.concatenate(list(restored(Volume(labels, store.grid(layer)), series.grid))), names
+
+        self.write(writer.path(name), series, layers(), bool(case.records["decision"]["plan"].get("predicted")))
+
+    def write_prediction(
+        self, target: Path, series: Series, slabs: Iterable[Array], names: Mapping[int, str], subject: str
+    ) -> None:
+        """Write a label map that lies on the series' grid. A value without a name is called by its number."""
+        if (labels := np.concatenate(list(slabs))).dtype.kind != "u":
+            remedy = "Threshold it, or save the softmax of every class as one 4-D file."
+            raise CaseError(subject, f"its values are not labels, and {self.format} holds only masks", remedy)
+        unnamed = {value: f"label {value}" for value in measure_labels(labels).present.tolist()}
+        self.write(target, series, [(labels, unnamed | dict(names))], True)
+
+
+def dicom_files(case: StoredCase) -> Files:
+    return {case.name + ENDING: None}
+
+
+def _chosen(case: StoredCase, role: str) -> Mapping[str, Any]:
+    """What the case's profile says of the scan that was chosen. Empty for a shared copy, which has no profile."""
+    records = case.records
+    profile, choice = records["profile"], records["decision"]["choice"]
+    name = choice[role].removeprefix(f"{role} ") if role in choice else choice.get("series")
+    return profile.get(role, profile).get("candidates", {}).get(name, {})
+
+
+@contextmanager
+def dicom_output(format: DicomFormat, root: Path, cases: Collection[str], scratch: Path) -> Iterator[DicomOutput]:
+    """For these cases of the cohort in `root`. Archives that hold their files are unpacked in `scratch`."""
+    from ...storage.dicom.headers.tags import quietly
+
+    with quietly():
+        yield DicomOutput(format, recorded_files(root, cases))

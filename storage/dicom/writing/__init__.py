@@ -1,0 +1,1 @@
+"""Write masks as a DICOM SEG or RTSTRUCT that refers to the series on which they lie."""

@@ -62,7 +62,7 @@ class _Cases(torch.utils.data.Dataset):
 class CaseDataset(_Cases):
     """Whole cases, as dictionaries: "case", "affine", "image" and, if the case has one, "label".
 
-    Images and labels are MONAI MetaTensors of shape (1, z, y, x), whose affine takes those indices to RAS.
+    Images and labels are MONAI MetaTensors of shape (c, z, y, x), whose affine takes those indices to RAS.
 
     Args:
         cases: An output folder or a `Cohort`, or a list of cases from `Cohort.split`.

@@ -82,7 +82,7 @@ def standardised(options: type, given: Mapping[str, Any]) -> dict[str, Any]:
     known = parameters(options)
     if unknown := [name for name in given if name not in known]:
         raise UsageError(f"There is no option {unknown[0]!r}. Choose from {', '.join(known)}.")
-    values = {name: _standardised(known[name], value) for name, value in given.items() if value is not None}
+    values = {name: standard_value(known[name], value) for name, value in given.items() if value is not None}
     if missing := [p.label for p in known.values() if p.default is MISSING and p.name not in values]:
         raise UsageError(f"Give {' and '.join(missing)}.")
     return values
@@ -160,7 +160,8 @@ def _json_type(parameter: Parameter) -> Any:
     return Union[tuple(plain)]  # noqa: UP007  # type: ignore
 
 
-def _standardised(parameter: Parameter, given: Any) -> Any:
+def standard_value(parameter: Parameter, given: Any) -> Any:
+    """One value in its standard form. Raises UsageError if the option does not take it."""
     from pydantic import TypeAdapter
 
     option = parameter.option

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..engine.options import by_name, checked, json_schema, parameters, standardised, takes
+from ..engine.options import checked, json_schema, parameters, standardised, takes
 from ..storage.errors import UsageError
 from . import driver
 from .arguments import (
@@ -16,6 +16,7 @@ from .arguments import (
     RegisterArguments,
     ReplayArguments,
 )
+from .config import configured
 from .progress import Display, Listener
 from .results.cohort import Cohort
 from .results.replay import replay_spec
@@ -35,7 +36,7 @@ def specify(job: str, /, *paths: str | Path, **options: Any) -> JobSpec:
     True
     """
     declared = arguments_of(job)
-    given = standardised(declared, by_name(declared, paths, options))
+    given = standardised(declared, configured(job, declared, paths, options))
     if live := [name for name in given if parameters(declared)[name].option.role == "python"]:
         raise UsageError(f"{live[0]} is not part of a job's specification. Give it to run().")
     checked(declared, given)

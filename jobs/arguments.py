@@ -51,6 +51,9 @@ Workers = Annotated[
 class MachineOptions:
     """Where cases are run, and who watches them. None of these is recorded with the results."""
 
+    config: Annotated[
+        str | Path | None, _other_path("A TOML file with paths and options. Those given here override it.", "FILE")
+    ] = None
     device: Device = "auto"
     workers: Workers = None
     memory_limit: Annotated[

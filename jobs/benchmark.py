@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.hardware import processor_name
-from ..engine.options import by_name, checked, parameters, takes
+from ..engine.options import checked, parameters, takes
 from ..engine.volumes.phantoms import write_full_size
 from ..storage.cases import Dataset
 from ..storage.errors import UsageError
 from . import driver
 from .arguments import BenchArguments, PrepareArguments
 from .batch import Batch
+from .config import configured
 from .executors.resources import usable_cores
 from .kinds.prepare import PrepareJob
 from .progress import CaseFinished, Display, Event
@@ -96,7 +97,7 @@ def bench(*paths: str | Path, **options: Any) -> Throughput:
 
     >>> speed = bench("scans", cases=2, task="abdomen").cases_per_hour
     """
-    named = by_name(BenchArguments, paths, options)
+    named = configured("prepare", BenchArguments, paths, options)
     given = checked(BenchArguments, named)
     count = given.cases or _CASES_PER_WORKER * (given.workers or usable_cores())
     if given.scratch is not None and not Path(given.scratch).is_dir():

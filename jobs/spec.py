@@ -89,13 +89,17 @@ def plug_ins() -> dict[str, str]:
     return {entry.name: entry.value for entry in entry_points(group=ENTRY_POINTS)}
 
 
+def job_names() -> list[str]:
+    return [*BUILT_IN, "replay", *_added, *plug_ins()]
+
+
 def find_job(name: str) -> "type[Job[Any]]":
     if name in BUILT_IN:
         return pkgutil.resolve_name(BUILT_IN[name][1])
     if name in _added:
         return _added[name]
     if name not in plug_ins():
-        known = ", ".join([*BUILT_IN, "replay", *_added, *plug_ins()])
+        known = ", ".join(job_names())
         raise UsageError(f"{name!r} is not a batch command. Choose from {known}, or install the plug-in that has it.")
     try:
         return pkgutil.resolve_name(plug_ins()[name])

@@ -14,14 +14,16 @@ from ..executors.quick_imports import import_lean
 if TYPE_CHECKING:
     from ..results.cohort import Cohort
 
+_MAY_HOLD_MANY = (".csv", ".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz")
+
 Out = Annotated[Path, Argument(metavar="OUT", help="The output folder of an earlier command.")]
 
 
 def warm_up(source: str, device: str, scheduler: str | None) -> None:
     """If there may be several cases, load the workers' libraries on another core while this process loads its own."""
     on_gpu = device.casefold() == "cuda"
-    files = (name for _, _, names in os.walk(source) for name in names)
-    if not source.casefold().endswith(".csv") and len(list(islice(files, 3))) < 3:  # at most a scan and its labels
+    names = list(islice((name for _, _, files in os.walk(source) for name in files), 3))  # two: a scan and its labels
+    if len(names) < 3 and not any(name.casefold().endswith(_MAY_HOLD_MANY) for name in [source, *names]):
         if not on_gpu:
             import_lean("numba.np.arraymath")
     elif not scheduler:

@@ -38,8 +38,10 @@ def command(arguments: type) -> Callable[[Callable[..., None]], Callable[..., No
         def call(**values: Any) -> None:
             function(given(values["context"], arguments), **{p.name: values[p.name] for p in own})
 
+        has_config = "config" in options.parameters(arguments)
+        declared = [_for_typer(parameter, has_config) for parameter in _on_command_line(arguments)]
         context = Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context)
-        listed = [context, *map(_for_typer, _on_command_line(arguments)), *(p for p in own if p.name != "context")]
+        listed = [context, *declared, *(p for p in own if p.name != "context")]
         call.__name__, call.__doc__ = function.__name__, arguments.__doc__
         call.__signature__ = Signature(listed)  # type: ignore
         call.__annotations__ = {parameter.name: parameter.annotation for parameter in listed}
@@ -50,7 +52,7 @@ def command(arguments: type) -> Callable[[Callable[..., None]], Callable[..., No
 
 def job_command(name: str) -> Callable[..., None]:
     def run_job(given: Given) -> None:
-        if name in ("prepare", "liver"):
+        if name in ("prepare", "liver") and "config" not in given.options and given.paths:
             warm_up(given.paths[0], given.options.get("device", "auto"), given.options.get("scheduler"))
         from ..api import run, specify
 
@@ -64,20 +66,18 @@ def _on_command_line(arguments: type) -> list[options.Parameter]:
     return [parameter for parameter in options.parameters(arguments).values() if parameter.option.role != "python"]
 
 
-def _for_typer(declared: options.Parameter) -> Parameter:
-    """Typer passes values on as text, so that the command line and Python share one check."""
+def _for_typer(declared: options.Parameter, has_config: bool) -> Parameter:
+    """Typer passes values on as text, so that the command line and Python share one check.
+
+    Where a config file can give the values, nothing is required, and each switch can be turned either way.
+    """
     help, metavar, kind = declared.option.help, declared.option.metavar, str | None
-    default = (
-        Parameter.empty
-        if declared.default is MISSING
-        else declared.default
-        if declared.default not in ((), {})
-        else None
-    )
+    default = None if declared.default in ((), {}, MISSING) else declared.default
+    default = Parameter.empty if declared.default is MISSING and not has_config else default
     if declared.is_positional:
         kind, marker = Path | None, typer.Argument(metavar=metavar, help=help)
     elif declared.type is bool:
-        kind, marker = bool, typer.Option(*[declared.label] * (not default), help=help)
+        kind, marker = bool, typer.Option(*[declared.label] * (not default and not has_config), help=help)
     else:
         help += f" One of {', '.join(declared.choices)}." if metavar == "NAME" and declared.choices else ""
         kind = list[str] | None if get_origin(declared.type) is Sequence else kind

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from ..storage.archives.scratch import origins
 from ..storage.cases import Case, Dataset, Split, volume_stem
 from ..storage.dicom.patients import stated_patient
 from ..storage.dicom.privacy import file_tag
@@ -238,7 +239,10 @@ def _marker(inputs: Inputs) -> Callable[[Path | str], str]:
     """A function from a file to a digest of its place in the input, which moving the input or converting it keeps."""
     roots = [os.path.join(os.path.dirname(path) if os.path.isfile(path) else path, "") for path in inputs.values()]
 
-    def mark(file: Path | str) -> str:
+    origin = origins()
+
+    def mark(found: Path | str) -> str:
+        file = origin(found)
         within = (f"{n}/{str(file).removeprefix(root)}" for n, root in enumerate(roots) if str(file).startswith(root))
         folder, name = os.path.split(next(within, file))
         return digest(f"{folder}/{volume_stem(name) or name}".encode(errors="backslashreplace"))[:16]
@@ -270,9 +274,9 @@ def _from_tables(root: Path, outcomes: Sequence[Outcome]) -> dict[str, Member]:
 
 def write_sources(root: Path, inputs: Inputs, cases: Sequence[Case]) -> None:
     """Write sources.csv: the job's inputs, and then every file of every case. Only its owner can read it."""
-    given = ({"file": path, "scan": name} for name, path in inputs.items())
+    given, origin = ({"file": path, "scan": name} for name, path in inputs.items()), origins()
     rows = (
-        {"case": case.name, "file": file, "scan": scan.subject, "tag": file_tag(file), "patient_id": patient}
+        {"case": case.name, "file": origin(file), "scan": scan.subject, "tag": file_tag(file), "patient_id": patient}
         for case in cases
         for scan, patient in zip(case.scans, map(stated_patient, case.scans), strict=True)
         for part in (scan, *scan.masks)

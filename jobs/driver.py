@@ -6,7 +6,7 @@ and the next takes in their outcomes. `run` does all five in one process; `slurm
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,12 +17,15 @@ from ..engine.gpu.install import require_gpu
 from ..engine.policy.custom import forget_failures
 from ..engine.results_folder import ResultsFolder
 from ..engine.stored.case import check_records
+from ..storage.archives.scratch import remove_unpacked
 from ..storage.cases import Case
 from ..storage.errors import CaseError, UsageError
 from ..storage.formats.tables import table_writer
 from ..storage.formats.volume_files import assuming_orientation
 from ..storage.output_folder import claim
 from .batch import Batch, Tasks
+from .config import write_config
+from .executors.indexing import unpacking_archives
 from .executors.resources import Resources
 from .executors.runner import Runner
 from .job import Job
@@ -65,6 +68,7 @@ def holding(batch: Batch, display: Display) -> Iterator[Batch]:
             with Runner(replace(batch.resources, device="cpu"), display, batch.folder.scratch) as batch.runner:
                 yield batch
         except BaseException as error:
+            remove_unpacked(root)
             batch.folder.sweep()  # on a full disk, this makes room for the tables
             if batch.is_writing:
                 batch.save()
@@ -88,7 +92,7 @@ def index(batch: Batch) -> Tasks | None:
     """Find the cases, and return the survey that the job needs, if any."""
     job = batch.job
     batch.display.begin("index")
-    with assuming_orientation(getattr(job.arguments, "orientation", None)):
+    with assuming_orientation(getattr(job.arguments, "orientation", None)), unpacking_archives(job.out, batch.display):
         dataset = job.discover(batch)
     batch.resources = resources_for(job, dataset.cases, batch.display, batch.is_remote)
     if not batch.is_remote:
@@ -108,7 +112,7 @@ def freeze(batch: Batch, surveyed: Iterable[Outcome]) -> Tasks | None:
         return None
     batch.flow = flow = batch.rerun.guard(flow, batch.dataset.cases)
     resume(batch)
-    batch.take_over()
+    _write_config(job, batch.take_over()["options"])
     for name in job.tables:  # an interrupted run must not leave an earlier one's rows
         (job.out / name).unlink(missing_ok=True)
     job.before_cases(batch)
@@ -138,9 +142,15 @@ def finalise(batch: Batch, outcomes: Iterable[Outcome]) -> Cohort:
     cohort = Cohort(batch.folder.root, batch.take_over(), batch.rerun.listed(batch.outcomes))
     for name in leaving:
         batch.folder.retire(name)
+    remove_unpacked(cohort.path)
+    _write_config(batch.job, cohort.options)
     _write_tables(batch.job, cohort)
     write_report(cohort)
     return cohort
+
+
+def _write_config(job: Job[Any], options: Mapping[str, Any]) -> None:
+    write_config(job.out, job.spec.job, options, has_recipe="recipe" in job.spec.arguments)
 
 
 def _write_tables(job: Job[Any], cohort: Cohort) -> None:

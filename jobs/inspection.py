@@ -10,7 +10,7 @@ from typing import Any
 from ..engine.channels.choosing import check_channels
 from ..engine.channels.kind import preparing
 from ..engine.flow import Flow, Outcome
-from ..engine.options import by_name, checked, narrowed, takes
+from ..engine.options import checked, narrowed, takes
 from ..engine.policy.custom import find_policy
 from ..engine.prepare.options import Options
 from ..engine.prepare.recipe import is_calibrated, resolve_spacing
@@ -25,7 +25,8 @@ from ..storage.discovery.manifest import write_manifest
 from ..storage.errors import UsageError
 from ..storage.formats.volume_files import assuming_orientation
 from .arguments import InspectArguments
-from .executors.indexing import header_readers
+from .config import configured
+from .executors.indexing import header_readers, unpacking_archives
 from .executors.resources import Resources
 from .executors.runner import Runner
 from .kinds.prepare import cases_to_prepare, describe_choices
@@ -72,11 +73,16 @@ def inspect(*given_paths: str | Path, **options: Any) -> Forecast:
     >>> inspect("scans", task="abdomen").spacing
     2.0
     """
-    given = checked(InspectArguments, by_name(InspectArguments, given_paths, options))
+    given = checked(InspectArguments, configured("prepare", InspectArguments, given_paths, options))
     resources = Resources.of(given)
+    with unpacking_archives(None, display := Display(given.progress, given.cancel)):
+        return _forecast(given, resources, display)
+
+
+def _forecast(given: InspectArguments, resources: Resources, display: Display) -> Forecast:
     policy = contained(find_policy(given.policy, given.llm_url, given.llm_model), None)
     asked = replace(narrowed(given, Options), policy=policy.name)
-    with Runner(replace(resources, device="cpu"), Display(given.progress, given.cancel)) as runner:
+    with Runner(replace(resources, device="cpu"), display) as runner:
         search = Search(given.images, given.masks, channels=None if given.all_series else tuple(given.channels))
         with assuming_orientation(given.orientation):
             found = discover(Path(given.input), Index(spread=header_readers(runner)), search)

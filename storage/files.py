@@ -17,6 +17,9 @@ import xxhash
 Digests = dict[Path, str]
 """Filled in by readers and writers as bytes pass, so that no file is read again just to hash it."""
 
+UNPACKED = ".ctprep-unpacked"
+"""The name of the folder that archives are unpacked into."""
+
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -61,7 +64,14 @@ def digest_file(path: Path) -> str:
 
 def stamp(paths: Iterable[Path | str]) -> str:
     """A digest of the files' sizes, times and inodes. It changes when one is written or replaced, and reads none."""
-    return digest(repr([(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, paths)]))
+    return digest(repr(list(map(_stamp, paths))))
+
+
+def _stamp(path: Path | str) -> tuple[int, ...]:
+    """An unpacked file is made anew on every run. Its modification time stands for its archive's stamp."""
+    status = os.stat(path)
+    is_unpacked = UNPACKED in str(path) and UNPACKED in os.path.realpath(path)
+    return (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)[: 2 if is_unpacked else 4]
 
 
 @dataclass(frozen=True)

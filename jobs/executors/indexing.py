@@ -1,12 +1,30 @@
-"""Spread the reading of DICOM headers over the workers."""
+"""Spread the work of indexing over the cores: unpacking archives, and reading DICOM headers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
+from ...storage.archives.scratch import unpacking
 from ...storage.dicom.index import Batch, Spread
+from ..progress import Display
+from .resources import usable_cores
 from .runner import Runner
 
 _FILES_WORTH_A_CLUSTER = 1500
+
+
+def unpacking_archives(out: Path | None, display: Display) -> AbstractContextManager[None]:
+    """`unpacking`, with a thread for each core and a progress bar."""
+
+    def shown(done: Iterable[object], count: int) -> Iterator[object]:
+        with display.progress("Unpacking", count, "archives") if count > 1 else nullcontext(lambda: None) as advance:
+            for item in done:
+                yield item
+                advance()
+                display.stop_if_cancelled()
+
+    return unpacking(out, usable_cores(), shown)
 
 
 def header_readers(runner: Runner) -> Spread:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+from ..archives.scratch import is_archive, opened, view_of
 from ..cases import SPLIT_ORDER, Case, Dataset, ImageFile, SetAside, safe_name, volume_stem
 from ..dicom.index import Index
 from ..dicom.labels.folders import mask_folders
@@ -27,8 +28,12 @@ from .walking import routes, walk
 def discover(source: Path, index: Index | None = None, search: Search | None = None) -> Dataset:
     """Find the cases in a folder, a CSV manifest or a single file."""
     source, index, search = Path(os.path.abspath(source)), index or Index(), search or Search()
+    try:
+        given, source = source, opened(source)
+    except CaseError as error:
+        raise UsageError(f"{source} cannot be used: {error.cause}. {error.remedy}") from None
     if not os.path.exists(source):
-        raise UsageError(f"{source} does not exist. Check the path.")
+        raise UsageError(f"{given} does not exist. Check the path.")
     if is_prepared(source):
         return _together(find_prepared(source, StoredCt))
     if source.is_dir() or source.name.upper() == "DICOMDIR":
@@ -42,14 +47,17 @@ def discover(source: Path, index: Index | None = None, search: Search | None = N
     elif not (dataset := _from_files(source.parent, [str(source)], index, search)).cases:
         raise UsageError(f"{source} is not a scan or a CSV manifest. Name one of those, or a folder.")
     if not dataset.cases:
-        raise UsageError(" ".join([f"{source} holds no scans in DICOM, NIfTI, NRRD or MetaImage.", *dataset.notes]))
+        raise UsageError(" ".join([f"{given} holds no scans in DICOM, NIfTI, NRRD or MetaImage.", *dataset.notes]))
     dataset = with_segments(dataset)
     return _together(dataset if search.channels is None else with_channels(dataset, search.channels, index))
 
 
 def _from_files(root: Path, files: list[str] | None, index: Index, search: Search) -> Dataset:
     closed: list[OSError] = []
-    found = routes(root, files := files or list(walk(root, closed)))
+    view = view_of(root, files := files or list(walk(root, closed)), lambda folder: walk(folder, []))
+    if view.root != root:
+        root, files = view.root, list(walk(view.root, closed := []))
+    found = routes(root, [file for file in files if not is_archive(file)])
     others = [path for path, *_ in found if not volume_stem(os.path.basename(path))]
     masks, others = mask_folders(others, lambda folder: names_masks(Path(folder).relative_to(root).parts))
     studies = with_patients(find_studies(*index.read([others])), index.cache)
@@ -71,8 +79,13 @@ def _from_files(root: Path, files: list[str] | None, index: Index, search: Searc
         cause = f"this folder cannot be listed ({error.strerror})"
         problem = CaseError(f"folder {file_tag(error.filename)} in sources.csv", cause, "Check its permissions.")
         cases.append(Case(f"folder-{file_tag(error.filename)}", (SetAside(problem, (Path(error.filename),)),)))
-    archives = sum(f.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".7z", ".rar")) for f in others)
-    notes = (f"Archives were not opened ({archives} found): unpack any that hold scans.",) * bool(archives)
+    cases += [Case(f"archive-{file_tag(path)}", (SetAside(error, (path,)),)) for path, error in view.problems.items()]
+    unopened = sum(file.casefold().endswith((".7z", ".rar", ".tar.zst", ".iso")) for file in others)
+    counts = {
+        "Archives other than zip and tar were not opened ({} found): unpack any that hold scans.": unopened,
+        "Archives whose files already lie beside them were not opened ({} found).": view.skipped,
+    }
+    notes = tuple(note.format(count) for note, count in counts.items() if count)
     return replace(dataset, cases=cases, notes=dataset.notes + notes)
 
 

@@ -4,10 +4,12 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from ..archives.scratch import View, opened, origins, prefetch, view_of
 from ..cases import SPLITS, Case, Dataset, ImageFile, MaskFile, Scan, SetAside, volume_stem, with_unique_names
 from ..dicom.index import Index
 from ..dicom.labels.folders import MaskFolder, mask_folders
@@ -49,6 +51,7 @@ def read_manifest(path: Path, index: Index, knows: Knows = knows_none, channels:
         groups[row.cells["case"] or bool(row.cells["structure"]) or str(row.line), row.cells["image"]].append(row)
     rows = [group[0] for group in groups.values()]
     places = list(dict.fromkeys((row.cells["image"], row.cells["label"]) for row in rows))
+    prefetch(_in_input(path, cell) for place in places for cell in place if cell)
     studies = dict(zip(places, map(find_studies, index.read([_dicom_files(path, *p) for p in places])), strict=True))
     further = _further_channels(path, rows, channels, index)
     told = Descriptions({locate(path, cell) for row in rows if (cell := row.cells["dataset_json"])})
@@ -96,8 +99,10 @@ def write_manifest(path: Path, dataset: Dataset) -> None:
         raise UsageError(f"{path} exists, and may hold your corrections. Remove it, or choose another name.")
     firsts = {case.patient: case.name for case in reversed(dataset.cases) if case.patient}
 
+    origin, home = origins(), os.path.realpath(path.parent)
+
     def cell(*files: Path) -> str:
-        return os.path.relpath(os.path.commonpath(files), os.path.realpath(path.parent)) if files else ""
+        return os.path.relpath(os.path.commonpath(map(origin, files)), home) if files else ""
 
     def rows(case: Case) -> Iterator[dict[str, str]]:
         usable = [scan for scan in case.scans if not isinstance(scan, SetAside)]
@@ -166,6 +171,26 @@ def _telling_apart(path: Path, rows: Sequence[Row], column: str) -> tuple[list[s
 
 
 def locate(manifest: Path, cell: str) -> Path:
+    """Where what a cell names can be read. For an archive that cannot be used, see `archive_problem`."""
+    with suppress(CaseError):
+        return opened(_in_input(manifest, cell))
+    return _in_input(manifest, cell)
+
+
+def archive_problem(manifest: Path, cells: Sequence[str]) -> CaseError | None:
+    """Why an archive that one of these cells leads through, or that its folder holds, cannot be used."""
+    try:
+        places = [opened(_in_input(manifest, cell)) for cell in cells if cell]
+    except CaseError as error:
+        return error
+    return next((error for place in places if place.is_dir() for error in _view(place).problems.values()), None)
+
+
+def _view(folder: Path) -> View:
+    return view_of(folder, list(walk(folder, [])), lambda inner: walk(inner, []))
+
+
+def _in_input(manifest: Path, cell: str) -> Path:
     """A list that was typed, or saved on macOS, may have its accents in another Unicode form than the files."""
     paths = [manifest.parent / form.replace("\\", "/") for form in (cell, composed(cell), composed(cell, "NFD"))]
     return next(filter(os.path.exists, paths), paths[0])
@@ -176,6 +201,7 @@ def _dicom_files(manifest: Path, image: str, label: str) -> list[str]:
     if not image or volume_stem(locate(manifest, image).name):
         return []
     places = [locate(manifest, cell) for cell in (image, label) if cell]
+    places = [_view(place).root if place.is_dir() else place for place in places]
     files = [file for place in places for file in (walk(place, []) if place.is_dir() else [str(place)])]
     files = [file for file in dict.fromkeys(files) if not volume_stem(Path(file).name) and os.path.exists(file)]
     return mask_folders(files, lambda folder: bool(label) and Path(folder).is_relative_to(places[-1]))[1]
@@ -195,6 +221,8 @@ def _case(manifest: Path, rows: list[Row], studies: list[Case], knows: Knows) ->
         return refuse("its image cell is empty", "Fill it in, or remove the row.")
     if any(row.cells["unresolved"] for row in rows):
         return refuse("it is marked as unresolved", "Correct the row, and empty its 'unresolved' cell.")
+    if error := archive_problem(manifest, [row.cells[column] for row in rows for column in ("image", "label")]):
+        return refuse(f"it has an archive that cannot be used: {error.cause}", error.remedy)
     if not split or len({SPLITS.get(row.cells["split"].casefold()) for row in rows if row.cells["split"]}) > 1:
         cause = "its rows give different splits" if split else f"'{cells['split']}' is not a split"
         return refuse(cause, "Write train, val or test.")

@@ -12,7 +12,7 @@ from ..errors import CaseError, UsageError
 from ..formats.tables import CASE_HEADINGS, Row
 from .find import discover
 from .labelling import labelled, masks_at, with_segments
-from .manifest import headings, locate, name_rows, read_rows
+from .manifest import archive_problem, headings, locate, name_rows, read_rows
 from .prepared import find_prepared, is_prepared
 from .walking import walk
 
@@ -108,6 +108,8 @@ def _row_pair(path: Path, row: Row, found: Sequence[Dataset | None]) -> PairCase
         problem = CaseError(f"{path.name}, line {row.line}", cause, remedy)
         return PairCase(row.cells["case"] or f"line-{row.line}", (), problem=problem, fixed_count=0)
 
+    if error := archive_problem(path, [row.cells[column] for column in (*ROLES, "labels")]):
+        return refuse(f"it has an archive that cannot be used: {error.cause}", error.remedy)
     for column in (*ROLES, "labels"):
         if not row.cells[column] and column in ROLES:
             return refuse(f"its {column} cell is empty", "Fill it in, or remove the row.")

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+from ....storage.archives.scratch import origins
 from ....storage.cases import Case, ImageFile, Scan
 from ....storage.errors import CaseError
 from ...flow import Outcome
@@ -69,5 +70,5 @@ def _candidates(kind: Prepare, case: Case, taken: Scan | None, paths: bool) -> l
             row = {"series": scan.subject, "state": "chosen" if scan is taken else "eligible", "why": facts["verdict"]}
             row |= {"source": grid.describe(), "phase": facts["phase"], "phase_from": facts["phase_from"]}
             row |= {"labels": [n for mask in scan.masks for n in mask.structures], "notes": list(notes)}
-        rows.append(row | {"path": str(scan.files[0])} if paths else row)
+        rows.append(row | {"path": str(origins()(scan.files[0]))} if paths else row)
     return rows

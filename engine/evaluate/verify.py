@@ -52,16 +52,17 @@ class Runs:
 
     def pieces(self) -> Array:
         """A number for each run, the same for runs that are joined, if only by a corner."""
-        from scipy.sparse import coo_array, csgraph
+        from scipy.sparse import csgraph, csr_array
 
         if not (count := len(self.starts)):
             return np.zeros(0, int)
         shifts = np.array([[self.row], [self.plane - self.row], [self.plane], [self.plane + self.row]])
-        first = np.searchsorted(self.stops, (self.starts + shifts).ravel())
-        touched = np.searchsorted(self.starts, (self.stops + shifts).ravel(), "right") - first
-        others = np.repeat(first - np.cumsum(touched) + touched, touched) + np.arange(touched.sum())
-        links = np.ones(len(others)), (np.repeat(np.tile(np.arange(count), 4), touched), others)
-        return csgraph.connected_components(coo_array(links, (count, count)), directed=False)[1]
+        first = np.searchsorted(self.stops, self.starts + shifts).T.ravel()
+        touched = np.searchsorted(self.starts, self.stops + shifts, "right").T.ravel() - first
+        ends = np.append(0, np.cumsum(touched))
+        others = np.repeat(first - ends[:-1], touched) + np.arange(ends[-1])
+        links = np.ones(len(others)), others.astype(np.int32), ends[::4].astype(np.int32)
+        return csgraph.connected_components(csr_array(links, (count, count)), directed=False)[1]
 
     def surface(self) -> "Runs":
         """The voxels that lack one of their six neighbours."""

@@ -77,7 +77,7 @@ class EvaluateJob(Job[EvaluateArguments]):
             yield f"These figures leave out the cases that have no score: {unscored:,} of {len(cohort.outcomes):,}."
         for row in rows[:_LISTED_CLASSES]:
             yield (
-                f"{row['class']}: Dice {_figure(row, 'dice')}, median HD95 {float(row['hd95_mm']):.1f} mm, "
+                f"Class {row['class']}: Dice {_figure(row, 'dice')}, median HD95 {float(row['hd95_mm']):.1f} mm, "
                 f"surface Dice {float(row['surface_dice']):.3f}, in {row['cases']} case{'s' * (row['cases'] != '1')}."
             )
         if len(rows) > _LISTED_CLASSES:

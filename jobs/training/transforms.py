@@ -39,7 +39,7 @@ class _Resample(monai.transforms.SpatialResample):
             sampling = ClampedSampling((1,) * (3 - axes) + tuple(map(int, spatial_size)), full)  # type: ignore
             volumes = source if axes == 3 else source[:, None]
             sample = kernels.sample_labels if mode == "labels" else kernels.sample_image
-            result = sample(volumes, sampling).reshape(len(source), *map(int, spatial_size))
+            result: Any = sample(volumes, sampling).reshape(len(source), *map(int, spatial_size))
         settings = {"dtype": "float64", "mode": str(mode), "padding_mode": "border", "align_corners": False}
         record = self.track_transform_meta(
             img,

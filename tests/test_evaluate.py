@@ -176,6 +176,13 @@ def test_the_sources_description_does_not_name_a_models_numbers(evaluate, tmp_pa
     assert {name: row["dice"] for (_, name), row in rows.items()} == {"tumor": "1.0"}
 
 
+def test_names_that_only_the_predictions_have_are_announced(evaluate, tmp_path):
+    describe(tmp_path / "predicted", tumor=1)
+    cohort, _ = evaluate(TRUTH, np.uint8(TRUTH == 3))
+    assert "1 is tumor" in cohort.notes[0] and "the true 3 matches the predicted 1" in cohort.outcomes[0].review[0]
+    assert [row["dice"] for row in evaluate(labels="tumor=3:tumor")[1].values()] == ["1.0"]
+
+
 def test_voxels_labelled_ignore_do_not_count(evaluate, tmp_path):
     describe(tmp_path / "truth", liver=1, spleen=2, ignore=3)
     _, rows = evaluate(TRUTH, np.where(TRUTH == 3, 1, TRUTH))

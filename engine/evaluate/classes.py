@@ -93,10 +93,21 @@ def match_classes(truth: Side, predictions: Side, options: Options) -> tuple[Cla
     if strangers and (lost := [name for name in unmatched if name in needed]):
         cause = f"The truth has the class '{lost[0]}', and the predictions have '{strangers[0]}' but not that"
         raise UsageError(f"{cause}. Say which are the same with --labels, as in '{lost[0]}={lost[0]}:{strangers[0]}'.")
-    moved = [f"{n} is {name}" for n, name in predicted.items() if true.get(n, str(n)) != name and n in own_values]
-    notes = [f"In the predictions, by {predictions.named_by}: {', '.join(moved[:8])}{' and so on' * (len(moved) > 8)}."]
-    highest = len(predictions.values) - 1 if predictions.values and not is_explicit else None
-    return Classes(true, predicted, chosen, highest), notes if moved and not is_explicit else []
+    if is_explicit:
+        return Classes(true, predicted, chosen), []
+    notes = []
+    if moved := {n: name for n, name in predicted.items() if true.get(n, str(n)) != name and n in own_values}:
+        notes.append(f"In the predictions, by {predictions.named_by}: {_listed(moved)}.")
+    if guessed := {n: name for n, name in true.items() if n not in true_names and name in own_names.values()}:
+        remedy = "If prepare's --labels renumbered them, give --labels here too, as in tumor=2:tumor"
+        notes.append(f"The truth's values have no names, and are taken to be: {_listed(guessed)}. {remedy}.")
+    return Classes(true, predicted, chosen, len(predictions.values) - 1 if predictions.values else None), notes
+
+
+def _listed(names: Mapping[int, str]) -> str:
+    return ", ".join(f"{number} is {name}" for number, name in list(names.items())[:8]) + " and so on" * (
+        len(names) > 8
+    )
 
 
 def _real_names(side: Side) -> dict[int, str]:

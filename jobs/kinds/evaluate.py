@@ -36,7 +36,7 @@ class EvaluateJob(Job[EvaluateArguments]):
     tables = {"scores.csv": COLUMNS}  # noqa: RUF012
     plots = (Plot("Agreement", "mean_dice", "mean_surface_dice", 0.05, 0.05),)
     listed = ("scores",)
-    worst = {"mean_dice": "lowest", "worst_dice": "lowest"}  # noqa: RUF012
+    worst = {"mean_dice": "lowest"}  # noqa: RUF012
 
     def discover(self, batch: Batch) -> Dataset:
         options, paths = narrowed(self.arguments, Options), [Path(path) for path in self.inputs.values()]

@@ -5,12 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import anatomy
 import dicoms
 import highdicom
 import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
+import samples
 import SimpleITK as sitk
 from ctprep import jobs
 from ctprep.jobs.cli import app
@@ -233,6 +235,8 @@ def test_liver_results_are_exported_with_their_codes(inline, source, out, tmp_pa
 @formats
 def test_restore_writes_the_voxels_of_its_nifti(format, inline, source, out, tmp_path):
     slices, _ = labelled_study(source / "study", **GEOMETRIES["tilted and uneven"])
+    shutil.make_archive(source / "study", "zip", source / "study")
+    shutil.rmtree(source / "study")
     (case,) = prepare(source, out, spacing=1, intensity="hu", crop=False)
     labels = case.labels[:]
     labels[8:16, 2:6, 2:6] = 7
@@ -245,6 +249,23 @@ def test_restore_writes_the_voxels_of_its_nifti(format, inline, source, out, tmp
     predict(case, tmp_path / "predicted", 0 * labels)
     result = jobs.restore(out, tmp_path / "predicted", tmp_path / "b", format=format, progress=False)
     assert_same(READERS[format](result.files[case.name], slices), {n: 0 * masks[n] for n in case.classes.values()})
+
+
+def test_a_pair_exports_to_its_fixed_scan_and_restores_to_its_moving_one(inline, source, out, tmp_path):
+    image, _ = anatomy.patient()
+    later = anatomy.moved(image, anatomy.rigid(image, (2, -1, 3), (4, -6, 5)), noise=10)
+    samples.write_study(source, {"portal venous": image, "arterial": later})
+    fixed, moving = dicoms.scans_in(source)
+    body = [ndimage.binary_opening(scan.read({}).array > -300) for scan in (fixed, moving)]
+    write("dicom-seg", source / "labels.dcm", moving, {"body": body[1]})
+    phases = {"fixed_phase": "portal_venous", "moving_phase": "arterial"}
+    (case,) = jobs.register(source, source, out, **phases, progress=False, device="cpu")
+    jobs.export(out, tmp_path / "a", "dicom-seg", progress=False)
+    predict(case, tmp_path / "predicted", case.labels[:])
+    jobs.restore(out, tmp_path / "predicted", tmp_path / "b", format="dicom-seg", progress=False)
+    for folder, series, expected in zip("ab", (fixed, moving), body, strict=True):
+        found = read_seg(tmp_path / folder / f"{case.name}.dcm", headers(series))["body"]
+        assert (found != expected)[4:-4].sum() < 0.4 * (body[0] != body[1])[4:-4].sum()
 
 
 def test_a_case_without_its_series_says_why_and_stops_no_other(inline, source, out, tmp_path):

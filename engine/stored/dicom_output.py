@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...kernels import measure_labels
+from ...storage.archives.scratch import opened, unpacking
 from ...storage.dicom.index import Index
 from ...storage.dicom.series import Series
 from ...storage.dicom.studies import find_studies
@@ -125,5 +126,13 @@ def dicom_output(format: DicomFormat, root: Path, cases: Collection[str], scratc
     """For these cases of the cohort in `root`. Archives that hold their files are unpacked in `scratch`."""
     from ...storage.dicom.headers.tags import quietly
 
-    with quietly():
-        yield DicomOutput(format, recorded_files(root, cases))
+    scratch.mkdir(exist_ok=True)
+    with quietly(), unpacking(scratch):
+        yield DicomOutput(format, {case: _readable(files) for case, files in recorded_files(root, cases).items()})
+
+
+def _readable(files: Iterable[str]) -> list[str] | CaseError:
+    try:
+        return [str(opened(Path(file))) for file in files]
+    except CaseError as error:
+        return error

@@ -158,8 +158,9 @@ def test_a_large_cohort_keeps_its_pictures_beside_a_small_page(source, out, visi
     assert page.evaluate("document.querySelectorAll('*').length") < 2000
     page.locator("#list input").fill("c1999")
     assert cells(page, "list") == ["c1999"]
+    page.locator("#list .planes").scroll_into_view_if_needed()
     page.wait_for_function("() => document.querySelector('#list img')?.naturalWidth")
-    assert page.evaluate("document.querySelectorAll('script[src]').length") == 2
+    assert page.locator("script[src]").count() <= 2
     shutil.rmtree(out / "report")
     page.reload()
     page.locator("#list a").first.click()
@@ -205,5 +206,6 @@ def test_other_jobs_show_their_own_results(source, out, visit, job):
         jobs.register(*[source / "imagesTr/phantom_1.nii.gz"] * 2, out, progress=False)
     page = visit(out / "report.html")
     assert {"liver": "liver ml", "register": "ncc after"}[job] in page.locator("#list th").all_inner_texts()
+    assert "source slice step, mm" in page.locator("#list th").all_inner_texts()
     assert len(cells(page, "lesions")) == (job == "liver")
     assert page.locator("figure circle").count() > 0

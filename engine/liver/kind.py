@@ -100,5 +100,5 @@ class Liver:
         self.hardware.admit(peak, inputs.subject)
         return execute(plan, inputs, store, self.hardware.device, self.hardware.threads)
 
-    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, int]:
+    def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, object]:
         return verify(plan, inputs, execution, store)

@@ -6,11 +6,13 @@ from scipy.spatial.distance import pdist
 
 from ...storage.files import Digests, digest
 from ...storage.grid import Array, Grid, corner
+from ...storage.volume import Volume
 from ...storage.zarr.shards import Shards
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
+from ..volumes.geometry import spacing_zyx
 from ..volumes.reference import label_pieces, read_back_layer, require, verifying
-from ..volumes.sample import gather
+from ..volumes.sample import describe_source, gather
 from .inputs import Inputs
 from .measurements import Row
 from .plan import Plan
@@ -25,7 +27,7 @@ _DIRECTIONS = 32
 _WIDTH_POINTS = 20_000
 
 
-def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, int]:
+def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, object]:
     """Check the image, masks, links, lesions and review files. Returns how many masks, links and lesions there were."""
     rng, digests = np.random.default_rng(int(digest(plan.model_dump_json()), 16)), Digests()
     record, grid = execution.record, plan.target.crop(plan.box)
@@ -51,7 +53,9 @@ def verify(plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> di
                 plan, inputs, masks, record["key_slices"], record["meshes"], record["lesions"], store, digests, rng
             )
         require(digests == execution.digests, "the stored bytes are not the ones that were written")
-    return {"masks": len(masks), "links": links, "lesions": len(record["lesions"])}
+    source = {"source_spacing_zyx": spacing_zyx(inputs.grid).round(3).tolist()}
+    source = source if inputs.image is None else describe_source(Volume(inputs.image, inputs.grid), 0)
+    return {"masks": len(masks), "links": links, "lesions": len(record["lesions"]), **source}
 
 
 def _at(array: Array, grid: Grid, world: Array) -> Array:

@@ -18,9 +18,8 @@ from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from ..hardware import each
 from ..volumes import reference
-from ..volumes.geometry import spacing_zyx
 from ..volumes.reference import require, verifying
-from ..volumes.sample import gather
+from ..volumes.sample import describe_source, gather
 from .plan import Plan
 from .verify_derived import verify_derived
 
@@ -87,19 +86,11 @@ def verify(
     if filled:
         cause = f"every voxel of the result would be {filled[0]:.3g}: the intensity map leaves nothing of this scan"
         raise CaseError(subject, cause, "Check that it suits the --task, or choose another --intensity.")
-    return {"label_samples": 0, **findings, "largest_error": max(errors), **_describe(source, seed)}
+    return {"label_samples": 0, **findings, "largest_error": max(errors), **describe_source(source, seed)}
 
 
 def _is_filled(image: Shards, slab: Box, level: float) -> bool:
     return all((chunk == level).all() for _, chunk in image.chunks(slab, {}))
-
-
-def _describe(source: Volume, seed: int) -> dict[str, Any]:
-    """For the report: the source's spacing, and the 5th, 50th and 95th percentile of a sample of its tissue."""
-    hu = gather(source.array, np.random.default_rng(seed).integers(source.grid.shape, size=(2048, 3)))
-    tissue = np.sort(hu[hu > _TISSUE_HU])
-    spread = [round(float(tissue[len(tissue) * n // 20])) for n in (1, 10, 19)] if len(tissue) else None
-    return {"source_spacing_zyx": spacing_zyx(source.grid).round(3).tolist(), "tissue_hu": spread}
 
 
 def _geometry(plan: Plan, store: Store, layer: str | None) -> Grid:

@@ -24,6 +24,13 @@ function load(name) {
   return parts.get(name);
 }
 
+// Parts that are beside the page are read only for what comes near the screen.
+function whenSeen(node, fill) {
+  if (document.getElementById("cases-0")) return fill();
+  const notice = (seen, observer) => seen.at(-1).isIntersecting && (observer.disconnect(), fill());
+  new IntersectionObserver(notice, { rootMargin: "200px" }).observe(node);
+}
+
 function receive(name, part) {
   waiting.get(name)(part);
 }
@@ -48,7 +55,8 @@ const badge = (row) => make("span", { class: `badge ${status(row)[1]}` }, status
 function planes(row) {
   if (!row.state.startsWith("complete")) return null;
   const frame = make("div", { class: "planes" });
-  detailsOf(row).then((details) => {
+  whenSeen(frame, async () => {
+    const details = await detailsOf(row);
     if (!details?.picture) return frame.remove();
     const letters = LETTERS.map(([letter, x, y]) => make("i", { style: `left: ${(100 * x) / 3}%; top: ${100 * y}%` }, letter));
     frame.append(make("img", { src: `data:image/jpeg;base64,${details.picture}`, alt: "Axial, coronal and sagittal planes" }), ...letters);

@@ -26,9 +26,9 @@ const plots = [
   ...run.plots.map((plot) => scatter(plot.title, cases, plotted(plot.x, plot.x_tolerance), plotted(plot.y, plot.y_tolerance))),
   stageBars(run.stages),
 ].filter(Boolean);
+const [ofSource, own] = [[pixel, sliceStep, medianHu, brightHu], run.columns.keys.map(column)];
 const measures = [
-  ...[pixel, sliceStep, medianHu, brightHu],
-  ...run.columns.keys.map(column),
+  ...(run.job === "prepare" ? [...ofSource, ...own] : [...own, ...ofSource]),
   ["label change, %", (row) => row.change && Math.abs(row.change), (row) => show(row.change)],
   ["split", (row) => row.split],
   ["seconds", (row) => row.seconds],
@@ -132,13 +132,11 @@ const text = (row) => [row.case, status(row)[0], row.split, toCheck(row), ...row
 const offered = subsets.filter(([, isIn]) => cases.some(isIn));
 if (cases.length) section("list", "Cases", "", colourKey(run.key), table(ordered, listed, { size: 25, text, subsets: offered, open }));
 
-// A long table is read only when it comes into view.
 run.listed.forEach(([name, length], n) => {
   if (!length) return;
-  const place = make("div", {}, `${counted(length)} rows…`);
+  const place = make("div", { style: `min-height: ${31 * Math.min(length, 18)}px` }, `${counted(length)} rows…`);
   const fill = () => load(`table-${n}`).then((packed) => place.replaceChildren(packed ? tableOf(packed) : partsMissing()));
   section(name, titled(name), "", place);
-  if (document.getElementById(`table-${n}`)) fill();
-  else new IntersectionObserver((seen, observer) => seen.at(-1).isIntersecting && (observer.disconnect(), fill())).observe(place);
+  whenSeen(place, fill);
 });
 followAddress();

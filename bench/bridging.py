@@ -15,13 +15,15 @@ SCENES = {
     "Branch cut at its parent": vessels.cut_fork,
     "8 mm gap": vessels.wide_gap,
     "Side by side": vessels.side_by_side,
+    "Side by side, rounded ends": vessels.rounded_side_by_side,
     "Right angle": vessels.right_angle,
+    "Crossing": vessels.crossing,
 }
 SEED, CUTS = 2024, 150
 
 
 def drawn():
-    grids = [*vessels.GRIDS, (5.0, 0.8, 0.8)]
+    grids = [*vessels.GRIDS, (3.0, 0.8, 0.8), (5.0, 0.8, 0.8)]
     print("\n| Joined, of 250 |", " | ".join("×".join(f"{s:g}" for s in grid[::-1]) for grid in grids), "|")
     print("|---|" + "--:|" * len(grids))
     for name, draw in SCENES.items():

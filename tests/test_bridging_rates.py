@@ -28,6 +28,30 @@ def test_strangers_stay_apart(draw, spacing):
     assert joined(draw, spacing, 24) == 0
 
 
+@pytest.mark.parametrize(
+    ("draw", "slice_mm", "seed"),
+    [
+        (vessels.side_by_side, 2.5, 388),
+        (vessels.side_by_side, 5, 54),
+        (vessels.side_by_side, 7, 23),
+        (vessels.rounded_side_by_side, 5, 180),
+        (vessels.right_angle, 5, 354),
+        (vessels.crossing, 5, 33),
+    ],
+)
+def test_strangers_that_thick_slices_disguise_stay_apart(draw, slice_mm, seed):
+    """The first pair of each seed keeps every rule on gaps, angles and radii."""
+    for a, b in vessels.pairs(draw, spacing := (slice_mm, 0.8, 0.8), 8, seed):
+        assert not vessels.are_joined(bridge_gaps(a | b, spacing)[0], a, b)
+
+
+def test_a_plain_cut_is_mended_on_thick_slices():
+    vessel = np.zeros((5, 12, 70), bool)
+    vessel[2, 4:8, 2:68] = True
+    vessel[..., 34:36] = False
+    assert len(bridge_gaps(vessel, (3, 0.8, 0.8))[1]) == 1
+
+
 def test_an_end_is_used_once():
     scene = vessels.Scene(np.random.default_rng(0), GRIDS[0], upright=True)
     fork = scene.along_u(-22, -1, 2.5) | scene.along_u(2, 22, 1.4, v=2.2) | scene.along_u(2, 22, 1.4, v=-2.2)

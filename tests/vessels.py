@@ -57,6 +57,19 @@ def right_angle(scene, rng):
     return scene.along_u(-24, -radius - gap, radius), scene.along_v(-rng.uniform(0, radius), 24, radius)
 
 
+def rounded_side_by_side(scene, rng):
+    """Parallel and level, with rounded ends."""
+    radius, gap, beyond = rng.uniform(1, 3), rng.uniform(1, 3), np.maximum(np.abs(scene.u) - 12, 0)
+    return tuple(beyond**2 + (scene.v - v) ** 2 + scene.w**2 <= radius**2 for v in (0, 2 * radius + gap))
+
+
+def crossing(scene, rng):
+    """Two whole vessels that pass each other at a right angle, 1 to 3 mm apart."""
+    radius, gap = rng.uniform(1, 3), rng.uniform(1, 3)
+    other = (np.abs(scene.w) <= 22) & ((scene.v - 2 * radius - gap) ** 2 + scene.u**2 <= radius**2)
+    return scene.along_u(-22, 22, radius), other
+
+
 def are_joined(mask, first, second):
     labels = ndimage.label(mask, CUBE)[0]
     return bool(np.intersect1d(labels[first], labels[second]).size)

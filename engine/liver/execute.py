@@ -6,6 +6,7 @@ import numpy as np
 
 from ...kernels.backend.device import Device, to_host
 from ...kernels.backend.vocabulary import Array
+from ...kernels.vessels.pairing import UNCLEAR
 from ...storage.files import Digests
 from ...storage.grid import Box, shape_of, within
 from ...storage.volume import Volume
@@ -53,6 +54,8 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     notes, rows = list(inputs.notes), result.lesion_rows
     if image and (clipped := sum(row["mean_hu"] is None for row in rows)):
         notes.append(f"{clipped} of {len(rows)} lesions have no HU, since the scan was clipped to a window")
+    if unclear := sum(row["reason"] == UNCLEAR for row in result.link_rows):
+        notes.append(f"gaps in vessels that were left open, since {UNCLEAR}: {unclear}")
     if plan.review:
         attach, planes = partial(store.attach, digests=digests), image.turned(plan.planes) if image else None
         record["key_slices"] = list(attach_slices(attach, planes, plan.target, plan.box, originals, numbers))

@@ -15,11 +15,18 @@ MAX_ANGLE_TOLERANCE = 15.0
 MAX_BEND = 50.0
 MIN_BRANCHING_ANGLE = 20.0
 MIN_RADIUS_RATIO = 0.5
+THICK_SLICE_MM = 2.55
+_THICK_SLICE_ANGLE = 12.0
+_LONGER_THAN_AN_OVAL = 3.0
+"""The length, in widths, above which a piece is taken for a vessel, and not for a slice through a slanting one."""
+_WIDEST_OVAL = 1.2
+"""In slices. A wider vessel's ovals would touch each other."""
 _OVERHANG_MM = 1.5
 """A parent vessel must continue this far past both sides of a branch. Otherwise the two only form a corner."""
 _ROUNDING_MM = 1e-6
 _LEAST_LEVER_MM = 1.5
 
+UNCLEAR = "the slices are too thick to tell"
 FAULTS = (
     "the gap is too wide",
     "an end points elsewhere",
@@ -27,6 +34,7 @@ FAULTS = (
     "the end passes beside the other piece",
     "the vessels run side by side",
     "the radii differ too much",
+    UNCLEAR,
 )
 
 
@@ -74,6 +82,7 @@ class Pairings(Table):
                 b.is_tube & ~to_end & (np.minimum(bend, 180 - bend) < MIN_BRANCHING_ANGLE + tolerances[:, 0] / 2),
                 (b.radius + slack < MIN_RADIUS_RATIO * a.radius)
                 | (to_end & (a.radius + slack < MIN_RADIUS_RATIO * b.radius)),
+                _is_unclear(a, b, angles, spacing),
             ]
         )
         # An end has two directions to vouch for it, so it goes before a side.
@@ -91,6 +100,19 @@ def measure_gaps(steps: Array, spacing: Array) -> tuple[Array, Array]:
     gap, centres = norm(np.maximum(np.abs(steps) - 1, 0) * spacing), steps * spacing
     limit = np.maximum(MAX_GAP_MM, 2 * thickness(unit(centres), spacing))
     return gap, (gap > limit + _ROUNDING_MM) | (norm(centres) > NEVER_ACROSS_MM - _ROUNDING_MM)
+
+
+def _is_unclear(a: Views, b: Views, angles: Array, spacing: Array) -> Array:
+    """Whether two separate vessels could look like this on these slices.
+
+    A slice cuts a slanting vessel in an oval, whose tip looks like an end although the vessel goes on in the next
+    slice. Thick slices also hide a real end, so that a corner looks like a side: there only long ends in line count.
+    """
+    if spacing.max() > THICK_SLICE_MM:
+        lengths = [view.length / np.maximum(view.width, _across(view, spacing)) for view in (a, b)]
+        return ~b.is_end | (np.minimum(*lengths) < _LONGER_THAN_AN_OVAL) | (angles.max(axis=1) > _THICK_SLICE_ANGLE)
+    lengths = [view.length / np.minimum(view.width, _WIDEST_OVAL * spacing.max()) for view in (a, b)]
+    return b.is_end & a.is_flat(spacing) & b.is_flat(spacing) & (np.minimum(*lengths) < _LONGER_THAN_AN_OVAL)
 
 
 def _angle(a: Array, b: Array) -> Array:

@@ -107,9 +107,13 @@ class Views(Table):
 
     def _is_oval(self, spacing: Array) -> Array:
         """Whether the whole piece is a flat oval in one thick slice, so that its direction is unknown."""
-        widest, thick = self[len(_SCALES) - 1 :: len(_SCALES)], spacing.argmax()
-        is_flat = (widest.covariance[:, thick, thick] == 0) & (spacing[thick] > 2 * spacing.min())
-        return (is_flat & (widest.length < _PLAINLY_ELONGATED * widest.width)).repeat(len(_SCALES))
+        widest = self[len(_SCALES) - 1 :: len(_SCALES)]
+        return (widest.is_flat(spacing) & (widest.length < _PLAINLY_ELONGATED * widest.width)).repeat(len(_SCALES))
+
+    def is_flat(self, spacing: Array) -> Array:
+        """Whether all that is seen lies in one slice, which is much thicker than a pixel."""
+        thick = spacing.argmax()
+        return (self.covariance[:, thick, thick] == 0) & (spacing[thick] > 2 * spacing.min())
 
     def on_axis(self, points: Array) -> Array:
         return self.middle + self.axis * dot(points - self.middle, self.axis)[:, None]

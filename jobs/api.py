@@ -115,7 +115,7 @@ def plan(*paths: str | Path, **options: Any) -> Cohort:
 
 @takes(RegisterArguments)
 def register(*paths: str | Path, **options: Any) -> Cohort:
-    """Align moving scans rigidly to fixed ones, into the folder `out`, or resume doing so.
+    """Align moving scans to fixed ones, into the folder `out`, or resume doing so.
 
     Give `fixed`, `moving` and `out`, or `out` and `pairs`. A pair that cannot be aligned is quarantined in the result.
     Only a request that cannot be carried out at all raises `UsageError`.

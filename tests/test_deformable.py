@@ -1,5 +1,7 @@
 """`register --transform affine` and `deformable` as their users meet them."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -10,6 +12,7 @@ from ctprep.engine.register.inputs import Scans
 from ctprep.engine.register.verify import verify_alignment
 from ctprep.engine.volumes.transform import Field, Transform, nodes
 from ctprep.kernels.backend.device import get_device
+from ctprep.kernels.backend.threads import get_threads, set_threads
 from ctprep.storage.cases import ImageFile
 from ctprep.storage.errors import CaseError
 from ctprep.storage.zarr.store import Store
@@ -152,6 +155,20 @@ def test_the_verifier_catches_a_faulty_field(aligned, fault, reason):
     honest = alignment._scores(scans.pair, Transform(pose=found.pose, field=field))
     with pytest.raises(CaseError, match=reason):
         verify_alignment(found.model_copy(update={"field": field, "after": honest}), scans)
+
+
+def test_the_memory_is_as_predicted_and_threads_change_no_bit(aligned):
+    (scans, found), threads = aligned, get_threads()
+    fresh = Scans(scans.subjects, scans.fixed, scans.moving, scans.device)
+    tracemalloc.start()
+    try:
+        set_threads(1 if threads > 1 else 3)
+        verify_alignment(again := alignment.find_alignment(fresh, "deformable"), fresh)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        set_threads(threads)
+    assert again == found and peak < alignment.alignment_bytes(scans.fixed.grid, scans.moving.grid, "deformable")
 
 
 def test_the_verifier_passes_the_true_field_but_not_its_loss(aligned):

@@ -13,7 +13,7 @@ from ...storage.grid import Grid
 from ..volumes.transform import Field, Transform
 from .evidence import LEAST_DETAIL, LEAST_FINE_DETAIL, bone_share, detail, fine_detail, girth
 from .inputs import Scans
-from .nonrigid.lattices import MOST_VOXELS
+from .nonrigid.lattices import most_voxels
 from .nonrigid.refine import affine, deformable
 from .nonrigid.round_trip import RoundTrip
 from .options import Freedom, Metric
@@ -26,6 +26,7 @@ _GIRTH_RATIO = 1.6
 _BONE_RATIO, _TRUNK_BONE = 4, 0.02
 """A trunk is about 2% dense bone, and a head 13%."""
 _ODD_DEGREES = 60
+_POINTS_BYTES = 20 * 10**6
 _LATTICE_BYTES = 28
 """For each voxel of the finest lattice: the fixed scan, the sums and equations, and the verifier's arrays."""
 
@@ -91,8 +92,7 @@ def alignment_bytes(fixed: Grid, moving: Grid, freedom: Freedom) -> int:
     A rigid one may need a rough deformation as evidence, which has an eighth of the voxels.
     """
     copies = sum((2 if grid.slices is None else 18) * grid.voxels for grid in (fixed, moving))
-    upright = np.ptp(fixed.corners(), axis=0).prod() / (1000 * fixed.voxel_ml)
-    return copies + int(_LATTICE_BYTES * min(upright, MOST_VOXELS) / (8 if freedom == "rigid" else 1))
+    return _POINTS_BYTES + copies + int(_LATTICE_BYTES * most_voxels(fixed) / (8 if freedom == "rigid" else 1))
 
 
 def find_alignment(

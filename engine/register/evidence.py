@@ -122,9 +122,12 @@ def source_correlation(fixed: Volume, moving: Volume, pair: Pair, points: Points
 
 def _look_up(level: Level, places: Array) -> tuple[Array, Array]:
     """Interpolate a level at points in LPS. Returns the values, and which of the points lie within the scan."""
+    from scipy.ndimage import map_coordinates
+
     array, index = to_host(level.array), move(np.linalg.inv(level.affine), places)
-    values, weights = reference.neighbours(array, index)
-    return (values * weights).sum(axis=1), reference.depth_inside(index, array.shape) > 0
+    return map_coordinates(array, index.T, float, order=1, mode="nearest"), reference.depth_inside(
+        index, array.shape
+    ) > 0
 
 
 def _correlation(first: Array, second: Array) -> float:

@@ -1,5 +1,6 @@
 """The `register` job: find the pairs, run each, and write the transforms of those that are complete."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from ...storage.formats.transforms import TransformFile, transform_files
 from ...storage.zarr.store import Store
 from ..arguments import RegisterArguments
 from ..batch import Batch
-from ..job import Job, Plot
+from ..job import Job, Plot, Row
 from ..results.cohort import Cohort
 from ..spec import JobSpec
 
@@ -35,6 +36,7 @@ class RegisterJob(Job[RegisterArguments]):
         Plot("Correlation", "ncc_before", "ncc_after", y_tolerance=0.05),
         Plot("Movement", "shift_mm", "rotation_degrees", y_tolerance=4),
     )
+    worst = {"ncc_after": "lowest"}  # noqa: RUF012
 
     def __init__(self, spec: JobSpec) -> None:
         super().__init__(spec)
@@ -83,6 +85,11 @@ class RegisterJob(Job[RegisterArguments]):
             if name in self.withdrawn and transform.is_in(self.withdrawn[name]):
                 self.withdrawn[name].rename(transform.path)
             transform.write()
+
+    @staticmethod
+    def sections(cohort: Cohort) -> dict[str, list[Row]]:
+        verdicts = Counter(outcome.columns.get("verdict", "").partition(":")[0] for outcome in cohort.outcomes)
+        return {"Alignment": [{"verdict": verdict, "pairs": n} for verdict, n in verdicts.most_common() if verdict]}
 
     @staticmethod
     def summary(cohort: Cohort) -> Iterator[str]:

@@ -48,6 +48,22 @@ def test_a_nifti_case_crosses_the_bus_compressed_and_needs_no_cpu_kernel(stand_i
     assert_same_on_both(full_size, tmp_path, 1, **RECIPE)
 
 
+def test_a_deformable_pair_waits_little_once_its_rigid_pose_is_known(stand_in):
+    from anatomy import patient
+    from ctprep.engine.register.nonrigid.refine import deformable
+    from ctprep.engine.register.pyramids import Pair
+    from ctprep.kernels.backend.device import get_device
+    from ctprep.storage.grid import ZYX_TO_LPS, Grid
+    from ctprep.storage.volume import Volume
+
+    array = sitk.GetArrayFromImage(patient()[0])
+    scan = Volume(array, Grid.of(array.shape, 3.5 * ZYX_TO_LPS, [0, 0, 0]))
+    pair = Pair.of(scan, scan, get_device("cuda"))
+    launches, waits = stand_in.counts["launches"], stand_in.counts["waits"]
+    assert abs(deformable(pair, np.eye(4)).field.mm).max() < 0.5
+    assert stand_in.counts["launches"] - launches <= 850 and stand_in.counts["waits"] - waits <= 16
+
+
 def test_a_jpeg2000_case_does_too(stand_in, tmp_path):
     source = shared_study("siemens_jpeg2000") / "ct"
     assert len(prepare(source, tmp_path / "cuda", device="cuda", **RECIPE)) == 1

@@ -13,10 +13,9 @@ from ....storage.grid import Grid
 from ...volumes.transform import spanning
 from ..pyramids import FULL, Pair, grid_of
 
-MOST_VOXELS = 16 * 10**6
-"""Of the finest lattice, over the fixed scan's field of view."""
-_BODY_VOXELS, _FINE_MM = 3 * 10**6, 2.0
-"""Voxels are finer than this only while the body's box holds no more than this many."""
+_FINE_MM, _BODY_VOXELS, _VIEW_VOXELS = 2.0, 3 * 10**6, 6 * 10**6
+"""Voxels are finer than this only while the body's box and the field of view hold no more than this many."""
+_MOST_VOXELS = 16 * 10**6
 _NOISE_HU, _LEAST_NOISE_HU = 20.0, 8.0
 _FEWEST_LATTICES, _FEWEST_VOXELS = 3, 4
 
@@ -40,13 +39,12 @@ class Lattice:
 def lattices(pair: Pair) -> Iterator[Lattice]:
     """The finest comes first. The voxels of the last are at least as large as the pair's coarse ones."""
     fixed, moving = pair.fixed.levels[FULL], pair.moving.levels[FULL]
-    corners = grid_of(fixed).corners()
     voxel_mm = max(
-        *(np.cbrt(abs(np.linalg.det(level.affine))) for level in (fixed, moving)),
+        _least_voxel_mm(grid_of(fixed)),
+        np.cbrt(abs(np.linalg.det(moving.affine))),
         min(np.cbrt(np.ptp(pair.fixed.corners, axis=0).prod() / _BODY_VOXELS), _FINE_MM),
-        np.cbrt(np.ptp(corners, axis=0).prod() / MOST_VOXELS),
     )
-    grid = spanning(corners, CELL * voxel_mm)
+    grid = spanning(grid_of(fixed).corners(), CELL * voxel_mm)
     for _ in range(max(math.ceil(math.log2(pair.coarse_mm / voxel_mm)) + 1, _FEWEST_LATTICES)):
         fixed, moving = (_smoothed(level, grid.spacing[0] / CELL, pair.window) for level in (fixed, moving))
         averaged = min(
@@ -55,6 +53,16 @@ def lattices(pair: Pair) -> Iterator[Lattice]:
         )
         yield Lattice(grid, fixed, moving, pair.window, max(_NOISE_HU / math.sqrt(averaged), _LEAST_NOISE_HU))
         grid = Grid.of(np.array(grid.shape) // 2 + 1, 2 * grid.steps, grid.origin)
+
+
+def most_voxels(fixed: Grid) -> float:
+    """The most voxels that the finest lattice over a scan can have, going by its header."""
+    return float(np.ptp(fixed.corners(), axis=0).prod() / _least_voxel_mm(fixed) ** 3)
+
+
+def _least_voxel_mm(fixed: Grid) -> float:
+    view = np.ptp(fixed.corners(), axis=0).prod()
+    return float(np.cbrt(max(1000 * fixed.voxel_ml, min(view / _VIEW_VOXELS, _FINE_MM**3), view / _MOST_VOXELS)))
 
 
 def _smoothed(level: Level, voxel_mm: float, window: Window) -> Level:

@@ -155,7 +155,7 @@ def _axes(section: Array, steps: Array) -> Array:
     points = section[_hull(section)] @ steps.T
     lengths, normal = cdist(points, points), np.cross(steps[:, 1], steps[:, 2])
     tied = np.argwhere(np.triu(lengths >= lengths.max() - _TIE_MM))
-    found = [np.vstack([points[pair], _across(points, *points[pair], normal)]) for pair in tied]
+    found = [np.vstack([points[pair], _across(points, points[pair[0]], points[pair[1]], normal)]) for pair in tied]
     return max(found, key=lambda ends: np.linalg.norm(ends[2] - ends[3])) @ np.linalg.inv(steps).T
 
 

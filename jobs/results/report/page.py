@@ -17,7 +17,6 @@ from ....engine.flow import Outcome
 from ....storage.files import replacing
 from ....storage.formats.pages import embedded
 from ....storage.zarr.store import MAIN_LAYER
-from ...job import Job, Row
 from ..cohort import REPORT_FILE, Cohort
 from ..summary import kind_of, settings
 
@@ -60,12 +59,12 @@ def write_report(cohort: Cohort) -> Path:
 class _Table:
     """Rows without their keys, which are written once. Cells that hold lists are left out."""
 
-    def __init__(self, rows: Iterable[Row] = ()) -> None:
+    def __init__(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
         self.keys, self.rows = dict[str, None](), list[list[Any]]()
         for row in rows:
             self.add(row)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Mapping[str, Any]) -> None:
         self.keys |= dict.fromkeys(key for key, value in row.items() if not isinstance(value, list | dict))
         self.rows.append([row.get(key) for key in self.keys])
 
@@ -77,9 +76,10 @@ class _Facts:
     """What the page shows. `parts` reads the cases, and must be used up before `run` is called."""
 
     def __init__(self, cohort: Cohort) -> None:
-        self.cohort, self.job = cohort, kind_of(cohort) or Job
+        self.cohort, self.job = cohort, kind_of(cohort)
+        """The job is None if it is a plug-in that is not installed here."""
         self.cases, self.columns = list[dict[str, Any]](), _Table()
-        self.listed = {name: _Table() for name in self.job.listed}
+        self.listed = {name: _Table() for name in (self.job.listed if self.job else ())}
         self.stages: dict[str, float] = {}
         self.key: dict[tuple[str, tuple[int, ...]], int] = {}
         """The value of each class, by its name and colour."""
@@ -95,6 +95,7 @@ class _Facts:
 
     def run(self) -> dict[str, Any]:
         cohort, job = self.cohort, self.job
+        sections, worst, plots = (job.sections(cohort), job.worst, job.plots) if job else ({}, {}, ())
         return {
             "job": cohort.job,
             "name": cohort.path.name,
@@ -105,9 +106,9 @@ class _Facts:
             "casesInAPart": _CASES_IN_A_PART,
             "partsFolder": PARTS_FOLDER,
             "listed": [[name, len(table.rows)] for name, table in self.listed.items()],
-            "sections": [[title, _Table(rows).packed()] for title, rows in job.sections(cohort).items()],
-            "worst": list(job.worst.items()),
-            "plots": list(map(vars, job.plots)),
+            "sections": [[title, _Table(rows).packed()] for title, rows in sections.items()],
+            "worst": list(worst.items()),
+            "plots": list(map(vars, plots)),
             "stages": [[stage, seconds / len(cohort)] for stage, seconds in self.stages.items()],
             "key": sorted(self.key, key=self.key.__getitem__),
             "classes": list(self._classes()),
@@ -120,7 +121,7 @@ class _Facts:
             for stage, seconds in outcome.run.get("seconds", {}).items():
                 self.stages[stage] = self.stages.get(stage, 0) + seconds
             with suppress(OSError, ValueError, LookupError, TypeError):  # `verify` is the one to report damage
-                outcome, row["page"] = self.job.reported(self.cohort, outcome)
+                outcome, row["page"] = self.job.reported(self.cohort, outcome) if self.job else (outcome, None)
                 measured, details = self._stored(outcome.case)
                 row |= measured
         row |= {key: getattr(outcome, key) for key in ("case", "state", "reason", "remedy", "split")}

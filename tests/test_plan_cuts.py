@@ -149,7 +149,7 @@ def test_the_picture_shows_the_scan_and_the_side_that_goes(original):
 def test_the_page_compares_the_surfaces_and_follows_the_confirmation(planned, visit):
     def run_next():
         words = shlex.split(page.locator("#next code").first.inner_text())
-        assert CliRunner().invoke(app, words[1:]).exit_code == 0
+        assert CliRunner().invoke(app, words[1:]).exit_code == (3 if words[1] == "plan" else 0)  # "speck" is quarantined
         page.reload()
         return words[1]
 

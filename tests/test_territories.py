@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from ctprep.engine.hardware import one_blas_thread
 from ctprep.engine.resection.assessment import Assessor
 from ctprep.engine.resection.rules import Rules
 from ctprep.engine.resection.search.propose import propose
@@ -106,6 +107,14 @@ def test_an_unconnected_piece_is_lost_only_with_the_branch_that_it_continues():
     assert mended["perfused_remnant_ml"] == pytest.approx(whole["perfused_remnant_ml"], rel=0.01)
 
 
+def test_a_vessel_is_severed_even_if_the_liver_mask_leaves_it_out():
+    liver, cut = phantom(), (dome((-22, -8, 3), (0, 0, 1), 0.25),)
+    whole = liver.anatomy(liver.balls(((-22, -8, -18), 4.5)), portal=liver.portal)
+    hollow = replace(whole, organ=liver.liver > liver.portal)
+    ours, theirs = (assessor(anatomy)(cut).figures["functional_remnant_percent"] for anatomy in (hollow, whole))
+    assert ours == pytest.approx(theirs, abs=2) and ours < 70
+
+
 @pytest.mark.parametrize(
     ("top", "normal", "flaw"), [((15, 20, 0), (0, -1, 0), "the vena cava"), ((8, -8, -12), (0, 0, 1), "portal trunk")]
 )
@@ -114,12 +123,13 @@ def test_a_cut_through_a_trunk_is_not_admissible(top, normal, flaw):
     assert flaw in " ".join(pit(top, normal, 0.1, liver, portal=liver.portal, hepatic=liver.hepatic).flaws)
 
 
-@pytest.mark.parametrize("centre", [(-12, 22, 1), (-5, 30, 2)], ids=["beside a vein", "beside the cava"])
+@pytest.mark.parametrize("centre", [(-12, 22, 1), (-5, 30, 2)], ids=["by a vein", "by the cava"])
 def test_the_search_spares_what_a_blind_search_cuts(centre):
     liver = phantom()
     anatomy = liver.anatomy(liver.balls((centre, 5)), portal=liver.portal, hepatic=liver.hepatic)
     assess = assessor(anatomy)
-    best, blind = (assess(propose(own)["best"]) for own in (assess, assessor(replace(anatomy, vessels={}))))
+    with one_blas_thread():
+        best, blind = (assess(propose(own)["best"]) for own in (assess, assessor(replace(anatomy, vessels={}))))
     assert not best.flaws and not (best.piece.unpack() & liver.cava).any()
     assert best.figures["functional_remnant_percent"] > 90
     assert blind.figures["functional_remnant_percent"] < 75 or (blind.piece.unpack() & liver.cava).any()
@@ -128,7 +138,12 @@ def test_the_search_spares_what_a_blind_search_cuts(centre):
 def test_masks_that_are_no_trees_leave_the_supply_unchecked():
     liver = phantom()
     speck = liver.balls(((0.1, 0.3, 0.4), 1.9))
-    for mask in (liver.liver, np.zeros_like(speck), speck & (np.cumsum(speck).reshape(speck.shape) == 1)):
+    for mask in (
+        liver.liver,
+        liver.portal > ndimage.binary_dilation(liver.liver),
+        np.zeros_like(speck),
+        speck & (np.cumsum(speck).reshape(speck.shape) == 1),
+    ):
         assert Supply.of(liver.anatomy(speck, portal=mask)).status.startswith("unchecked")
 
 

@@ -189,7 +189,7 @@ class Assessor:
         piece = parts.select(np.flatnonzero(parts.least(far, np.zeros(3, int)) == 0) + 1)
         is_open = bool((piece.words & Bits.above(sides, BEYOND - 1).on_host().words).any())
         margins = np.concatenate([np.zeros(0, np.float32), *(self._margins(patch, lesion) for lesion in lesions)])
-        trunks = (tree.trunk_name for tree in self.supply.trees if has_bits(piece, tree.voxels[tree.trunk]).any())
+        trunks = (tree.trunk_name for tree in self.supply.trees if tree.removed(piece)[tree.trunk].any())
         return Wedge(patch, lesions, piece, is_open, margins, tuple(trunks))
 
     def _cuts(self, wedges: Sequence[Wedge]) -> list[Cut]:

@@ -245,6 +245,9 @@ def _remnant(rest: Array) -> Array:
     labels, count = label_pieces(rest, 3)
     if count <= 1:
         return rest
+    likely = labels == np.bincount(labels.ravel()[::101], minlength=2)[1:].argmax() + 1
+    if 2 * np.count_nonzero(likely) > np.count_nonzero(rest):
+        return likely
     sizes = np.bincount(labels[rest])
     return labels == np.flatnonzero(sizes == sizes.max())[-1]
 

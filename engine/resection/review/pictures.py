@@ -137,12 +137,16 @@ class _Slice:
         for where, ink in self._contours:
             _paint(tile, where, ink)
         (page := Image.new("RGB", self._lettering.size)).paste(tile, (0, _CAPTION))
-        page.paste((255, 255, 255), mask=self._lettering)
+        middle = _CAPTION + tile.height // 2
+        for left, top, right, bottom in ((0, 0, _WIDTH, _CAPTION), (0, middle - 10, _WIDTH, middle + 10)):
+            page.paste((255, 255, 255), (left, top, right, bottom), self._lettering.crop((left, top, right, bottom)))
         return np.asarray(page)
 
 
 def _paint(tile: Image.Image, where: Array, ink: Colour, opacity: float = 1) -> None:
-    tile.paste(tuple(ink), mask=Image.fromarray(where * np.uint8(255 * opacity)))
+    mask = Image.fromarray(where * np.uint8(255 * opacity) if opacity < 1 else where)
+    if box := mask.getbbox():
+        tile.paste(tuple(ink), box, mask.crop(box))
 
 
 def _widened(mask: Array, pixels: int) -> Array:

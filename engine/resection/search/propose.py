@@ -12,9 +12,9 @@ from .refine import lift, refine
 from .survey import Estimate, Group, Survey
 
 BEST, ALTERNATIVES = "best", ("second", "third")
-_REFINED, _FEWEST_REFINED = 8, 2
-"""The candidates that are refined for a whole surface, and the fewest for one of its cuts."""
-_FINALISTS = 3
+_REFINED = 8
+"""About this many candidates are refined for a surface. Its cuts share them by their costs."""
+_FINALISTS, _SPARES = 3, 2
 _ALIKE = np.cos(np.radians(25))
 _WIDER_MM = 8
 _LARGER, _OTHER_SHARE = 1.4, 0.03
@@ -30,7 +30,9 @@ def propose(assess: Assessor) -> dict[str, Patches]:
     most = ml * (organ - assess.healthy * (assess.rules.min_remnant_percent + 2) / 100)
     survey = Survey(assess.anatomy, assess.supply, most)
     groups, whole = choose_groups(survey, assess.rules.margin_mm)
-    wedges = [_best_cut(assess, own, max(_REFINED // len(groups), _FEWEST_REFINED)) for own in groups]
+    costs = np.array([own.candidates[0].estimate.cost for own in groups]) + 1
+    counts = np.maximum(_REFINED * costs // costs.sum(), 1).astype(int).tolist()
+    wedges = [_best_cut(assess, own, count) for own, count in zip(groups, counts, strict=True)]
     patches = [wedge.patch for wedge in wedges]
     chosen = [_pruned(assess, patches)]
     n = max(range(len(groups)), key=lambda n: wedges[n].piece.count())
@@ -46,7 +48,7 @@ def propose(assess: Assessor) -> dict[str, Patches]:
         sizes.append(other.estimate.removed_ml)
         bank.remove(other)
     if is_single_tried:
-        chosen.append(assess((_best_cut(assess, whole, _FEWEST_REFINED).patch,)))
+        chosen.append(assess((_best_cut(assess, whole, 2).patch,)))
     if chosen[0].flaws:
         chosen.sort(key=lambda found: (bool(found.flaws), not found.is_sound, -found.functional.count()))
     return {name: found.patches for name, found in zip((BEST, *ALTERNATIVES), chosen, strict=True)}
@@ -61,10 +63,11 @@ def _best_cut(assess: Assessor, screened: Screened, count: int) -> Wedge:
     group, merit = screened.group, screened.group.survey.merit
 
     def finalists() -> Iterator[Patch]:
-        bank = _varied(screened.candidates, count)
-        refined = [refine(candidate.patch(group), group) for candidate in bank]
+        bank = _varied(screened.candidates, count + _SPARES)
+        refined = [refine(candidate.patch(group), group) for candidate in bank[:count]]
         ranked = sorted(((merit(group.estimate(patch)), n) for n, patch in enumerate(refined)))
         yield from (refined[n] for _, n in ranked[:_FINALISTS])
+        yield from (refine(candidate.patch(group), group) for candidate in bank[count:])
         yield from _as_it_is(group, bank[0])
 
     return _settled(assess, group, finalists())

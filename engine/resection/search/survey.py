@@ -60,6 +60,7 @@ class Survey:
         points, parents, loads, trunks, self._nodes = [np.zeros((0, 3))], [], [], [np.zeros((0, 3))], []
         for tree in self.trees:
             can_be_cut = anatomy.organ[tuple(tree.voxels.T)]
+            can_be_cut[tree.walls.numbers] = True
             kept = np.flatnonzero((tree.shares >= _NODE_SHARE) & can_be_cut)
             numbers = np.zeros(len(can_be_cut), np.int32)
             numbers[kept] = np.arange(len(kept)) + 1 + len(parents)

@@ -11,6 +11,7 @@ from ....kernels.masks.components import Components
 from ....kernels.masks.distance import distances, signed_distance
 from ....storage.grid import corner
 from ..anatomy import Anatomy
+from .walls import Walls
 
 PORTAL, HEPATIC = "portal", "hepatic"
 SPECK_ML = 0.03
@@ -46,6 +47,8 @@ class Vessels:
     """The number of each voxel's 26-connected piece."""
     piece_ml: Array
     """By piece number."""
+    walled: Array
+    """The numbers of the voxels that are in the liver, though not in its mask."""
 
     @staticmethod
     def of(mask: Array, anatomy: Anatomy) -> "Vessels":
@@ -55,7 +58,8 @@ class Vessels:
         is_kept = piece_ml[pieces] >= SPECK_ML
         voxels, box = bits.voxels()[is_kept], bits.box(margin=1) or (slice(0, 1),) * 3
         radii = distances(bits.crop(box), grid.spacing)[tuple((voxels - corner(box)).T)]
-        return Vessels(voxels, grid.world(voxels), radii.astype(float), pieces[is_kept], piece_ml)
+        walled = Walls.of(voxels, mask, anatomy).numbers
+        return Vessels(voxels, grid.world(voxels), radii.astype(float), pieces[is_kept], piece_ml, walled)
 
     def apart(self, voxel: int) -> Array:
         """Each voxel's distance from one of them, in millimetres."""
@@ -77,7 +81,9 @@ def find_roots(vessels: Vessels, anatomy: Anatomy, kinds: tuple[str, ...]) -> di
     Of two kinds, the less certain needs all of this and its usual place too, or it is left out.
     """
     cells, grid = anatomy.coarse
-    field = signed_distance(np.pad(cells, 1), grid.spacing)
+    filled = np.pad(cells, 1)
+    filled[tuple(np.rint(grid.index(vessels.points[vessels.walled])).astype(int).T + 1)] = True
+    field = signed_distance(filled, grid.spacing)
     depths = -ndimage.map_coordinates(field, grid.index(vessels.points).T + 1, order=1, mode="nearest")
     depths -= vessels.radii + grid.spacing.mean()
     scores = vessels.radii**2 * vessels.piece_ml[vessels.pieces] ** 0.25 * np.exp(-depths.clip(*_DEPTH_MM) / _FADE_MM)

@@ -11,12 +11,13 @@ from ....kernels.territories import inherited, nearest_sites, subtree_sums, with
 from ..anatomy import Anatomy, has_bits, nearest_mm, tree_of
 from .paths import trace
 from .roots import HEPATIC, PORTAL, Vessels, find_roots
+from .walls import Walls
 
 MIXED = "vessel"
 """The name of a tree in which portal and hepatic veins could not be told apart."""
 
-_MOST_SHARE = 0.3
-"""A mask that fills more of the liver than this is no vessel tree."""
+_LEAST_ML, _MOST_SHARE = 0.25, 0.3
+"""A mask with less than this in the liver, or that fills more than this share of it, is no vessel tree."""
 _MOST_FARTHER, _PROBES = 2.2, 1000
 _WHOLE, _FORK, _TRUNK_END = 0.85, 0.15, 0.6
 """Shares of the liver. A trunk serves the first, or goes on to a branch of the second that comes above the third."""
@@ -99,9 +100,20 @@ class Tree:
         found = inherited(self.parents, numbers)
         return np.where(found, found, len(starts) + 1).astype(np.uint8)
 
+    @cached_property
+    def walls(self) -> Walls:
+        return Walls.of(self.voxels, self.mask, self.anatomy)
+
+    def removed(self, piece: Bits) -> Array:
+        """Which voxels go with a piece."""
+        found, walls = has_bits(piece, self.voxels), self.walls
+        taken = has_bits(piece, walls.ends.reshape(-1, 3)).reshape(-1, 6)
+        found[walls.numbers] = 2 * taken.sum(axis=1) > walls.is_wall.sum(axis=1)
+        return found
+
     def severed(self, piece: Bits) -> Array:
-        """Which voxels are in the piece, or have a path to their root that passes through it."""
-        return inherited(self.parents, has_bits(piece, self.voxels)) > 0
+        """Which voxels go with the piece, or have a path to their root that passes through it."""
+        return inherited(self.parents, self.removed(piece)) > 0
 
     def served(self, remnant: Bits, severed: Array) -> Bits:
         """The part of a remnant that this tree still reaches."""
@@ -152,7 +164,8 @@ def _is_usable(mask: Array, anatomy: Anatomy) -> bool:
 def _trees(mask: Array, anatomy: Anatomy, kinds: tuple[str, ...]) -> tuple[Tree, ...]:
     """The trees in one mask. With two `kinds`, it is split between their roots if it holds enough of both."""
     vessels = Vessels.of(mask, anatomy)
-    if not len(vessels.voxels):
+    inside = np.count_nonzero(anatomy.organ[tuple(vessels.voxels.T)]) + len(vessels.walled)
+    if inside * anatomy.grid.voxel_ml < _LEAST_ML:
         return ()
     roots = find_roots(vessels, anatomy, kinds)
     order, parents = trace(vessels, [root for own in roots.values() for root in own], anatomy.grid)

@@ -36,6 +36,8 @@ class SupplyCheck:
         name, flows = row["surface"], {}
         for tree in self._trees:
             is_removed = piece[tuple(tree.voxels.T)]
+            taken, walls = (own[tuple(tree.walls.ends.T)].sum(axis=0) for own in (piece, self._anatomy.organ))
+            is_removed[tree.walls.numbers] = taken > walls - taken
             require(row["admissible"] != "yes" or not (is_removed & tree.trunk).any(), f"{name} cuts a trunk")
             is_served = _connected(tree.parents, is_removed)[tree.owners[remnant]]
             flows |= {

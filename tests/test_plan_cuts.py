@@ -139,7 +139,7 @@ def test_the_verifier_recomputes_the_territories(planned, monkeypatch, name, wro
 def test_the_picture_shows_the_scan_and_the_side_that_goes(original):
     """Lesion 1 is on the patient's right, and the scan is brighter on the left."""
     picture = np.asarray(Image.open(jobs.open_cohort(original / "out")[NAME].store.attachment("best.jpg")), int)
-    axial = picture[20:280]
+    axial = picture[40:300]
     red, green, blue = np.moveaxis(axial, 2, 0)
     is_removed = (red > green + 60) & (np.abs(green - blue) < 10)
     assert is_removed[:, :100].sum() > 1000 and not is_removed[:, 120:280].any()
@@ -149,7 +149,9 @@ def test_the_picture_shows_the_scan_and_the_side_that_goes(original):
 def test_the_page_compares_the_surfaces_and_follows_the_confirmation(planned, visit):
     def run_next():
         words = shlex.split(page.locator("#next code").first.inner_text())
-        assert CliRunner().invoke(app, words[1:]).exit_code == (3 if words[1] == "plan" else 0)  # "speck" is quarantined
+        assert CliRunner().invoke(app, words[1:]).exit_code == (
+            3 if words[1] == "plan" else 0
+        )  # "speck" is quarantined
         page.reload()
         return words[1]
 

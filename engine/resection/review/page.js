@@ -94,7 +94,7 @@ function show(name, isFromScene = false) {
   for (const cell of document.querySelectorAll(".compared th, .compared td")) cell.classList.toggle("shown", cell.surface === name);
   next.replaceChildren(...nextSteps(surfaces.find((row) => row.surface === name)));
   wholeScene.href = `${address("scene.html")}#${name}${sequence ? "" : `/${plan.path}`}`;
-  if (!isFromScene) scene.contentWindow.location.replace(wholeScene.href);
+  if (!isFromScene) scene.contentWindow?.location.replace(wholeScene.href);
 }
 
 function chooser({ surface }) {
@@ -124,7 +124,8 @@ if (sequence) {
   const steps = make("a", { href: address("sequence.csv") }, "sequence.csv");
   section("sequence", `Cutting order of ${standing.selected}`, make("p", {}, figures, steps), sequence.blood_note ? note(sentence(sequence.blood_note)) : null);
 }
-section("scene", "Scene", scene, make("p", {}, wholeScene));
+// The scene of an earlier release has one verdict for all surfaces, so it is only linked.
+section("scene", "Scene", plan.cuts.length ? scene : null, make("p", {}, wholeScene));
 if (surfaces.every((row) => plan.files.includes(`${row.surface}.jpg`))) {
   const pictures = [[plan.key.map(swatch), (row) => picture(`${row.surface}.jpg`, `The cuts of ${row.surface}`)]];
   section("slices", "The cuts on the scan", comparison(pictures, (row) => [make("b", {}, row.surface), ": ", verdict(row)]));

@@ -38,13 +38,17 @@ def pictures(inputs: Inputs, assess: Assessor, resections: Mapping[str, Resectio
     places = [(_AXIAL, largest), (_CORONAL, largest), *((_AXIAL, lesion) for lesion in others)][:_MOST_SLICES]
     slices = [_Slice(inputs, anatomy, assess.supply.trees, axis, lesion) for axis, lesion in places]
     for name, resection in resections.items():
-        yield f"{name}.jpg", _column([own.with_cut(resection) for own in slices])
+        yield f"{name}.jpg", _column(f"The {name} surface", [own.with_cut(resection) for own in slices])
     for tree in trees:
-        yield f"{territory_layer(tree)}.jpg", _column([own.with_territories(tree) for own in slices[:2]])
+        yield (
+            f"{territory_layer(tree)}.jpg",
+            _column(f"{tree.kind.capitalize()} territories", [own.with_territories(tree) for own in slices[:2]]),
+        )
 
 
-def _column(tiles: list[Array]) -> bytes:
-    return bytes(imagecodecs.jpeg8_encode(np.vstack(tiles), level=88, subsampling="444"))
+def _column(title: str, tiles: list[Array]) -> bytes:
+    ImageDraw.Draw(head := Image.new("RGB", (_WIDTH, _CAPTION), "white")).text((4, 2), title, "black", _font())
+    return bytes(imagecodecs.jpeg8_encode(np.vstack([np.asarray(head), *tiles]), level=88, subsampling="444"))
 
 
 @cache

@@ -37,8 +37,9 @@ def scene(assess: Assessor, resections: Mapping[str, Resection], selected: str, 
     for tree in (tree for tree in supply.trees if tree.trunk.any()):
         trunk = Bits.of(_mask_of(tree, tree.trunk)).dilate(np.array([(0, y, 1) for y in (-1, 0, 1)])).unpack()
         surfaces.append(Surface(tree.trunk_name, mesh_of(trunk, anatomy.grid), TRUNK, 0.6))
+    is_net_shown = not steps and len(resections[selected].cuts) == 1
     variants = [
-        _variant(assess, name, resection, legend, steps if name == selected else ())
+        _variant(assess, name, resection, legend, steps if name == selected else (), is_net_shown)
         for name, resection in resections.items()
     ]
     return to_scene(surfaces, (), legend, (), f"Blood supply {supply.status}.", variants, selected)
@@ -50,18 +51,20 @@ def _mask_of(tree: Tree, which: Array | slice) -> Array:
     return mask
 
 
-def _variant(assess: Assessor, name: str, resection: Resection, legend: Legend, steps: Sequence[Step]) -> Variant:
+def _variant(
+    assess: Assessor, name: str, resection: Resection, legend: Legend, steps: Sequence[Step], is_net_shown: bool
+) -> Variant:
     mesh, figures = cut_mesh(resection.cuts), resection.figures
     values = np.minimum(nearest_mm(assess.anatomy.outline_tree, mesh.vertices, legend.high, 0.05), legend.high)
     surfaces = [
-        Surface("cut", mesh, _GREY, values=values, is_shown=not steps),
+        Surface("cut", mesh, _GREY, values=values),
         *_regions(resection, assess.anatomy.grid),
     ]
     nets = [patch.control_points for patch in resection.patches]
     strands = np.hstack(
         [np.vstack([*nets, *(net.swapaxes(0, 1) for net in nets)]), np.full((8 * len(nets), 1, 3), np.nan)]
     )
-    lines = [Line("control points", strands.reshape(-1, 3), _GREY, len(nets) == 1 and not steps)]
+    lines = [Line("control points", strands.reshape(-1, 3), _GREY, is_net_shown)]
     prefixes = [f"{n + 1}:" * (len(nets) > 1) for n in range(len(nets))]
     labels = [prefix + point for prefix in prefixes for point in POINTS]
     tags = {

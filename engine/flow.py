@@ -494,9 +494,9 @@ def _signature(columns: Mapping[str, Any], execution: Execution, store: Store) -
 
 
 def _compare(frozen: CaseRecords, signature: dict[str, Any], written: Fingerprint) -> dict[str, str]:
-    """The `replay` cell of cases.csv. Raises CaseError if the signature differs from the original's."""
+    """The `replay` cell of cases.csv. Raises CaseError if the signature lacks or changes a fact of the original's."""
     expected = frozen.verification.signature
-    if changed := [name for name in {**expected, **signature} if expected.get(name) != signature.get(name)]:
+    if changed := [name for name in expected if expected.get(name) != signature.get(name)]:
         cause = f"the result differs from the original in its {', '.join(changed)}"
         raise CaseError("replay", cause, "Use the release of ctprep that made the original.", "changed_result")
     return {"replay": "identical" if written.digest == frozen.execution.output.digest else "same signature"}

@@ -18,12 +18,13 @@ from ..storage.dicom.index import Index
 from ..storage.discovery.find import Search, discover
 from ..storage.discovery.prepared import is_prepared
 from ..storage.errors import CaseError, UsageError
-from ..storage.files import digest_json
+from ..storage.files import digest_json, write_json
 from ..storage.formats.tables import write_table
-from .executors.indexing import header_readers
+from ..storage.phases import phase_called
+from .executors.indexing import header_readers, with_enhancement
 from .executors.runner import Runner
 from .progress import CaseFinished, Display, Phase
-from .results.cohort import read_run, write_run
+from .results.cohort import COLUMNS_FILE, read_run, write_run
 
 if TYPE_CHECKING:
     from .job import Job
@@ -120,7 +121,9 @@ class Batch:
         place, out = source.resolve(), self.job.out.resolve()
         if is_prepared(source) and (place == out or place.is_relative_to(out / "cases")):
             raise UsageError(f"{self.job.out} holds the input, which the results would replace. Choose another OUT.")
-        return discover(source, self.index, search)
+        dataset = discover(source, index := self.index, search)
+        wanted = [getattr(self.job.arguments, "phase", None), *map(phase_called, dataset.channels)]
+        return with_enhancement(dataset, wanted, self.runner, index.cache) if any(wanted) else dataset
 
     @cached_property
     def rerun(self) -> Rerun:
@@ -156,6 +159,10 @@ class Batch:
         """From here on the tables are this run's. A run that stops sooner leaves the earlier one's as they were."""
         if not self.is_writing:
             self.rerun.begin(self.dataset.cases, bool(self.pending))
+            headings = dict.fromkeys(heading for case in self.dataset.cases for heading in case.columns)
+            cells = {case.name: {h: case.columns.get(h, "") for h in headings} for case in self.dataset.cases}
+            path = self.folder.root / COLUMNS_FILE
+            write_json(path, cells, durable=True) if headings else path.unlink(missing_ok=True)
         self.is_writing = True
         return self.save()
 
@@ -173,9 +180,14 @@ class Batch:
         write_run(root, run, outcomes)
         extra = dict.fromkeys(column for outcome in outcomes for column in outcome.columns if column != "review")
         extra |= {name: None for name in ("patient", "same_scan") if any(getattr(o, name) for o in outcomes)}
+        ours = ["case", "state", "reason", "remedy", "split", *extra, "review", "notes"]
+        given = {case.name: case.columns for case in self.dataset.cases}
+        theirs = {h: f"manifest_{h}" if h.casefold() in ours else h for cells in given.values() for h in cells}
         rows = (
-            {**vars(o), **o.columns, "review": "; ".join(o.findings), "notes": "; ".join(o.notes)} for o in outcomes
+            {**vars(o), **o.columns, "review": "; ".join(o.findings), "notes": "; ".join(o.notes)}
+            | {name: given.get(o.case, {}).get(heading, "") for heading, name in theirs.items()}
+            for o in outcomes
         )
-        write_table(root / "cases.csv", ["case", "state", "reason", "remedy", "split", *extra, "review", "notes"], rows)
+        write_table(root / "cases.csv", [*ours, *theirs.values()], rows)
         self._next_save = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - start) / _SAVE_SHARE)
         return run

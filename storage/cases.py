@@ -65,6 +65,11 @@ class Traits:
     regions: tuple[str, ...] = ()
     kev: float | None = None
     """The energy of a monoenergetic image, or 0 for another image that was computed from spectral data."""
+    maker: str = ""
+    kvp: float | None = None
+    kernel: str = ""
+    enhancement: tuple[float | None, ...] = ()
+    """The HU of its aorta, liver and liver veins, if they were measured to tell its phase."""
     held_bytes: int = 0
     """For each voxel: what its reader must hold at once, besides the result."""
     modality: str = "CT"
@@ -172,10 +177,12 @@ class MaskFile(VolumeFile):
 @dataclass(frozen=True)
 class ImageFile(VolumeFile):
     masks: tuple[Mask, ...] = ()
+    phase: str | None = None
+    """As a manifest declares it."""
 
     @property
     def traits(self) -> Traits:
-        return Traits()
+        return Traits(phase=self.phase, phase_from=self.phase and "manifest")
 
     def read(self, digests: Digests, threads: int = 1) -> Volume:
         return self.read_as("image", digests)
@@ -219,6 +226,8 @@ class Case:
     """The scans that the input names for a channel. One that is not listed may be among `scans`, as a phase."""
     aligned: tuple[str, ...] = ()
     """The channels that the input's format promises to be aligned already."""
+    columns: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Its cells in a manifest's other columns. They may hold patient details, so no store or policy gets them."""
 
     @property
     def files(self) -> list[Path]:

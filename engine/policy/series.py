@@ -11,16 +11,12 @@ import numpy as np
 from ...storage.cases import Case, Dataset, Scan
 from ...storage.errors import CaseError, Doubt, UsageError
 from ...storage.grid import Grid
+from ...storage.phases import PHASES, phase_called
 from ..flow import Inspection
+from ..quality.enhancement import Enhancement
 from .guard import Catalog, Choice
+from .phase import BORDERLINE, is_phase, with_told_phases
 
-PHASES = {
-    "non_contrast": ("noncontrast", "native", "plain", "unenhanced", "precontrast", "pre", "nc"),
-    "arterial": ("arterial", "art", "earlyarterial"),
-    "late_arterial": ("latearterial",),
-    "portal_venous": ("portalvenous", "portal", "venous", "pv"),
-    "delayed": ("delayed", "late", "equilibrium"),
-}
 _TASK_REGIONS = {"abdomen": "abdomen", "lung": "chest", "mediastinum": "chest"}
 _SLAB_SLICES = 10
 _CONVENTIONAL_KEV = 70
@@ -57,7 +53,7 @@ def parse_phase(text: str) -> str:
     word = re.sub(r"[\W_]|phase", "", text.casefold())
     if word.isascii() and word.isdigit() and int(word[:9]) > 0:
         return word.lstrip("0")
-    if phase := next((name for name, spellings in PHASES.items() if word in spellings), None):
+    if phase := phase_called(text):
         return phase
     raise UsageError(f"{text!r} is not a phase. Choose {', '.join(PHASES)}, or the number of a pass.")
 
@@ -114,28 +110,52 @@ def _demerits(facts: dict[str, Any], preference: SeriesPreference) -> tuple[Any,
 
 
 def _check_phase(scan: Scan, wanted: str | None) -> None:
-    """A volume file has no phase, and is taken as the user gave it."""
+    """A volume file is taken as the user gave it, unless a manifest declares its phase."""
     traits = scan.traits
-    if wanted is None or not traits.key or wanted in (traits.phase, str(traits.order or 1)):
+    if wanted is None or not (traits.key or traits.phase) or wanted == str(traits.order or 1):
         return
-    if (wanted, traits.phase) != ("arterial", "late_arterial"):
-        cause = f"its phase is {traits.phase or 'unknown'}, and {'pass ' * wanted.isdigit()}{wanted} was asked for"
-        remedy = "Drop --phase, or see 'ctprep inspect' for the phases and passes of this study."
+    if not is_phase(traits.phase, wanted):
+        asked = f"{'pass ' * wanted.isdigit()}{wanted}"
+        cause = f"its phase is {traits.phase or 'unknown'}{_evidence(scan)}, and {asked} was asked for"
+        remedy = "Drop --phase, or declare its phase in a manifest. 'ctprep inspect' lists this study's series."
         raise CaseError(scan.subject, cause, remedy, "excluded_candidate")
+
+
+def _evidence(scan: Scan) -> str:
+    traits = scan.traits
+    source = f" by {traits.phase_from}" if traits.phase else ""
+    return f"{source} ({Enhancement(*traits.enhancement)})" if traits.enhancement else ""
+
+
+def _phase_notes(scan: Scan) -> list[str]:
+    note = f"{scan.subject} was taken as {scan.traits.phase}{_evidence(scan)}"
+    return [Doubt(note) if scan.traits.phase_from == BORDERLINE else note] if scan.traits.enhancement else []
+
+
+def _columns(scan: Scan, grid: Grid) -> dict[str, Any]:
+    """Its cells in cases.csv. The spacing is head-foot, front-back and left-right, whatever the file's axis order."""
+    traits, axes = scan.traits, np.abs(grid.steps / grid.spacing).argmax(axis=1)[::-1]
+    cells = {"series": scan.subject} if traits.key else {}
+    cells |= {"phase": traits.phase or "", "phase_from": traits.phase_from or ""} if traits.key or traits.phase else {}
+    numbers = {"kvp": traits.kvp or "", "kernel": traits.kernel, "slice_thickness_mm": traits.thickness or ""}
+    spacing = "x".join(f"{grid.spacing[axis]:.4g}" for axis in axes)
+    return cells | ({"maker": traits.maker, **numbers} if traits.key else {}) | {"source_spacing_zyx_mm": spacing}
 
 
 def inspect_series(case: Case, preference: SeriesPreference = SeriesPreference()) -> Inspection:
     """The catalog has one question, "series". Its options are the eligible scans, best first."""
-    scans, profile, view, excluded = candidates(case), {}, {}, {}
-    for name, scan in scans.items():
+    scans, profile, view, excluded, columns = candidates(case), {}, {}, {}, {}
+    for name, scan in zip(list(scans), with_told_phases(case.scans, preference.phase), strict=True):
         try:
+            if isinstance(scan, CaseError):
+                raise scan
             grid = scan.header()[0]
             _check_phase(scan, preference.phase)
         except CaseError as error:
             excluded[name] = error
             profile[name] = {"set_aside": error.reason, "category": error.category} if len(scans) > 1 else {}
             continue
-        view[name] = _facts(scan, grid)
+        scans[name], view[name], columns[name] = scan, _facts(scan, grid), _columns(scan, grid)
         profile[name] = {"grid": asdict(grid), "masks": [m.structures for m in scan.masks], **view[name]}
         profile[name] |= {"series": scan.subject, "key": scan.traits.key} if scan.traits.key else {}
     demerits = {name: _demerits(facts, preference) for name, facts in view.items()}
@@ -146,8 +166,7 @@ def inspect_series(case: Case, preference: SeriesPreference = SeriesPreference()
         view[name]["same_as"] = twins.setdefault(scans[name].traits.content or name, name)
         profile[name]["verdict"] = _verdict(name, ranked, demerits, view, scans)
     lost = [Doubt(f"set aside {error}") for error in excluded.values() if error.category not in _HARMLESS]
-    notes = {name: (*lost, *_tie(name, view, scans)) for name in ranked}
-    columns = {n: {"series": scans[n].subject, "phase": view[n]["phase"] or ""} for n in ranked if scans[n].traits.key}
+    notes = {name: (*lost, *_phase_notes(scans[name]), *_tie(name, view, scans)) for name in ranked}
     excluded = dict(sorted(excluded.items(), key=lambda item: item[1].category in _HARMLESS))
     catalog = Catalog({"series": tuple(ranked)}, excluded)
     shown = {"task": preference.task, "phase": preference.phase, "series": view}

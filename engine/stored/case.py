@@ -1,6 +1,7 @@
 """A complete case as users read it, and the checks that it is still as it was verified."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ class StoredCase:
     """The same for every case of one patient: the name of the first."""
     group: str
     """The same for cases that share a fold: those of one patient, and copies of one scan."""
+    manifest: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """Its cells in the manifest's [other columns](inputs.md#manifests), as text."""
 
     @property
     def path(self) -> Path:

@@ -16,6 +16,7 @@ from .writer import Files, Writer
 WITHHELD = "withheld"
 """In place of a policy's name, which may be a path."""
 _COLUMNS = ("shape_zyx", "spacing_zyx_mm", "phase", "region", "match", "review")
+_COLUMNS += ("phase_from", "maker", "kernel", "source_spacing_zyx_mm")
 _RESULTS = ("labels", "derived", "measurements", "lesions", "links")
 _CHECKS = ("picture", "source_spacing_zyx", "tissue_hu")
 

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from ...storage.zarr.store import FORMAT_VERSION, check_format
 from .slurm_state import Chain
 
 REPORT_FILE = "report.html"
+COLUMNS_FILE = "manifest_columns.json"
+"""Apart from run.json and the stores, so that no report or export takes the patient details that it may hold."""
 
 
 def write_run(root: Path, run: Mapping[str, Any], outcomes: Iterable[Outcome]) -> None:
@@ -39,6 +42,15 @@ def read_run(root: Path) -> dict[str, Any]:
         raise UsageError(f"{root / RUN_FILE} is damaged. Delete it and run the command that made it again.") from None
     check_format(version, root)
     return run
+
+
+def _read_columns(root: Path) -> dict[str, dict[str, str]]:
+    try:
+        return dict(read_json(root / COLUMNS_FILE))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError):
+        raise UsageError(f"{root / COLUMNS_FILE} is damaged. Delete it and run the command that made it.") from None
 
 
 class Cohort:
@@ -76,6 +88,8 @@ class Cohort:
             for o in outcomes
             if o.is_complete
         ]
+        if columns := _read_columns(self.path):
+            self._cases = [replace(case, manifest=columns.get(case.name, {})) for case in self._cases]
         self._by_name = {case.name: case for case in self._cases}
 
     def __len__(self) -> int:

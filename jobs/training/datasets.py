@@ -49,9 +49,10 @@ class _Cases(torch.utils.data.Dataset):
             self._opened[number] = PatchReader.of(self.cases[number], self._derived, self._label_type)
         return self._opened[number]
 
-    def _sample(self, case: PatchReader, box: Box) -> Any:
-        affine, arrays = case.read(box)
+    def _sample(self, number: int, box: Box) -> Any:
+        affine, arrays = (case := self._open(number)).read(box)
         sample: Sample = {"case": case.name, "affine": torch.from_numpy(affine)}
+        sample |= {"manifest": dict(cells)} if (cells := self.cases[number].manifest) else {}
         for key, values in arrays.items():
             meta = {"affine": sample["affine"].clone(), "space": "RAS", "original_channel_dim": 0}
             meta |= {"filename_or_obj": f"{case.name}.nii.gz"}  # MONAI's SaveImage names its files by this
@@ -62,7 +63,8 @@ class _Cases(torch.utils.data.Dataset):
 class CaseDataset(_Cases):
     """Whole cases, as dictionaries: "case", "affine", "image" and, if the case has one, "label".
 
-    Images and labels are MONAI MetaTensors of shape (c, z, y, x), whose affine takes those indices to RAS.
+    Images and labels are MONAI MetaTensors of shape (c, z, y, x), whose affine takes those indices to RAS. If the input
+    was a manifest with other columns, "manifest" has the case's cells as text, by heading.
 
     Args:
         cases: An output folder or a `Cohort`, or a list of cases from `Cohort.split`.
@@ -90,8 +92,8 @@ class CaseDataset(_Cases):
         return len(self.cases)
 
     def __getitem__(self, index: int) -> Any:
-        case = self._open(range(len(self))[index])
-        return self._sample(case, whole(case.shape))
+        case = self._open(number := range(len(self))[index])
+        return self._sample(number, whole(case.shape))
 
 
 class PatchDataset(_Cases):
@@ -136,6 +138,6 @@ class PatchDataset(_Cases):
         return len(self.cases) * self.per_case
 
     def __getitem__(self, index: int) -> Any:
-        case = self._open(range(len(self))[index] % len(self.cases))
+        case = self._open(number := range(len(self))[index] % len(self.cases))
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
-        return self._sample(case, case.draw(self.size, self.foreground, rng))
+        return self._sample(number, case.draw(self.size, self.foreground, rng))

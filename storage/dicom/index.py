@@ -19,7 +19,7 @@ from ..grid import Array
 from .parts import FRAME, UNKNOWN_SERIES, Entry, Part, plain_entry
 
 _BATCH_FILES = 128
-_FORMAT = 2
+_FORMAT = 3
 """Of the cache. Raise it when the records change, or what is read into them."""
 _OTHER_ENDINGS = tuple(
     f".{ending}"
@@ -44,7 +44,7 @@ class Listing:
 
     def remembered(self, key: str, compute: Callable[[], Any]) -> Any:
         """A JSON value from the index's cache, computed and stored if it is not there."""
-        if (value := self.cache.get(key := digest(f"{_release()} {key}"))) is None:
+        if (value := self.cache.get(key := cache_key(key))) is None:
             self.cache.put(key, value := compute())
         return value
 
@@ -98,6 +98,11 @@ def _batches(files: Sequence[str]) -> Iterator[tuple[str, ...]]:
 @cache
 def _release() -> str:
     return f"{version('ctprep')} {_FORMAT}"
+
+
+def cache_key(name: str) -> str:
+    """The key of a value in the index's cache. Another release does not find it."""
+    return digest(f"{_release()} {name}")
 
 
 def _key(batch: Batch, modality: str) -> str:

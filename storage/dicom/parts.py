@@ -77,6 +77,9 @@ class Part(NamedTuple):
     regions: tuple[str, ...] = ()
     kev: float | None = None
     """The energy of a monoenergetic image, or 0 for another image that was computed from spectral data."""
+    maker: str = ""
+    kvp: float | None = None
+    kernel: str = ""
     links: tuple[str, ...] = ()
     """Keys that the pieces of one series still share if its UIDs were split, the surest first."""
     concatenation: tuple[str, int, int] | None = None

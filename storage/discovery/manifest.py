@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
+from itertools import count, groupby
 from pathlib import Path
 
 from ..archives.scratch import View, opened, origins, prefetch, view_of
@@ -19,6 +19,8 @@ from ..dicom.studies import find_studies
 from ..errors import CaseError, UsageError
 from ..files import digest_json
 from ..formats.tables import CASE_HEADINGS, SPLIT_HEADINGS, Row, read_table, write_table
+from ..phases import phase_called
+from .declared_phases import join_phases, with_declared_phase
 from .descriptions import Descriptions
 from .labelling import labelled, masks_at
 from .leftovers import MaskSet
@@ -38,6 +40,7 @@ _COLUMNS = {
     "structure": ("structure",),
     "split": SPLIT_HEADINGS,
     "patient": ("patient", "patientid", "mrn"),
+    "phase": ("phase", "contrastphase"),
     "dataset_json": ("datasetjson",),
     "unresolved": ("unresolved",),
 }
@@ -47,8 +50,13 @@ _CHANNEL = "channel "
 def read_manifest(path: Path, index: Index, knows: Knows = knows_none, channels: Sequence[str] = ()) -> Dataset:
     """Rows with the same case and image add up to one case. A column may be headed as one of `channels`."""
     groups: dict[object, list[Row]] = defaultdict(list)
-    for row in read_rows(path, _with_channel_columns(channels), ["image"]):
-        groups[row.cells["case"] or bool(row.cells["structure"]) or str(row.line), row.cells["image"]].append(row)
+    listed = read_rows(path, _with_channel_columns(channels), ["image"])
+    has_phases = any(phase_called(row.cells["phase"]) for row in listed)
+    for row in listed:
+        if row.cells["phase"] and not has_phases:  # such as a trial's
+            row.others["phase"], row.cells["phase"] = row.cells["phase"], ""
+        name = row.cells["case"] or bool(row.cells["structure"]) or str(row.line)
+        groups[name, row.cells["image"], phase_called(row.cells["phase"])].append(row)
     rows = [group[0] for group in groups.values()]
     places = list(dict.fromkeys((row.cells["image"], row.cells["label"]) for row in rows))
     prefetch(_in_input(path, cell) for place in places for cell in place if cell)
@@ -58,12 +66,24 @@ def read_manifest(path: Path, index: Index, knows: Knows = knows_none, channels:
     cases = []
     for row, group in zip(rows, groups.values(), strict=True):
         case = _case(path, group, studies[row.cells["image"], row.cells["label"]], knows)
+        case = with_declared_phase(case, group, f"{path.name}, line {row.line}")
         own = {name: further[name, cell] for name in channels[1:] if (cell := row.cells[_CHANNEL + name])}
         case = replace(case, channels={channels[0]: case.scans, **own}) if own else case
         described = told.nearest(locate(path, cell)).problem if (cell := row.cells["dataset_json"]) else None
         case = replace(case, problem=case.problem or described, is_named=case.is_named or bool(row.cells["case"]))
-        cases.append(replace(case, patient=row.cells["patient"].casefold()))
-    return replace(name_rows(path, rows, with_patients(cases, index.cache), "image"), classes=told.classes)
+        cases.append(replace(case, patient=row.cells["patient"].casefold(), columns=_other_cells(group)))
+    rows, cases = join_phases(rows, cases)
+    others = dict.fromkeys(heading for case in cases for heading in case.columns)
+    notes = (f"Manifest columns that are only copied to cases.csv: {', '.join(others)}.",) * bool(others)
+    return replace(name_rows(path, rows, with_patients(cases, index.cache), "image"), classes=told.classes, notes=notes)
+
+
+def _other_cells(rows: Sequence[Row]) -> dict[str, str]:
+    """Where the rows of one case differ, all their values are kept."""
+    values: dict[str, dict[str, None]] = defaultdict(dict)
+    for heading, cell in (item for row in rows for item in row.others.items()):
+        values[heading.strip()][cell] = None
+    return {heading: "; ".join(cells) for heading, cells in values.items()}
 
 
 def _with_channel_columns(channels: Sequence[str]) -> Mapping[str, Sequence[str]]:
@@ -104,6 +124,14 @@ def write_manifest(path: Path, dataset: Dataset) -> None:
     def cell(*files: Path) -> str:
         return os.path.relpath(os.path.commonpath(map(origin, files)), home) if files else ""
 
+    def is_declared(case: Case) -> bool:
+        return any(scan.traits.phase_from == "manifest" for scan in case.scans)
+
+    def by_phase(case: Case) -> Iterator[Case]:
+        usable = [scan for scan in case.scans if not isinstance(scan, SetAside)]
+        groups = groupby(usable, lambda scan: scan.traits.phase) if is_declared(case) else [(None, case.scans)]
+        return (replace(case, scans=tuple(scans)) for _, scans in groups)
+
     def rows(case: Case) -> Iterator[dict[str, str]]:
         usable = [scan for scan in case.scans if not isinstance(scan, SetAside)]
         scans = [scan for scan in usable if scan.masks] or usable or case.scans
@@ -116,11 +144,13 @@ def write_manifest(path: Path, dataset: Dataset) -> None:
             for m in masks
             if isinstance(m, MaskFile | MaskFolder)
         ]
+        row |= {"phase": scans[0].traits.phase or ""} if is_declared(case) else {}
         is_stray = not usable and volume_stem(os.path.basename(images))
         labels = {"image": "", "label": images} if is_stray else {"label": cell(*(m.files[0] for m in masks))}
-        return (row | mask for mask in own or [labels])
+        return ({**case.columns, **row, **mask} for mask in own or [labels])
 
-    write_table(path, list(_COLUMNS), (row for case in dataset.cases for row in rows(case)))
+    columns = dict.fromkeys([*_COLUMNS, *(heading for case in dataset.cases for heading in case.columns)])
+    write_table(path, list(columns), (row for case in dataset.cases for own in by_phase(case) for row in rows(own)))
 
 
 def read_rows(path: Path, columns: Mapping[str, Sequence[str]], required: Sequence[str]) -> list[Row]:

@@ -27,7 +27,7 @@ _KEYWORDS = tuple(
     BitsAllocated BitsStored PixelRepresentation PixelPaddingValue PixelPaddingRangeLimit LossyImageCompression
     RescaleIntercept RescaleSlope RescaleType ModalityLUTSequence PatientName StudyDate ConcatenationUID
     InConcatenationNumber InConcatenationTotalNumber ConcatenationFrameOffsetNumber MultienergyCTCharacteristicsSequence
-    SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence
+    Manufacturer SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence
     """.split()  # noqa: SIM905
 )
 _STORAGE = "1.2.840.10008.5.1.4.1.1."
@@ -46,6 +46,7 @@ _phase, _is_virtual, _lacks_calcium, _energy, _regions, _filter = map(
     lru_cache(256),
     (words.phase, words.is_virtual, words.lacks_calcium, words.energy, words.regions, words.sharp_filter),
 )
+_maker, _kernel = map(lru_cache(256), (words.maker, words.kernel_name))
 
 
 def read_entries(file: BinaryIO, folder: str, wanted: str = "CT") -> list[Entry]:
@@ -174,6 +175,9 @@ def _describe(part: Part, frame: Tags, description: str, count: int, is_capture:
         objection=objection,
         phase="non_contrast" if is_virtual else _phase(description),
         kev=kev,
+        maker=_maker(frame.text("Manufacturer")),
+        kvp=frame.number("KVP", 0) or None,
+        kernel=_kernel(frame.text("ConvolutionKernel")),
         orientation=tuple(values["ImageOrientationPatient"]),
         spacing=tuple(values["PixelSpacing"]),
         thickness=frame.number("SliceThickness", 0),

@@ -28,7 +28,7 @@ _MACROS = tuple(
     for name in """
     PlanePosition PlaneOrientation PixelMeasures PixelValueTransformation FrameContent CTImageFrameType CTReconstruction
     CardiacSynchronization SegmentIdentification MultienergyCTCharacteristics UnassignedSharedConvertedAttributes
-    UnassignedPerFrameConvertedAttributes
+    UnassignedPerFrameConvertedAttributes CTXRayDetails
     """.split()  # noqa: SIM905
 )
 _last_sequences: dict[int, bytes] = {}

@@ -24,6 +24,17 @@ _REGIONS = {
     "head": r"head|brain|skull",
 }
 _FILTERS = {"lung": r"lung\w*|bl\d\d\w*|fc5\d", "bone": r"bone\w*|edge|sharp|knochen|fc3\d|y[a-f]|[a-z]{1,2}[5-9]\d\w?"}
+_MAKERS = {
+    "GE": r"ge|gems|general electric",
+    **{name: rf"{name.casefold()}\w*" for name in ("Siemens", "Philips", "Canon", "Toshiba", "Hitachi", "Fujifilm")},
+    **{name: name.casefold() for name in ("Neusoft", "NeuroLogica", "Samsung", "Picker", "Marconi", "Varian")},
+    "United Imaging": r"uih|united imaging",
+}
+_KERNEL = re.compile(
+    r"[A-Z]{1,2}|[A-Z]{1,2}\d\d[A-Z]?(-[A-Z])?|\d|IMR\d"
+    r"|(HD |[BHS]_)?(STANDARD|STND|SOFT|LUNG|BONE|DETAIL|DTL|EDGE|CHST|CHEST|ULTRA|SHARP|BODY|ROUTINE) ?(PLUS|_[A-F])?",
+    re.IGNORECASE,
+)
 
 
 def _words(text: str) -> str:
@@ -62,6 +73,16 @@ def energy(description: str, image_type: str) -> float | None:
 
 def regions(description: str, body_part: str) -> tuple[str, ...]:
     return tuple(_found(_REGIONS, description) or _found(_REGIONS, body_part.upper().replace("ABD", " ABD")))
+
+
+def maker(manufacturer: str) -> str:
+    return next(iter(_found(_MAKERS, manufacturer)), "other" if manufacturer else "")
+
+
+def kernel_name(kernel: str) -> str:
+    """The kernel as it is written, if that has the form of a maker's kernel name. Other text is not kept."""
+    parts = [part.strip() for part in re.split(r"[\\,]", kernel)]
+    return " ".join(parts) if all(map(_KERNEL.fullmatch, parts)) else "other" if kernel else ""
 
 
 def sharp_filter(kernel: str, description: str) -> str | None:

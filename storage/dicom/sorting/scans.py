@@ -174,6 +174,9 @@ def _series(
         filter=part.filter,
         regions=part.regions,
         kev=part.kev,
+        maker=part.maker,
+        kvp=part.kvp,
+        kernel=part.kernel,
         held_bytes=2 * any(e.frames > 1 and e.syntax not in IN_PLACE for e in encodings.values()),
     )
     paths = {file: listing.path(file) for file in used["file"].tolist()}

@@ -5,7 +5,18 @@ from pathlib import Path
 
 from .measure import heading
 
-SUITES = ("resampling", "cohort", "calibration", "dicom", "masks", "liver", "bridging", "review", "registration")
+SUITES = (
+    "resampling",
+    "cohort",
+    "calibration",
+    "dicom",
+    "archives",
+    "masks",
+    "liver",
+    "bridging",
+    "review",
+    "registration",
+)
 SUITES += ("deformable", "planning", "scale", "training", "scoring", "policies", "nnunet", "variety", "report")
 PACKAGES = ("ctprep", "numba", "numpy", "distributed", "SimpleITK", "torch", "nnunetv2", "dcm2niix")
 PACKAGES += (

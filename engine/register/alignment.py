@@ -131,7 +131,7 @@ def _refine(pair: Pair, pose: Array, freedom: Freedom) -> Transform:
 
 
 def _is_one_patient(pair: Pair, pose: Array, deformed: Transform) -> bool:
-    return fine_detail(pair, deformed) >= LEAST_FINE_DETAIL and not RoundTrip.of(pair, pose, deformed).fault("detail")
+    return fine_detail(pair, deformed) >= LEAST_FINE_DETAIL and not RoundTrip.of(pair, pose, deformed).fault
 
 
 def score_points(pair: Pair, pose: Array) -> Points:

@@ -121,7 +121,7 @@ def _same_details(alignment: Alignment, pair: Pair) -> tuple[dict[str, float], T
         fine >= evidence.LEAST_FINE_DETAIL, f"{cause} by {fine:.2f} ({evidence.LEAST_FINE_DETAIL} would do)", remedy
     )
     if not alignment.field:  # a field is tested so in any case
-        require(not (fault := RoundTrip.of(pair, pose, deformed).fault("detail")), f"{cause} {fault}", remedy)
+        require(not (fault := RoundTrip.of(pair, pose, deformed).fault), f"{cause} {fault}", remedy)
     return {"detail": likeness, "fine_detail": fine}, deformed
 
 
@@ -143,9 +143,9 @@ def _refinement(alignment: Alignment, pair: Pair) -> dict[str, float]:
     rigid, after = (evidence.detail(pair, each) for each in (Transform.of(alignment.rigid), transform))
     cause = f"the {name} transform fits worse than the rigid one: details correlate by {after:.2f}, against {rigid:.2f}"
     require(after >= rigid - _DETAIL_TOLERANCE, cause, _STIFFER)
-    trip = RoundTrip.of(pair, alignment.rigid, transform)
+    trip = RoundTrip.of(pair, alignment.rigid, transform, alignment.match)
     remedy = _STIFFER if field else _DEFORMED
-    require(not (fault := trip.fault(alignment.match)), str(fault), remedy)
+    require(not trip.fault, str(trip.fault), remedy)
     return {"least_jacobian": jacobian, "gain": after - rigid, "reverse_mm": trip.median_mm, "disputed": trip.disputed}
 
 

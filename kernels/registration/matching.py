@@ -116,7 +116,7 @@ def _moved(field: Array, matrix: Any, z: Any, y: Any, x: Any, tz: Any, ty: Any) 
     return project(matrix, k, j, np.float32(x) + _across(field[2], z, y, x, tz, ty))
 
 
-def _has_tissue(fixed: Array, z: int, y: int, x: int, air: Any) -> bool:
+def _has_tissue(fixed: Array, z: int, y: int, x: Any, air: Any) -> bool:
     for a in range(CELL):
         for b in range(CELL):
             for c in range(CELL):

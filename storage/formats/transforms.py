@@ -54,7 +54,7 @@ class TransformFile:
         try:
             with (igzip.open if self.path.name.endswith(_FIELD) else open)(path, "rb") as file:
                 return file.read(len(self.content) + 1) == self.content
-        except (OSError, EOFError, isal_zlib.error):
+        except (OSError, EOFError, isal_zlib.error):  # pyright: ignore[reportGeneralTypeIssues]
             return False
 
     def write(self) -> None:

@@ -1,4 +1,4 @@
-"""The real scans that have a liver mask, and one that has none, zipped as the tutorial's second part expects them."""
+"""The real scans that have a liver mask, zipped as the tutorial's second part expects them."""
 
 import shutil
 import tempfile
@@ -37,16 +37,11 @@ def _with_mask(folder):
     _write_mask(folder / "liver.nii.gz", study / "reference/example_seg_dicom.nii.gz", lambda values: values == 5)
 
 
-def _unlabelled(folder):
-    shutil.copytree(shared_study("crlm_1004"), folder / "ct")
-
-
 STUDIES = {
     "train/liver_31": _decathlon,
     "train/liver_45": _decathlon,
     "train/dcmqi": _with_seg,
     "test/totalsegmentator": _with_mask,
-    "test/crlm_1004": _unlabelled,
 }
 
 

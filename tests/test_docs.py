@@ -20,11 +20,15 @@ import tomllib
 import types
 from pathlib import Path
 
+import nibabel as nib
+import numpy as np
+import pydicom
 import pytest
+import real_studies
 import samples
 from ctprep import jobs
 from ctprep.jobs.cli import app
-from helpers import needs
+from helpers import needs, needs_shared, table
 from markdown_it import MarkdownIt
 from typer.main import get_command
 from typer.testing import CliRunner
@@ -142,17 +146,35 @@ def test_the_examples_of_a_page_run(page, enter_samples, monkeypatch):
     run_page(page, monkeypatch)
 
 
-def test_the_tutorial_needs_no_data_and_its_network_learns(tmp_path, monkeypatch, inline):
-    torch = needs("torch")
-    monkeypatch.chdir(tmp_path)
+def follow_tutorial(text, folder, monkeypatch):
+    """Returns the Dice score of each class."""
+    torch, page = needs("torch"), folder / "tutorial.md"
+    page.write_text(text)
+    monkeypatch.chdir(folder)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on shared cores its threads would mostly wait for each other
     try:
-        dice = run_page(ROOT / "docs/tutorial.md", monkeypatch)["dice"]
+        run_page(page, monkeypatch)
     finally:
         torch.set_num_threads(threads)
+    return {row["class"]: float(row["dice"]) for row in table(next(folder.glob("**/scores.csv")))}
+
+
+def test_the_tutorial_needs_no_data_and_its_network_learns(tmp_path, monkeypatch, inline):
+    dice = follow_tutorial((ROOT / "docs/tutorial.md").read_text().partition("## 7. ")[0], tmp_path, monkeypatch)
     assert dice["liver"] > 0.8
     assert sum(dice.values()) / 4 > 0.7
+
+
+@needs_shared
+def test_the_tutorial_takes_real_zipped_studies_to_a_seg(tmp_path, monkeypatch, inline):
+    first, _, second = (ROOT / "docs/tutorial.md").read_text().partition("## 7. ")
+    function = re.search(r"```python\nimport torch.*?```\n", first, re.DOTALL)[0]
+    real_studies.write_zips(tmp_path / "studies")
+    (tmp_path / "liver.toml").write_text(re.search(r"```toml\n(.*?)```", second, re.DOTALL)[1])
+    assert follow_tutorial(function + second, tmp_path, monkeypatch)["liver"] > 0.55
+    (seg,), (restored,) = tmp_path.glob("liver/for-pacs/*.dcm"), tmp_path.glob("liver/restored/*.gz")
+    assert np.count_nonzero(pydicom.dcmread(seg).pixel_array) == np.count_nonzero(nib.load(restored).dataobj)
 
 
 @pytest.mark.parametrize(

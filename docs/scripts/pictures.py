@@ -1,9 +1,11 @@
 """Run the tutorial as it is written, and draw its pictures from the results: python docs/scripts/pictures.py
 
-It needs the `dev` and `torch` extras, and Chromium on the PATH.
+It needs the `dev` and `torch` extras, the real scans of the tests, and Chromium on the PATH.
 """
 
 import contextlib
+import csv
+import importlib
 import io
 import shlex
 import shutil
@@ -13,6 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import highdicom
 import matplotlib.pyplot as plt
 import nibabel as nib
 import numpy as np
@@ -30,15 +33,21 @@ WINDOW_HU = (-200, 300)
 SCANS = Path("ctprep-demo/phantoms")
 
 
-def run_tutorial() -> dict[str, Any]:
-    """Returns the variables that its Python code leaves."""
+def run_tutorial() -> None:
     variables: dict[str, Any] = {}
     for block in MarkdownIt().parse((DOCS / "tutorial.md").read_text()):
         if block.info == "python":
             exec(block.content, variables)
+        elif block.info == "toml":
+            Path("liver.toml").write_text(block.content)
         elif block.info == "sh" and block.content.startswith("ctprep "):
-            subprocess.run([Path(sys.executable).with_name("ctprep"), *shlex.split(block.content)[1:]], check=True)
-    return variables
+            for line in block.content.splitlines():
+                subprocess.run([Path(sys.executable).with_name("ctprep"), *shlex.split(line)[1:]], check=True)
+
+
+def dice_scores(folder: str) -> dict[str, float]:
+    rows = csv.DictReader(Path(folder, "scores.csv").read_text("utf-8-sig").splitlines())
+    return {row["class"]: float(row["dice"]) for row in rows}
 
 
 def show(axes: Axes, title: str, image: np.ndarray, labels: np.ndarray | None = None, **limits: float) -> None:
@@ -80,16 +89,34 @@ def draw_prepared() -> Figure:
     return figure
 
 
-def draw_restored(tutorial: dict[str, Any]) -> Figure:
-    scan, truth = nib.load(SCANS / "imagesTs/phantom_6.nii.gz").get_fdata(), tutorial["truth"]
+def draw_restored() -> Figure:
+    folders = SCANS / "imagesTs", SCANS / "labelsTs", Path("restored")
+    scan, truth, found = (nib.load(folder / "phantom_6.nii.gz").get_fdata() for folder in folders)
     z = (truth == 2).sum(axis=(0, 1)).argmax()
     figure, row = plt.subplots(1, 3, figsize=(9, 2.9), layout="constrained")
-    panels = {"The test scan": np.zeros_like(truth), "True labels": truth, "Restored prediction": tutorial["found"]}
+    panels = {"The test scan": np.zeros_like(truth), "True labels": truth, "Restored prediction": found}
     for axes, (title, labels) in zip(row, panels.items(), strict=True):
         show(axes, title, scan[:, :, z].T, labels[:, :, z].T, vmin=WINDOW_HU[0], vmax=WINDOW_HU[1])
-    names = [f"{name}: Dice {score:.2f}" for name, score in tutorial["dice"].items()]
+    names = [f"{name}: Dice {score:.2f}" for name, score in dice_scores("scores").items()]
     lines = [Line2D([], [], color=colour) for colour in COLOURS.values()]
     figure.legend(lines, names, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    return figure
+
+
+def draw_seg() -> Figure:
+    shutil.unpack_archive(next(Path("studies/test").iterdir()), "study")
+    slices = sorted(map(highdicom.imread, Path("study/ct").iterdir()), key=lambda d: d.ImagePositionPatient[2])
+    truth = np.asarray(nib.load("study/liver.nii.gz").dataobj).T[:, ::-1]
+    seg = highdicom.seg.segread(next(Path("liver/for-pacs").glob("*.dcm")))
+    found = seg.get_pixels_by_source_instance([d.SOPInstanceUID for d in slices], assert_missing_frames_are_empty=True)
+    figure, row = plt.subplots(1, 3, figsize=(9, 2.7), layout="constrained")
+    for axes, z in zip(row, (2, 10, 17), strict=True):
+        show(axes, f"Slice {z + 1}", slices[z].get_frame(1), truth[z], vmin=WINDOW_HU[0], vmax=WINDOW_HU[1])
+        axes.contour(found[z, ..., 0], [0.5], colors=COLOURS[3], linewidths=1.2)
+        axes.set(xlim=(70, 460), ylim=(420, 130))
+    names = ["The study's label", f"The SEG: Dice {dice_scores('liver/scores')['liver']:.2f}"]
+    lines = [Line2D([], [], color=COLOURS[value]) for value in (1, 3)]
+    figure.legend(lines, names, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure
 
 
@@ -103,8 +130,11 @@ def photograph_report() -> bytes:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        variables = run_tutorial()
+        sys.path.append(str(DOCS.parent / "tests"))
+        importlib.import_module("real_studies").write_zips(Path("studies").resolve())
+        run_tutorial()
         save("scans", rendered(draw_scans()))
         save("prepared", rendered(draw_prepared()))
-        save("restored", rendered(draw_restored(variables)))
+        save("restored", rendered(draw_restored()))
+        save("seg", rendered(draw_seg()))
         save("report", photograph_report())

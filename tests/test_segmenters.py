@@ -160,10 +160,12 @@ def test_totalsegmentator_itself_with_tiny_networks(monkeypatch, source, out, tm
     monkeypatch.setenv("TOTALSEG_WEIGHTS_PATH", str(nnunets.write_weights(tmp_path / "weights")))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     masks = {name: mask.repeat(2, 0).repeat(2, 1).repeat(2, 2) for name, mask in livers.phantom().items()}
-    save(source / "bare.nii.gz", bundles.scan(masks), livers.AFFINE)
+    save(source / "imagesTs/another.nii.gz", bundles.scan(masks)[::-1], livers.AFFINE)
+    save(source / "imagesTs/bare.nii.gz", bundles.scan(masks), livers.AFFINE)
     livers.write(source / "given", masks)
     cohort = livers.liver(source, out, segmenter="totalsegmentator")
-    assert [outcome.reason for outcome in cohort.outcomes] == ["", ""]
+    assert [outcome.reason for outcome in cohort.outcomes] == [""] * 3
+    assert (cohort["another"].mask("tumor") != cohort["bare"].mask("tumor")).any()
     for ours, given in (("liver", "liver"), ("tumor", "tumor"), ("portal", "portal"), ("vessel", "hepatic")):
         found, truth = cohort["bare"].mask(ours), cohort["given"].mask(given)
         assert 2 * (found & truth).sum() / (found.sum() + truth.sum()) > 0.7, ours

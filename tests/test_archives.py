@@ -6,8 +6,11 @@ import shutil
 import tarfile
 import zipfile
 
+import dicoms
 import pytest
 from ctprep import jobs
+from ctprep.jobs.slurm import submitting
+from ctprep.jobs.slurm.steps import run_step
 from ctprep.storage.archives import unpack as unpacking
 from ctprep.storage.archives.scratch import opened, origins
 from ctprep.storage.archives.scratch import unpacking as within_scratch
@@ -149,3 +152,23 @@ def test_a_cohort_from_archives_resumes_grows_and_replays(tmp_path, scans, inlin
     assert [case["masks"] for case in listed if "reason" not in case] == [1, 1]
     with pytest.raises(UsageError, match=r"Mustermann\.zip cannot be used: it is truncated"):
         jobs.prepare(source / "Mustermann.zip", tmp_path / "none", **options)
+
+
+def test_zipped_dicom_from_a_manifest_runs_as_slurm_steps_and_leaves_no_copy(tmp_path, inline, monkeypatch):
+    monkeypatch.setattr(submitting, "_require", lambda *_, **__: "1")
+    monkeypatch.setattr(shutil, "which", lambda name: name == "sbatch")
+    dicoms.write(tmp_path / "plain", dicoms.series())
+    zipped(tmp_path / "study/series.zip", contents(tmp_path / "plain"))
+    (tmp_path / "bad.zip").write_bytes(b"PK\3\4")
+    (tmp_path / "m.csv").write_text("case,image\na,study/series.zip\nb,study\nc,bad.zip\nd,plain")
+    submission = jobs.submit(jobs.specify("prepare", tmp_path / "m.csv", out := tmp_path / "out", **dicoms.NATIVE))
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
+    for step in submission.scripts:
+        run_step(step, out)
+    cohort = jobs.open_cohort(out)
+    assert all((cohort[name].image[:] == cohort["d"].image[:]).all() for name in "ab")
+    assert "archive that cannot be used" in cohort.quarantined[0].reason
+    assert not list(out.glob(".ctprep-*"))
+    headers = (out / ".cache/headers").read_bytes()
+    assert jobs.prepare(tmp_path / "m.csv", out, progress=False, **dicoms.NATIVE).outcomes[0].resumed
+    assert (out / ".cache/headers").read_bytes() == headers

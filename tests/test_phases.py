@@ -13,6 +13,7 @@ from ctprep.engine.policy import phase
 from ctprep.engine.policy.series import SeriesPreference, inspect_series
 from ctprep.engine.quality.enhancement import Enhancement, measure
 from ctprep.engine.volumes.phantoms import write_cohort
+from ctprep.jobs.executors import indexing
 from ctprep.storage.dicom.headers.words import kernel_name, maker
 from ctprep.storage.dicom.series import Series
 from ctprep.storage.discovery.find import discover
@@ -150,3 +151,15 @@ def test_a_manifest_declares_phases_and_its_other_columns_reach_only_the_table_a
     assert [scan.traits.phase for scan in listed.scans] == ["arterial", "portal_venous"] and listed.columns[
         "grade"
     ] == "1"
+
+
+def test_many_series_are_measured_on_the_workers_and_not_again(tmp_path, inline, monkeypatch):
+    monkeypatch.setattr(indexing, "_SERIES_WORTH_A_CLUSTER", 1)
+    monkeypatch.setattr(phase, "_read", {})
+    monkeypatch.setattr(phase, "measure", lambda _: Enhancement(115, 90, 125))
+    dicoms.write(tmp_path / "in", dicoms.series())
+    for is_rerun in (False, True):
+        cohort = jobs.prepare(tmp_path / "in", tmp_path / "out", phase="pv", progress=False, **dicoms.NATIVE)
+        assert cohort.outcomes[0].resumed == is_rerun and "borderline" in cohort.outcomes[0].review[0]
+        monkeypatch.setattr(phase, "_read", {})
+        monkeypatch.setattr(phase, "measure", None)

@@ -68,7 +68,7 @@ def sample_slices(series: Series) -> list[Array]:
 
 def shrink(plane: Array, spacing: Array) -> Array:
     """Average a slice down to pixels of `PIXEL_MM`, which also removes most of its noise."""
-    size = np.maximum(np.round(plane.shape * np.asarray(spacing) / PIXEL_MM), 1).astype(int)
+    size = np.maximum(np.round(np.multiply(plane.shape, spacing) / PIXEL_MM), 1).astype(int)
     return np.asarray(Image.fromarray(plane.astype(np.float32)).resize(tuple(size[::-1]), Image.Resampling.BOX))
 
 

@@ -86,7 +86,7 @@ def unpack(archive: Path, folder: Path, allowance: Allowance) -> None:
         with _blaming_the_archive(), closing(_members(archive, allowance)) as members:
             folder.mkdir()
             before, folders, links = stamp([archive]), {""}, []
-            times = (int(before[:14], 16),) * 2
+            time_ns = int(before[:14], 16)
             for member in members:
                 if (parent := posixpath.dirname(member.name)) not in folders:
                     allowance.take(_BLOCK_BYTES * len(parent.split("/")), 0)
@@ -97,7 +97,7 @@ def unpack(archive: Path, folder: Path, allowance: Allowance) -> None:
                     continue
                 with member.open() as source, _create(folder / member.name) as target:
                     shutil.copyfileobj(source, target, _PIECE_BYTES)
-                os.utime(target.name, ns=times)
+                os.utime(target.name, ns=(time_ns, time_ns))
             for member in links:
                 if not (source := folder / _inside(member.link or "")).is_file():
                     raise BadArchive("it holds a link to something other than one of its own files", _YOURSELF)

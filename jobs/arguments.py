@@ -37,7 +37,7 @@ def _other_path(help: str, metavar: str) -> Option:
 
 
 _NEW_OUT = _other_path("A new or empty folder, or one to resume.", "OUT")
-Scans = Annotated[str | Path, input_path("A folder of scans, one scan, or a CSV manifest.")]
+Scans = Annotated[str | Path, input_path("A folder or archive of scans, one scan, or a CSV manifest.")]
 Device = Annotated[
     Literal["auto", "cpu", "cuda"],
     Option("auto takes a GPU only where one was measured to be faster; cuda insists.", role="run"),

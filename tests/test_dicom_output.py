@@ -20,6 +20,7 @@ from ctprep.storage.dicom.writing.common import Source, Structure
 from ctprep.storage.dicom.writing.outlines import trace
 from ctprep.storage.dicom.writing.rtstruct import write_rtstruct
 from ctprep.storage.dicom.writing.seg import write_seg
+from ctprep.storage.errors import CaseError
 from ctprep.storage.grid import whole
 from helpers import add_case, needs, needs_shared, prepare, save, shared_study
 from scipy import ndimage
@@ -195,6 +196,14 @@ def test_the_patient_is_copied_from_an_untidy_series(format, name, source, tmp_p
     assert_same(READERS[format](path, slices), {name.replace("\\", " ")[:62]: mask})
 
 
+def test_a_damaged_patient_attribute_is_the_fault_of_one_case(source, tmp_path):
+    for path in dicoms.write(source, dicoms.series(PregnancyStatus=4)):
+        path.write_bytes(path.read_bytes().replace(b"US\2\0\4\0", b"UL\2\0\4\0"))
+    (series,) = dicoms.scans_in(source)
+    with pytest.raises(CaseError, match="damaged"):
+        write("rtstruct", tmp_path / "x.dcm", series, {"liver": awkward(series.grid.shape)})
+
+
 def labelled_study(folder, **geometry):
     """Two overlapping structures on the second of two passes that share a series."""
     passes = [dicoms.series(AcquisitionNumber=n, offset=40 * n, **geometry) for n in (1, 2)]
@@ -246,6 +255,9 @@ def test_restore_writes_the_voxels_of_its_nifti(format, inline, source, out, tmp
     masks = {name: value == plain.get_fdata().T for value, name in {**case.classes, 7: "label 7"}.items()}
     assert_same(READERS[format](result.files[case.name], slices), masks)
     assert "name their patients" in result.notes[-1]
+    predict(case, tmp_path / "one-hot", np.eye(8, dtype=np.float32)[labels])
+    soft = nib.load(jobs.restore(out, tmp_path / "one-hot", tmp_path / "c", progress=False).files[case.name])
+    assert np.mean(soft.get_fdata() != plain.get_fdata()) < 0.005
     predict(case, tmp_path / "predicted", 0 * labels)
     result = jobs.restore(out, tmp_path / "predicted", tmp_path / "b", format=format, progress=False)
     assert_same(READERS[format](result.files[case.name], slices), {n: 0 * masks[n] for n in case.classes.values()})

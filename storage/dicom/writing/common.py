@@ -7,8 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import highdicom
 import numpy as np
+from highdicom.base import SOPClass
 from pydicom import Dataset, dcmread
 from pydicom.uid import CTImageStorage, generate_uid
 
@@ -95,7 +95,8 @@ class Source:
     def reference(self, k: int) -> Dataset:
         """An item that refers to slice `k`."""
         reference = refer_to(self.instances[k])
-        reference.update({"ReferencedFrameNumber": self.frames[k]} if self.frames[k] else {})
+        if self.frames[k]:
+            reference.ReferencedFrameNumber = self.frames[k]
         return reference
 
     def series_items(self, study: str, keyword: str) -> list[Dataset]:
@@ -127,7 +128,7 @@ def new_object(
     source: Source, structures: Sequence[Structure], kind: str, modality: str, syntax: str, is_predicted: bool
 ) -> Dataset:
     """A new series of one instance in the source's study, with the patient's and the study's attributes."""
-    new = highdicom.base.SOPClass(
+    new = SOPClass(
         study_instance_uid=source.studies[0],
         series_instance_uid=generate_uid(None),
         series_number=_SERIES_NUMBER,
@@ -143,7 +144,9 @@ def new_object(
         series_description=f"{PRODUCT} {'prediction' if is_predicted else 'labels'}, for research",
     )
     source.header.SOPClassUID = CTImageStorage  # highdicom looks up by it which attributes to copy
-    new.copy_patient_and_study_information(source.header)
+    with blaming(str(source.header.filename), "the source series"):
+        new.copy_patient_and_study_information(source.header)
+        new.walk(lambda *_: None)  # pydicom parses a value when it is first used
     is_plain = all(structure.label.isascii() for structure in structures)
     if characters := source.header.get("SpecificCharacterSet") if is_plain else "ISO_IR 192":
         new.SpecificCharacterSet = characters

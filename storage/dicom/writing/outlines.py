@@ -22,7 +22,7 @@ _TOP, _BOTTOM = 0, 2
 def trace(plane: Array) -> list[Array]:
     """The corners, as rows and columns, of one outline for each piece. Pixels that touch only at a corner are apart."""
     padded = np.pad(plane.astype(bool), 1)
-    filled, strides = padded.ravel(), _STEPS @ (padded.shape[1], 1)
+    filled, strides = padded.ravel(), (_STEPS @ (padded.shape[1], 1)).astype(np.intp)
     edges = np.concatenate([4 * np.flatnonzero(filled > np.roll(filled, -strides[s - 1])) + s for s in range(4)])
     edges.sort()
     pixel, side = np.divmod(edges, 4)

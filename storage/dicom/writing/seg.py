@@ -101,7 +101,7 @@ def _key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def _decimals(values: Array) -> list[str]:
+def _decimals(values: Array | float) -> list[str]:
     return [format_number_as_ds(round(value, 9) + 0.0) for value in np.ravel(values).tolist()]
 
 

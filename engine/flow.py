@@ -350,9 +350,12 @@ class Flow:
             return _crashed(case, error, Trail())
 
     def kept(self, results: ResultsFolder, name: str) -> Outcome | None:
-        """The outcome of a stored case that is intact and has this flow's settings, whatever its input is now."""
+        """The outcome of a stored case that is intact and has this flow's settings, whatever its input is now.
+
+        The case has just failed, perhaps on reading this store, so no exception here may stop the others.
+        """
         store = results.store(name)
-        with suppress(OSError, BrokenRecords):
+        with suppress(Exception):
             records, seal = CaseRecords.read(store)
             is_listed = not self.overwrite and name not in self.outdated
             if (is_listed or self._has_settings(records)) and records.execution.output.matches(store.files):

@@ -72,12 +72,20 @@ def refuse_shrunk(
             losses = [_loss(before[name], facts, counts_voxels) for facts in same]
             if all(losses):
                 raise _shrunk(losses[0] if losses else "the series that it was made from is gone or unusable")
+    for name, facts in records.profile.get("channels", {}).items():
+        if (now := profile.get("channels", {}).get(name)) and (loss := _lost_voxels(facts, now)):
+            raise _shrunk(f"its channel {name} {loss}")
+
+
+def _lost_voxels(before: Facts, after: Facts) -> str:
+    shapes = before["grid"]["shape"], after["grid"]["shape"]
+    sizes = ("×".join(map(str, shape[::-1])) for shape in shapes)
+    return "had {} voxels, and now has {}".format(*sizes) if prod(shapes[1]) < prod(shapes[0]) else ""
 
 
 def _loss(before: Facts, after: Facts, counts_voxels: bool) -> str:
-    shapes = before["grid"]["shape"], after["grid"]["shape"]
-    if counts_voxels and prod(shapes[1]) < prod(shapes[0]):
-        return "its scan had {} voxels, and now has {}".format(*("×".join(map(str, shape[::-1])) for shape in shapes))
+    if counts_voxels and (loss := _lost_voxels(before, after)):
+        return f"its scan {loss}"
     if before["masks"] and not after["masks"]:
         return "its labels are gone"
     if lost := sorted(_structures(before) - _structures(after)):

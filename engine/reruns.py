@@ -22,7 +22,7 @@ from .options import parameters
 from .records import BrokenRecords, CaseRecords
 from .results_folder import ResultsFolder
 from .roster import ROSTER_FILE, SOURCES_FILE, Inputs, Roster, recorded_inputs, write_sources
-from .splits import Dealt, first_deal
+from .splits import Arrivals, Dealt, patients_of, with_newcomers
 
 RUN_FILE = "run.json"
 _KEPT = "this is an earlier run's result, since the latest attempt gave none"
@@ -62,9 +62,12 @@ class Rerun:
         if self.earlier and not overwrite and (changed := _changed_options(before, settings)):
             then, now = (", ".join(_words(name, given.get(name)) for name in changed) for given in (before, settings))
             raise UsageError(f"{folder.root} was made with {then}; this run has {now}. Give its options, {_OVERWRITE}.")
+        self._renames = overwrite and (self.has_other_input or "images" in _changed_options(before, settings))
         self.roster = Roster.read(folder, self._outcomes)
-        self._dealt = self.earlier["dealt"] if "dealt" in self.earlier else first_deal(folder, self._outcomes)
-        self.entries: dict[str, Any] = {"dealt": {} if overwrite and self.has_other_input else self._dealt}
+        dealt = self.earlier["dealt"] if "dealt" in self.earlier else patients_of(folder, self._outcomes)
+        self._folds = {"dealt": dealt, "arrivals": self.earlier.get("arrivals", [])}
+        is_afresh = overwrite and self.has_other_input
+        self.entries: dict[str, Any] = {"dealt": {}, "arrivals": []} if is_afresh else dict(self._folds)
         """What run.json takes over from the earlier cohort."""
         self._is_undone = self._is_concluded = self._is_replay = False
         self._flow: Flow | None = None
@@ -77,13 +80,14 @@ class Rerun:
             before, now = (" and ".join(inputs.values()) for inputs in (self._before, self.inputs))
             raise UsageError(f"{self.folder.root} was made from {before}, not {now}. Name that, {_OVERWRITE}.{remedy}")
 
-    def borrow(self, original: ResultsFolder, outcomes: Sequence[Outcome], dealt: Dealt) -> None:
+    def borrow(self, original: ResultsFolder, outcomes: Sequence[Outcome], dealt: Dealt, arrivals: Arrivals) -> None:
         """Have a replay know its cases by the original's names, splits and folds."""
-        self.roster, self.entries["dealt"], self._is_replay = Roster.read(original, outcomes), dealt, True
+        self.roster, self._is_replay = Roster.read(original, outcomes), True
+        self.entries |= {"dealt": dealt, "arrivals": arrivals}
 
     def admit(self, dataset: Dataset) -> Dataset:
         """Give the cases that discovery found the names and splits that the cohort knows them by."""
-        if self.overwrite and self.has_other_input and not self._is_replay:
+        if self._renames and not self._is_replay:
             self.roster = Roster({})
         return self.roster.admit(dataset, self.inputs, afresh=self.overwrite and not self._is_replay)
 
@@ -157,6 +161,7 @@ class Rerun:
         leaving = sorted(name for name in self._stored if name not in outcomes or name in refused)
         replaced = sum(o.is_complete and not o.resumed and name in self._stored for name, o in outcomes.items())
         self.roster.write(self.folder.root)
+        self.entries["arrivals"] = with_newcomers(self.entries["arrivals"], patients_of(self.folder, listed))
         members = self.roster.members
         kept = sum(outcome.attempt not in (None, "pending") for outcome in listed)
         leaks = sum(o.case in members and o.split != members[o.case].split for o in listed)
@@ -181,7 +186,7 @@ class Rerun:
                 self._copies[name].replace(self.folder.root / name)
             else:
                 (self.folder.root / name).unlink()
-        self.entries = {key: self.earlier[key] for key in ("options", "records")} | {"dealt": self._dealt}
+        self.entries = {key: self.earlier[key] for key in ("options", "records")} | self._folds
         self._is_undone = True
         self.roster = Roster.read(self.folder, self._outcomes)
 

@@ -199,7 +199,9 @@ class Roster:
             if not outcome.is_complete:
                 split = outcome.split
             elif split != member.split:
-                review.append(f"{_LEAK} {member.split}: {split} holds the same voxels as one of its patient's scans")
+                review.append(
+                    f"{_LEAK} {member.split}: a {split} case has had the same voxels as a scan of its patient"
+                )
             return replace(
                 outcome,
                 split=split,

@@ -134,7 +134,8 @@ class Batch:
             raise UsageError(f"{job.out} holds other results, which a replay would replace. Choose another.")
         rerun = Rerun(self.folder, run, job.settings, job.Arguments, job.inputs, job.arguments.overwrite)
         if self.original is not None:
-            rerun.borrow(ResultsFolder(self.original.path), self.original.outcomes, self.original.dealt)
+            original = self.original
+            rerun.borrow(ResultsFolder(original.path), original.outcomes, original.dealt, original.arrivals)
         return rerun
 
     @cached_property

@@ -76,6 +76,10 @@ def test_a_missing_or_changed_channel(source, out):
     assert prepare(source, out).outcomes[0].resumed
     save(source / "imagesTr/a_0001.nii.gz", PET**2)
     assert not prepare(source, out).outcomes[0].resumed
+    save(source / "imagesTr/a_0001.nii.gz", PET[..., :8])
+    kept = prepare(source, out).outcomes[0]
+    assert kept.resumed
+    assert "its channel pet had 36×30×16 voxels" in kept.reason
 
 
 @pytest.mark.parametrize(

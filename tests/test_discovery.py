@@ -1,11 +1,14 @@
 import json
 import re
 
+import dicoms
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from ctprep.jobs import UsageError, export, inspect, replay
+from ctprep.storage.discovery.descriptions import Descriptions
 from ctprep.storage.discovery.find import discover
+from ctprep.storage.discovery.layouts import Search
 from helpers import AFFINE, PLAIN, add_case, prepare, save, scan, table
 
 
@@ -40,6 +43,39 @@ def test_totalsegmentator_splits(source):
     touch(source, "s1/ct.nii.gz s2/ct.nii.gz")
     (source / "meta.csv").write_text("\ufeffimage_id;age;split\ns1;50;test\ns2;60;val\n")
     assert [case.split for case in discover(source).cases] == ["test", "val"]
+
+
+def test_accents_are_listed_even_where_the_locale_escapes_them(source):
+    (source / "meta.csv").write_text("image_id;split\nJosé;test\n", "utf-8")
+    name = "José".encode().decode("ascii", "surrogateescape")
+    assert Descriptions([], source).split_of(source / name / "ct.nii", name) == ("test", None)
+
+
+@pytest.mark.parametrize("way", ["meta.csv", "dataset.json", "a copy"])
+def test_a_dicom_study_is_held_out_like_any_other_case(source, way):
+    dicoms.write(source / "p1", slices := dicoms.series())
+    if way == "a copy":
+        dicoms.write(source / "test/p1", slices)
+    else:
+        (source / way).write_text("case,split\np1,test\n" if way == "meta.csv" else '{"test": ["./p1"]}')
+    assert [case.split for case in discover(source).cases] == ["test"]
+
+
+def test_a_pattern_without_an_ending_leaves_it_out_of_the_structure(source):
+    save(source / "p1/ct.nii.gz", scan()[0])
+    for name in ("liver.nii.gz", "L4.5.nii"):
+        save(source / "p1" / name, np.uint8(scan()[1] == 1))
+    (case,) = discover(source, search=Search(masks="{case}/{structure}")).cases
+    assert {mask.structure for mask in case.scans[0].masks} == {"liver", "L4.5"}
+
+
+def test_a_manifest_names_no_case_after_the_patient_of_its_dicom(source):
+    dicoms.write(source / "study", dicoms.series())
+    touch(source, "MRN7741_late.nii Quixote/ct.nii liver_3.nii")
+    (source / "list.csv").write_text("image\nstudy\nMRN7741_late.nii\nQuixote/ct.nii\nliver_3.nii\n")
+    cases = discover(source / "list.csv").cases
+    assert [case.name.split("-")[0] for case in cases] == ["liver_3", "study", "unnamed", "unnamed"]
+    assert not re.search("Quixote|7741", " ".join(scan.subject for case in cases for scan in case.scans))
 
 
 def test_an_export_keeps_its_splits(source, out, tmp_path, inline):

@@ -158,6 +158,8 @@ def test_the_region_is_shown_and_a_head_stays_out_of_an_abdomen_cohort(source, o
     [
         (np.s_[7], 0, 0, "slice 8 of 16 is all zero"),
         (np.s_[8:], 0, 0, "slices 9 to 16 are all zero"),
+        (np.s_[:, 15:], 0, 0, "one side of every slice"),
+        (np.s_[..., :18], 0, 0, "one side of every slice"),
         (np.s_[7, 15:], 0, 0, "part of slice 8 of 16"),
         (np.s_[7], -1000, 0, "slice 8 of 16 is blank"),
         (np.s_[8:], -1024, -1024, "slices 9 to 16 are blank"),

@@ -12,6 +12,7 @@ import SimpleITK as sitk
 from ctprep import jobs
 from ctprep.engine import splits
 from ctprep.engine.prepare.twins import voxel_digest
+from ctprep.engine.records import CaseRecords
 from ctprep.storage.files import digest
 from helpers import AFFINE, PLAIN, add_case, prepare, save, scan
 
@@ -44,6 +45,32 @@ def test_namesakes_come_and_go_and_rename_nobody(source, out, tmp_path, forgets)
         shutil.rmtree(source / site)
     save(source / "C/C1.nii.gz", scan(2)[0])
     assert list(images(prepare(source, out, **PLAIN))) == ["C1-2"]
+
+
+def test_namesakes_under_a_pattern_rename_nobody_and_another_pattern_does(source, out):
+    options = PLAIN | {"images": "*/{case}/ct"}
+    save(source / "B/c1/ct.nii.gz", scan(0)[0])
+    first = images(prepare(source, out, **options))
+    save(source / "A/c1/ct.nii.gz", scan(1)[0])
+    both = images(prepare(source, out, **options))
+    assert (list(both), both["c1"]) == (["A_c1", "c1"], first["c1"])
+    shutil.rmtree(source / "B")
+    assert images(prepare(source, out, **options)) == {"A_c1": both["A_c1"]}
+    assert list(images(prepare(source, out, **PLAIN, images="{case}/*/ct", overwrite=True))) == ["A"]
+
+
+def test_a_store_that_cannot_be_read_costs_only_its_case(source, out, monkeypatch):
+    add_case(source, "a")
+    prepare(source, out, **PLAIN)
+    add_case(source, "b", seed=1)
+
+    def read(store, real=CaseRecords.read):
+        return real(store) if store.path.name != "a.ome.zarr" else 1 / 0
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CaseRecords, "read", read)
+        assert [o.state for o in prepare(source, out, **PLAIN).outcomes] == ["failed_system", "complete_agent"]
+    assert [o.resumed for o in prepare(source, out, **PLAIN).outcomes] == [True, True]
 
 
 def test_a_file_that_is_moved_or_converted_keeps_its_name_and_a_renamed_one_does_not(source, out):
@@ -89,9 +116,9 @@ def members(names):
     return [SimpleNamespace(name=name, split="train", group=name) for name in names]
 
 
-def places(cases, dealt, seed):
-    val = {case.name for case in splits.split(cases, 0.2, seed, dealt)["val"]}
-    folds = splits.folds(cases, 5, seed, dealt)
+def places(cases, dealt, seed, arrivals=()):
+    val = {case.name for case in splits.split(cases, 0.2, seed, dealt, arrivals)["val"]}
+    folds = splits.folds(cases, 5, seed, dealt, arrivals)
     assert all(len(fold["train"]) + len(fold["val"]) == len(cases) for fold in folds)
     return {case.name: (n, case.name in val) for n, fold in enumerate(folds) for case in fold["val"]}
 
@@ -105,6 +132,34 @@ def test_side_and_fold_depend_on_the_patient_alone(seed):
         assert places(members(some), {}, seed) == {name: everyone[name] for name in some}
     folds, is_val = np.transpose(list(everyone.values()))
     assert np.abs(np.bincount(folds) / 2000 - 0.2).max() < 0.03 > abs(is_val.mean() - 0.2)
+
+
+@pytest.mark.parametrize("sizes", [(5, 8, 40), (10, 13), (1, 2, 5, 6)])
+def test_a_small_cohort_has_no_empty_side_and_nobody_moves_as_it_grows(sizes):
+    for seed in range(30):
+        arrivals, before = [], {}
+        for size in sizes:
+            names = [f"case_{n}" for n in range(size)]
+            arrivals = splits.with_newcomers(arrivals, dict.fromkeys(names, ("train", True)))
+            if size >= 5:
+                now = places(members(names), {}, seed, arrivals)
+                assert [set(column) for column in zip(*now.values(), strict=True)] == [{0, 1, 2, 3, 4}, {False, True}]
+                assert before.items() <= now.items()
+                before = now
+        assert places(members(names[1:]), {}, seed, arrivals).items() <= before.items()
+
+
+def test_a_cohort_and_its_replay_remember_who_filled_an_empty_fold(source, out, tmp_path):
+    def folds(cohort):
+        return {(s, case.name, n) for s in range(20) for n, f in enumerate(cohort.folds(2, s)) for case in f["val"]}
+
+    for seed, name in enumerate("ab"):
+        add_case(source, name, seed=seed)
+    before = folds(prepare(source, out, **PLAIN))
+    add_case(source, "c", seed=2)
+    prepare(source, out, **PLAIN)
+    assert len({(seed, n) for seed, _, n in before}) == 40
+    assert before < folds(jobs.open_cohort(out)) == folds(jobs.replay(out, tmp_path / "again", progress=False))
 
 
 def test_patients_that_the_first_release_dealt_keep_their_places():

@@ -47,7 +47,21 @@ def check_slices(sample: Array, zero: float, spare: int, subject: str) -> list[D
             if not (spare and value == 0 and k in (0, len(sample) - 1)):
                 raise CaseError(subject, what, _REMEDY)
             doubts.append(Doubt(what))
+    if _has_lost_a_side(sample, tissue):
+        raise CaseError(subject, "one side of every slice is all zero, where the body goes on", _REMEDY)
     return doubts
+
+
+def _has_lost_a_side(sample: Array, tissue: Array) -> bool:
+    """Whether zeros cut through the body from one side, over a third of the way. Filling lies on both sides."""
+    for axis, across in ((1, (0, 2)), (2, (0, 1))):
+        is_zero = (sample == 0).all(axis=across)
+        for start, stop in _runs(is_zero) if is_zero[0] != is_zero[-1] else ():
+            if (start == 0 or stop == len(is_zero)) and 3 * (stop - start) > len(is_zero):
+                edge = start - 1 if start else stop
+                if (tissue.take(edge, axis) & (sample.take(edge, axis) != 0)).mean() >= 0.25:
+                    return True
+    return False
 
 
 def _runs(flags: Array) -> list[tuple[int, int]]:

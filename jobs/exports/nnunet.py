@@ -70,7 +70,7 @@ def _write_description(folder: Destination, cohort: Cohort, training: Sequence[S
     facts = {"channel_names": dict(enumerate(names)), "labels": labels}
     facts |= {"numTraining": len(training), "file_ending": ".nii.gz"}
     folder.write_json("dataset.json", facts | {VALUES_KEY: [0, *classes]})
-    folds = splits.nnunet_folds(training, cohort.dealt)
+    folds = splits.nnunet_folds(training, cohort.dealt, cohort.arrivals)
     folder.write_json("splits_final.json", [{k: [case.name for case in v] for k, v in fold.items()} for fold in folds])
 
 

@@ -82,6 +82,8 @@ class Cohort:
             outcomes = list({entry["case"]: Outcome(**entry) for entry in entries}.values())
         self.outcomes = outcomes
         """Every case, whatever its state."""
+        self.arrivals: splits.Arrivals = run.get("arrivals", [])
+        """The patients that each run added. With these, nobody's fold changes as a small cohort grows."""
         self._dealt, store = run.get("dealt"), ResultsFolder(self.path).reader()
         self._cases = [
             StoredCase(o.case, o.split, store(o.case), o.seal, o.patient or o.case, o.same_scan or o.patient or o.case)
@@ -121,7 +123,7 @@ class Cohort:
             val: The share of the training patients to move, from 0 to under 1. A small cohort may get more or fewer.
             seed: Another seed moves other patients.
         """
-        return splits.split(self, val, seed, self.dealt)
+        return splits.split(self, val, seed, self.dealt, self.arrivals)
 
     def folds(self, count: int = 5, seed: int = 0) -> list[dict[str, list[StoredCase]]]:
         """Cross-validation by patient, over all but the test cases: "train" and "val" for each fold.
@@ -130,12 +132,12 @@ class Cohort:
             count: The number of folds, from 2 to the number of patients.
             seed: Another seed gives other folds.
         """
-        return splits.folds(self, count, seed, self.dealt)
+        return splits.folds(self, count, seed, self.dealt, self.arrivals)
 
     @property
     def dealt(self) -> splits.Dealt:
         """For a cohort begun in format 1: the patients who keep the folds that they had then."""
-        return splits.first_deal(ResultsFolder(self.path), self.outcomes) if self._dealt is None else self._dealt
+        return splits.patients_of(ResultsFolder(self.path), self.outcomes) if self._dealt is None else self._dealt
 
     @property
     def counts(self) -> Counter[str]:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +37,13 @@ class Description:
 
 
 class Descriptions:
-    """Each dataset.json speaks for the files under its folder. One with a problem costs only those."""
+    """Each dataset.json and meta.csv speaks for the files under its folder. One with a problem costs only those."""
 
     def __init__(self, paths: Iterable[Path], root: Path | None = None, channels: Sequence[str] = ()) -> None:
         """`channels` are those that the user asked for. They count for the files that no dataset.json speaks for."""
         self._unsaid = Description(channels=assumed_channels(channels))
         self._found, self.classes = {path.parent: _read(path) for path in paths}, dict[int, str]()
-        self._meta = _read_splits(root / "meta.csv") if root else {}
+        self._root, self._tables = root, {root: _read_splits(root / "meta.csv")} if root else {}
         if root and (own := self.nearest(root / "x")).problem:
             raise UsageError(f"{own.path}: {own.problem.cause}. {own.problem.remedy}")
         uses = Counter(str(own.classes) for own in self._found.values())
@@ -57,11 +58,33 @@ class Descriptions:
 
     def split_of(self, image: Path, case: str) -> tuple[Split | None, CaseError | None]:
         """The split that a case is listed in, and any problem with what is said of it."""
-        own, word = self.nearest(image), self._meta.get(case.casefold())
+        try:
+            own, word = self.nearest(image), self._listed(image, case)
+        except UsageError:
+            return None, CaseError("its meta.csv", "it cannot be read as a table", "Save it again as 'CSV UTF-8'.")
         if word and word not in SPLITS:
             return None, CaseError("meta.csv", f"'{word}' is not a split", "Write train, val or test.")
-        names = [n for n in (_bare(image), _bare(image.parent / case), str(image), case) if n in own.splits]
-        return SPLITS[word] if word else own.splits[names[0]] if names else None, own.problem
+        places = chain([image, image.parent / case], takewhile(self._is_within, image.parents))
+        names = (*map(_bare, places), *map(_text, (str(image), case))) if own.splits else ()
+        listed = max(filter(None, map(own.splits.get, names)), key=SPLIT_ORDER.index, default=None)
+        return SPLITS[word] if word else listed, own.problem
+
+    def _is_within(self, folder: Path) -> bool:
+        return self._root is not None and folder.is_relative_to(self._root)
+
+    def _listed(self, image: Path, case: str) -> str | None:
+        """What the nearest meta.csv says of the folder that a scan is in, or else of its case.
+
+        A row that names a folder beside the table says nothing of a namesake elsewhere.
+        """
+        for folder in takewhile(self._is_within, image.parents):
+            if folder not in self._tables:
+                self._tables[folder] = _read_splits(table) if os.path.isfile(table := folder / "meta.csv") else {}
+            if rows := self._tables[folder]:
+                names = [image.relative_to(folder).parts[0], *[case] * (not os.path.isdir(folder / case))]
+                if word := next(filter(None, (rows.get(_text(name).casefold()) for name in names)), None):
+                    return word
+        return None
 
 
 def assumed_channels(asked: Sequence[str]) -> dict[int, str]:
@@ -82,7 +105,8 @@ def _read(path: Path) -> Description:
         for split, row in ((name, entry) for name in SPLIT_ORDER for entry in lists.get(name, ())):
             images = row.get("image", []) if isinstance(row, dict) else row
             for image in (str(i).replace("\\", "/") for i in (images if isinstance(images, list) else [images])):
-                own.splits[image] = own.splits[_bare(path.parent / _ELSEWHERE.sub("", image))] = SPLITS[split]
+                name = composed(image if "/" in image else volume_stem(image) or image)
+                own.splits[name] = own.splits[_bare(path.parent / _ELSEWHERE.sub("", image))] = SPLITS[split]
         return own
     except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         why = "an entry has the wrong form" if isinstance(error, TypeError | AttributeError) else error
@@ -114,4 +138,9 @@ def _read_splits(path: Path) -> dict[str, str]:
 
 
 def _bare(path: Path) -> str:
-    return composed(os.path.normpath(path.parent / (volume_stem(path.name) or path.name)))
+    return _text(os.path.normpath(path.parent / (volume_stem(path.name) or path.name)))
+
+
+def _text(name: str) -> str:
+    """A file's name as a table would spell it. Under an ASCII locale, Python gives its accents as escaped bytes."""
+    return composed(name.encode(errors="surrogateescape").decode(errors="surrogateescape"))

@@ -14,10 +14,11 @@ from ..cases import SPLITS, Case, Dataset, ImageFile, MaskFile, Scan, SetAside, 
 from ..dicom.index import Index
 from ..dicom.labels.folders import MaskFolder, mask_folders
 from ..dicom.patients import with_patients
+from ..dicom.privacy import identifies
 from ..dicom.series import Series
 from ..dicom.studies import find_studies
 from ..errors import CaseError, UsageError
-from ..files import digest_json
+from ..files import digest, digest_json
 from ..formats.tables import CASE_HEADINGS, SPLIT_HEADINGS, Row, read_table, write_table
 from ..phases import phase_called
 from .declared_phases import join_phases, with_declared_phase
@@ -61,6 +62,7 @@ def read_manifest(path: Path, index: Index, knows: Knows = knows_none, channels:
     places = list(dict.fromkeys((row.cells["image"], row.cells["label"]) for row in rows))
     prefetch(_in_input(path, cell) for place in places for cell in place if cell)
     studies = dict(zip(places, map(find_studies, index.read([_dicom_files(path, *p) for p in places])), strict=True))
+    _hide_patients(rows, [study for found in studies.values() for study in found])
     further = _further_channels(path, rows, channels, index)
     told = Descriptions({locate(path, cell) for row in rows if (cell := row.cells["dataset_json"])})
     cases = []
@@ -76,6 +78,16 @@ def read_manifest(path: Path, index: Index, knows: Knows = knows_none, channels:
     others = dict.fromkeys(heading for case in cases for heading in case.columns)
     notes = (f"Manifest columns that are only copied to cases.csv: {', '.join(others)}.",) * bool(others)
     return replace(name_rows(path, rows, with_patients(cases, index.cache), "image"), classes=told.classes, notes=notes)
+
+
+def _hide_patients(rows: Sequence[Row], studies: Sequence[Case]) -> None:
+    """Give a neutral name to each row that would be named after a file or folder that names a patient of `studies`."""
+    unnamed = [row for row in rows if not row.cells["case"] and volume_stem(Path(row.cells["image"]).name)]
+    if unnamed and studies:
+        is_private = identifies(study.scans[0].files[0] for study in studies)
+        for row in unnamed:
+            if is_private("/".join(Path(row.cells["image"]).parts[-2:])):
+                row.cells["case"] = f"unnamed-{digest(row.cells['image'])[:8]}"
 
 
 def _other_cells(rows: Sequence[Row]) -> dict[str, str]:

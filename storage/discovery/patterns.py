@@ -37,7 +37,7 @@ def _compile(option: str, text: str, cases: Iterable[str] = ()) -> re.Pattern[st
     """Where {case} could end at several places, one of the known `cases` goes first, and then a number."""
     parts = re.split(r"(\{[^{}]*\}|\*\*/|[*?])", composed(text).replace("\\", "/").removeprefix("./").rstrip("/"))
     known = "|".join([*map(re.escape, sorted(set(cases), key=len, reverse=True)), r"[^/]*?\d", "[^/]+?"])
-    fields = {"{case}": rf"(?:{known})(?!(?<=\d)\d)"} | ({"{structure}": "[^/]+"} if option == "--masks" else {})
+    fields = {"{case}": rf"(?:{known})(?!(?<=\d)\d)"} | ({"{structure}": "[^/]+?"} if option == "--masks" else {})
     if "{case}" not in parts or any(part not in fields | _WILDCARDS for part in parts[1::2]):
         raise UsageError(f"{option} '{text}' must hold {{case}}, and may hold * and, for masks, {{structure}}.")
     source = ""

@@ -19,7 +19,7 @@ RECIPES = [{"task": "abdomen"}, {"spacing": "native", "intensity": "hu"}, {"poli
 def mixed(source, inline):
     add_case(source, "labelled")
     save(source / "imagesTs/held_out.nii.gz", scan(1)[0])
-    slices = series()
+    slices = series(offset=300)
     for d in slices:
         d.StudyInstanceUID = uid(1)
     write(source / "study", slices)

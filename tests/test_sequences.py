@@ -1,6 +1,5 @@
 """Cohorts that mix conventions, and commands that follow one another."""
 
-import copy
 import json
 
 import numpy as np
@@ -70,9 +69,8 @@ def test_files_beside_dicom_and_renamed_rows_leak_nothing(source, out, tmp_path)
 
 
 def test_a_patient_is_one_by_either_account_and_stays_out_of_the_calibration(source, out):
-    template = series()
     for n, patient in enumerate(["A17", "A17", "B22"]):
-        slices = copy.deepcopy(template)
+        slices = series(offset=n)
         for d in slices:
             d.update({"StudyInstanceUID": uid(n), "SeriesInstanceUID": uid(9 + n), "PatientID": patient})
         write(source / str(n), slices)
@@ -87,7 +85,7 @@ def test_a_refused_run_and_a_replay_leave_finished_results_alone(source, out, tm
     add_case(tmp_path / "other", "held_out", split="Ts")
     recipe, before = prepare(source, out).recipe, (contents(out), table(out / "sources.csv"))
     with pytest.raises(jobs.UsageError, match="no usable training case"):
-        prepare(tmp_path / "other", out)
+        prepare(tmp_path / "other", out, overwrite=True)
     prepare(source, tmp_path / "coarse", spacing=3)
     with pytest.raises(jobs.UsageError, match="holds other results"):
         jobs.replay(tmp_path / "coarse", out)

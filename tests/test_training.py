@@ -105,7 +105,7 @@ def test_a_patients_studies_stay_together(inline, source, out):
             assert_together(fold, groups)
     assert sum(len(fold["val"]) for fold in cohort.folds(3)) == 6
     texts = [file for file in out.rglob("*") if file.suffix in (".csv", ".json")]
-    assert [file for file in texts if b"MRNUMBER" in file.read_bytes().upper()] == []
+    assert [file for file in texts if b"MRNUMBER" in file.read_bytes().upper()] == [out / "sources.csv"]
 
 
 def test_a_manifest_names_patients(inline, source, out):

@@ -104,6 +104,7 @@ class Owners:
         self._knows, self._own = knows, {key_of(owner.file.stem) for owner in owners}
         self._stems, self._folders = defaultdict[str, dict[Owner, int]](dict), defaultdict[str, dict[Owner, int]](dict)
         self._under, self._numbered = defaultdict[str, set[Owner]](set), defaultdict[str, set[Owner]](set)
+        self._cohorts = {o.file.home for o in owners if o.is_certain and not _is_own_folder(o.file, key_of(root.name))}
         for owner in owners:
             for file in (owner.file, *owner.file.links):
                 self._add(owner, file, key_of(root.name), hint)
@@ -113,7 +114,7 @@ class Owners:
 
     def _add(self, owner: Owner, file: File, root: str, hint: int) -> None:
         own, (*above, home) = key_of(file.stem), [root, *filter(None, map(key_of, file.home))]
-        is_case = own.startswith(home or _ROOT) or PHASE.fullmatch(own) or ("." in home and "." not in own and above)
+        is_case = _is_own_folder(file, root) and file.home not in self._cohorts
         strength = 2 if not own else 1 if is_case else 0
         start = takewhile(lambda w: not (role_of(w.text) or PHASE.fullmatch(w.text)), naming.spans_of(file.stem))
         hints = [joined(start), own[: own.rfind(".") + 1], re.sub(r"^dataset\d+\.", "", own)]  # p1 for p1_orig
@@ -193,6 +194,13 @@ class Owners:
         may_be_map = role_of(name) == "mask" or (is_worded and (by == "end" or bool(re.search("seg-|dseg", rest))))
         name = "" if naming.LAYER_FOLDER.fullmatch(name) or (is_filed and "dseg" in words_of(rest)) else name
         return Claim(mask, name or None, case, is_filed, may_be_map or bool(owner.scan))
+
+
+def _is_own_folder(scan: File, root: str) -> bool:
+    """Whether a scan's name suggests that its folder is one case. It is only if all the folder's scans do."""
+    own, (*above, home) = key_of(scan.stem), [root, *filter(None, map(key_of, scan.home))]
+    is_numbered = "." in home and "." not in own and bool(above)
+    return not own or own.startswith(home or _ROOT) or bool(PHASE.fullmatch(own)) or is_numbered
 
 
 def _only_files(folder: str, is_worded: bool) -> bool:

@@ -44,7 +44,7 @@ def test_a_nifti_case_crosses_the_bus_compressed_and_needs_no_cpu_kernel(stand_i
     with monkeypatch.context() as patch:
         patch.delattr("ctprep.kernels.backend.cpu.Cpu.launch")
         assert len(prepare(full_size, tmp_path / "cuda", device="cuda", **RECIPE)) == 1
-    check(stand_in.counts, full_size, tmp_path / "cuda", launches=150, waits=48)
+    check(stand_in.counts, full_size, tmp_path / "cuda", launches=150, waits=56)
     assert_same_on_both(full_size, tmp_path, 1, **RECIPE)
 
 

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from ..dicom.privacy import file_tag
@@ -22,6 +22,7 @@ from ..files import UNPACKED, digest
 from .unpack import Allowance, BadArchive, archive_stem, is_unpacked, unpack
 
 MAX_NESTING = 3
+_DELETING_THREADS = 8
 _ORIGIN = ".origin"
 """In a slot: the path that its folder stands for."""
 
@@ -102,7 +103,11 @@ def unpacking(out: Path | None = None, threads: int = 1, progress: Progress = la
 
 
 def remove_unpacked(out: Path) -> None:
-    shutil.rmtree(out / UNPACKED, ignore_errors=True)
+    """Deleting mostly waits for the disk, so several slots go at a time."""
+    if not (home := out / UNPACKED).is_symlink():
+        with ThreadPoolExecutor(_DELETING_THREADS) as pool:
+            list(pool.map(partial(shutil.rmtree, ignore_errors=True), home.glob("*")))
+        shutil.rmtree(home, ignore_errors=True)
 
 
 def is_archive(path: Path | str) -> bool:

@@ -25,11 +25,11 @@ def decode_jpeg2000(device: Device, frames: Sequence[bytes], threads: int) -> Ar
     try:
         decoder = _decoder(threading.get_ident(), threads)
         images = decoder.decode(list(map(library.CodeStream, frames)), params=settings, cuda_stream=stream.ptr)
-    except RuntimeError:
+        planes = [xp.asarray(image) for image in images if image is not None]
+    except (RuntimeError, ValueError):  # the library's C++ exceptions arrive as either
         return None
-    if len(images) != len(frames) or any(image is None for image in images):
+    if len(planes) != len(frames):
         return None
-    planes = list(map(xp.asarray, images))
     if len({(plane.shape, plane.dtype) for plane in planes}) > 1 or planes[0].shape[2:] not in ((), (1,)):
         return None
     stack = xp.concatenate(planes).reshape(len(planes), *planes[0].shape[:2])

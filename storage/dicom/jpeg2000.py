@@ -7,7 +7,7 @@ import numpy as np
 from ..decoder import Decoder
 from ..grid import Array
 from .parts import Encoding
-from .pixels import decode_frame, stored_values
+from .pixels import Damaged, decode_frame, stored_values
 
 LOSSLESS = tuple(f"1.2.840.10008.1.2.4.{n}" for n in (90, 201, 202))
 """The transfer syntaxes, HTJ2K among them, that allow no loss."""
@@ -18,22 +18,27 @@ _SIZE_BYTES = 45
 """The start of a greyscale codestream, which gives its size, its sign and its bits."""
 
 
-def decode_on_gpu(decoder: Decoder, streams: Sequence[bytes], encoding: Encoding, check: bool) -> Array | None:
+def decode_on_gpu(decoder: Decoder, streams: Sequence[bytes], encoding: Encoding, checked: set[bytes]) -> Array | None:
     """The stored values of frames, on the GPU; or None if the host must decode them.
 
-    With `check`, the host decodes the first frame too, and both must agree.
+    The host also decodes one frame of each size, sign and bit depth, and both must agree. `checked` collects those.
     """
-    if not all(stream[:_SIZE_BYTES] == streams[0][:_SIZE_BYTES] and _is_exact(stream) for stream in streams):
+    kind = streams[0][:_SIZE_BYTES]
+    if not all(stream.startswith(kind) and _is_exact(stream) for stream in streams):
         return None
     values = decoder.decode_jpeg2000(streams)
     if values is None or values.shape[1:] != (encoding.rows, encoding.columns) or values.dtype.kind not in "iu":
         return None
     values = stored_values(values, streams[0], encoding)
+    if kind in checked:
+        return values
+    checked.add(kind)
+    fullest = max(range(len(streams)), key=lambda n: len(streams[n]))  # a blank frame would agree however it was scaled
     try:
-        expected = decode_frame(streams[0], encoding) if check else None
-    except RuntimeError:
+        expected = decode_frame(streams[fullest], encoding)
+    except (RuntimeError, Damaged):
         return None
-    return values if expected is None or np.array_equal(decoder.to_host(values[0]), expected) else None
+    return values if np.array_equal(decoder.to_host(values[fullest]), expected) else None
 
 
 def _is_exact(stream: bytes) -> bool:

@@ -138,9 +138,10 @@ class Series:
         except (CaseError, IndexError):
             return None
         collector, step = None, max(1, _GPU_VOXELS_AT_ONCE * len(streams) // self.grid.voxels)
+        checked: set[bytes] = set()
         kinds = [(n // step, self.encodings[int(f["part"])], _rescaling(f)) for n, f in enumerate(self.frames)]
         for (_, encoding, (slope, intercept)), group in groupby(zip(kinds, streams, strict=True), itemgetter(0)):
-            stored = jpeg2000.decode_on_gpu(decoder, [stream for _, stream in group], encoding, check=not collector)
+            stored = jpeg2000.decode_on_gpu(decoder, [stream for _, stream in group], encoding, checked)
             if stored is None:
                 return None
             collector = collector or Collector(self.grid.shape, "image", self.subject, like=stored)

@@ -87,3 +87,19 @@ def test_a_decoder_that_disagrees_with_the_host_is_not_used(source, monkeypatch)
     decode = GpuDecoder.decode_jpeg2000
     monkeypatch.setattr(GpuDecoder, "decode_jpeg2000", lambda *args: decode(*args) << np.uint8(4))
     assert not is_decoded_on_the_gpu(write(source, dicoms.series()))
+
+
+def test_each_bit_depth_is_compared_with_the_host_on_a_frame_that_is_not_blank(source, monkeypatch):
+    def twelve_bits(pixels):
+        return bytes(imagecodecs.jpeg2k_encode(pixels, reversible=True, codecformat="j2k", bitspersample=12))
+
+    def scaling(decoder, frames):
+        return decode(decoder, frames) << np.uint8(15 - (frames[0][42] & 127))
+
+    slices, decode = dicoms.series(), GpuDecoder.decode_jpeg2000
+    for d in slices[6:]:
+        d.RescaleIntercept -= 1
+    write(source, slices, [lossless] * 6 + [lambda pixels: twelve_bits(pixels * 0)] + [twelve_bits] * 5)
+    assert is_decoded_on_the_gpu(source)
+    monkeypatch.setattr(GpuDecoder, "decode_jpeg2000", scaling)
+    assert not is_decoded_on_the_gpu(source)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..kernels.backend.device import Device, get_device
+from ..kernels.backend.device import Device, GpuError, get_device
 from ..kernels.backend.threads import get_threads
 from ..storage.decoder import Decoder
 from ..storage.errors import CaseError
@@ -116,23 +116,27 @@ class Hardware:
 
     def fit(self, held: int, spilled: int) -> tuple[int, bool]:
         """Given a case's peak in memory and its peak if spilled to disk: the one it will have, and if it spills."""
-        return (spilled, True) if spilled < held and self._shortage(held) else (held, False)
+        is_short = self._shortage(held) or self._overfills_gpu(held)
+        return (spilled, True) if spilled < held and is_short else (held, False)
 
     def admit(self, peak_bytes: int, subject: str) -> None:
-        """Wait for the memory that a case is predicted to need, or refuse it if there will never be enough."""
+        """Wait for the memory that a case is predicted to need, or refuse it if there will never be enough.
+
+        If only the GPU is too small, a `GpuError` sends the case to the CPU.
+        """
         if shortage := self._shortage(peak_bytes):
             raise CaseError(subject, shortage, "Raise --memory-limit, or use a larger machine.", "resources")
+        if self._overfills_gpu(peak_bytes):
+            raise GpuError("its memory is too small for the case")
         site, on_device = SITE.get(), self._reserved_on_device(peak_bytes)
         site.predicted = {"host": peak_bytes, "device": on_device}
         site.reserve(peak_bytes - PROCESS_BYTES, on_device)
 
+    def _overfills_gpu(self, peak_bytes: int) -> bool:
+        return (limit := SITE.get().device_memory) is not None and self.device_bytes(peak_bytes) > limit
+
     def _shortage(self, peak_bytes: int) -> str | None:
-        site = SITE.get()
-        for need, limit, where in (
-            (peak_bytes, self.memory_limit, "memory"),
-            (peak_bytes, site.memory, "memory"),
-            (self.device_bytes(peak_bytes), site.device_memory, "GPU memory"),
-        ):
-            if limit and need > limit:
-                return f"it needs about {need // 10**6:,} MB of {where}, and the limit is {limit // 10**6:,} MB"
+        for limit in (self.memory_limit, SITE.get().memory):
+            if limit and peak_bytes > limit:
+                return f"it needs about {peak_bytes // 10**6:,} MB of memory, and the limit is {limit // 10**6:,} MB"
         return None

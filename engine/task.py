@@ -100,6 +100,8 @@ class InProcess(Site, ExitStack):
         super().__init__()
         self.settings, self.memory, self._tell = settings, settings.memory, tell
         self._on_gpu: Reservation | None = None
+        self.had_context = False
+        """Whether CUDA started in this process. If it did not, it would not in a new process either."""
 
     def reserve(self, host_bytes: int, device_bytes: int) -> None:
         if self._on_gpu:
@@ -124,6 +126,7 @@ class InProcess(Site, ExitStack):
                 self.device_memory = self._on_gpu.budget
                 self.callback(self._on_gpu.give_back)
                 with _stream():
+                    self.had_context = True
                     return work(item)
             except Exception as error:
                 if not is_gpu_error(error):

@@ -72,9 +72,11 @@ def _spatial_axes(array: Any, arguments: Arguments) -> int:
 
 
 def _on_card_of(array: Any) -> AbstractContextManager[Any]:
+    """Kernels are launched on the current GPU, which cannot read another's memory."""
     if _is_tensor(array) and array.is_cuda:
         return get_device("cuda").xp.cuda.Device(array.device.index)
-    return nullcontext()
+    is_cupy = isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return get_device("cuda").xp.cuda.Device(array.device.id) if is_cupy else nullcontext()
 
 
 def _as_array(tensor: Any) -> Array:

@@ -45,10 +45,16 @@ class Reservation:
         self._file: int | None = None
 
     def take(self, amount: int) -> None:
-        """Hold `amount` bytes in place of any held before. The first to wait is served first, however large."""
+        """Hold `amount` bytes in place of any held before. The first to wait is served first, however large.
+
+        If the temporary folder has no locks, as on some cluster file systems, nothing waits. A full card costs a retry.
+        """
         self.give_back()
-        if not amount:
-            return
+        if amount:
+            with suppress(OSError):
+                self._wait_for(amount)
+
+    def _wait_for(self, amount: int) -> None:
         card, units = get_device("cuda").xp.cuda.Device().pci_bus_id, self.budget // _UNIT
         path = os.path.join(tempfile.gettempdir(), f"ctprep-gpu-{os.getuid()}-{card}")
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -65,6 +71,8 @@ class Reservation:
     def give_back(self) -> None:
         if self._file is not None:
             free_pool(self._kept)
+            with suppress(OSError):  # closing alone would leave it locked for as long as any forked child lives
+                self._lock(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
             os.close(self._file)
             self._file = None
 
@@ -74,10 +82,13 @@ class Reservation:
 
 
 def free_pool(above: int = 0) -> None:
-    """Return to the card what CuPy's pool holds unused, if the pool is larger than `above` bytes."""
+    """Free what CuPy's pools hold unused, on the card and on the host, if the card's is larger than `above` bytes."""
+    xp = get_device("cuda").xp
     with suppress(RuntimeError):  # after a CUDA error
-        if (pool := get_device("cuda").xp.get_default_memory_pool()).total_bytes() > above:
+        if (pool := xp.get_default_memory_pool()).total_bytes() > above:
+            xp.cuda.Device().synchronize()  # in a broken context this raises; freeing would print each block's error
             pool.free_all_blocks()
+            xp.get_default_pinned_memory_pool().free_all_blocks()
 
 
 def is_usable() -> bool:

@@ -99,8 +99,8 @@ class Resources:
         """A worker for every core, as far as host and GPU memory allow. Cores that are left over go to the kernels."""
         cores, gpus = usable_cores(), count_gpus() if self.device == "cuda" and not self.scheduler else 0
         fitting = min(cores, usable_memory() // (2 * PROCESS_BYTES))
-        fitting = min(fitting, gpus * (card_bytes() // BYTES_PER_PROCESS)) if gpus else fitting
-        processes = max(1, min(self.workers or (gpus if self.one_worker_per_device else fitting), tasks))
+        most = min(tasks, gpus * max(card_bytes() // BYTES_PER_PROCESS, 1)) if gpus else tasks
+        processes = max(1, min(self.workers or (gpus if self.one_worker_per_device else fitting), most))
         return WorkerCounts(processes, max(1, cores // processes), -(-processes // gpus) if gpus else 0)
 
 

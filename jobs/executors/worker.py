@@ -1,5 +1,6 @@
 """Run one task on a Dask worker, which it may share with others."""
 
+import asyncio
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from .heap import KEPT_BYTES, release_freed_memory
 MESSAGE, OVERDUE = "ctprep-message", "ctprep-overdue"
 """The topics of the events that workers send."""
 _PART_PRIORITY = 10
+_LOOK_SECONDS = 0.02
 
 
 class WorkerDied(Exception):
@@ -58,7 +60,7 @@ class _OnWorker(InProcess):
         client, part = distributed.get_client(), partial(_reserving, self._amounts, work)
 
         def submit(item: Item) -> Any:
-            task = partial(on_worker, self.settings, part, item)
+            task = partial(on_worker, self.settings, part, item, is_part=True)
             return client.submit(task, key=f"slab-{uuid.uuid4().hex}", priority=_PART_PRIORITY)
 
         futures, results = list(map(submit, items)), []
@@ -96,8 +98,11 @@ def _reserving(amounts: tuple[int, int], work: Callable[[Item], Result], item: I
     return work(item)
 
 
-def on_worker(settings: TaskSettings, work: Callable[[Item], Result], item: Item) -> Result:
-    """Run a task on a Dask worker. If its CUDA context broke, the worker's nanny then starts a new process."""
+def on_worker(settings: TaskSettings, work: Callable[[Item], Result], item: Item, is_part: bool = False) -> Result:
+    """Run a task on a Dask worker. If its CUDA context broke, the worker's nanny then starts a new process.
+
+    A part of a case leaves that to a whole case, since its own may be waiting on this worker.
+    """
     from distributed import get_worker
 
     set_threads(settings.kernel_threads)
@@ -105,5 +110,19 @@ def on_worker(settings: TaskSettings, work: Callable[[Item], Result], item: Item
     try:
         return task.run(work, item)
     finally:
-        if task.avoids_gpu and worker.nanny and not is_usable():
-            worker.loop.add_callback(worker.close_gracefully, restart=True)
+        if task.avoids_gpu and task.had_context and not is_part and worker.nanny and not is_usable():
+            worker.loop.add_callback(_restart, worker, worker.get_current_task())
+
+
+async def _restart(worker: Any, key: str) -> None:
+    """Start no other task, and close once the result of `key` has been fetched.
+
+    Were it lost, Dask would run its case on a GPU again, and a case that always breaks one would never end.
+    """
+    from distributed import Status
+
+    if worker.status == Status.running:
+        worker.status = Status.paused
+    while key in worker.state.tasks:
+        await asyncio.sleep(_LOOK_SECONDS)
+    await worker.close_gracefully(restart=True)

@@ -6,8 +6,8 @@ would be slowed by: `counts` holds launches, waits for the device, and the bytes
 
 from . import cuda
 from .arrays import FUNCTIONS, asarray, counts, ndarray
-from .cuda import get_default_memory_pool
+from .cuda import get_default_memory_pool, get_default_pinned_memory_pool
 
-__all__ = ["asarray", "counts", "cuda", "get_default_memory_pool", "ndarray"]
+__all__ = ["asarray", "counts", "cuda", "get_default_memory_pool", "get_default_pinned_memory_pool", "ndarray"]
 
 globals().update(FUNCTIONS)

@@ -6,20 +6,24 @@ from types import SimpleNamespace
 import numpy as np
 
 counts = Counter()
+current = [0]
+"""The last is the number of the current card."""
 
 CREATORS = "empty empty_like zeros zeros_like ones full arange"
-QUEUED = """ascontiguousarray concatenate copyto count_nonzero cumsum stack where clip amin amax min max sum any all
+QUEUED = """copyto count_nonzero cumsum where clip amin amax min max sum any all
 moveaxis take_along_axis diff packbits putmask"""
 WAITING = "flatnonzero nonzero argwhere unique array_equal"
 """The size of the result, or the result itself, is needed on the host."""
 VIEWS = "reshape view transpose squeeze"
 METHODS = "astype compress copy ravel min max sum any all argmax clip cumsum fill mean round"
+LACKED_OPTIONS = {"initial", "where", "like", "subok", "axes", "signature"}
+"""NumPy's keywords that CuPy's functions do not take. Only `copyto` has `where`."""
 
 
 def _plain(value, allow_host=False):
     if type(value) in (list, tuple):
         return type(value)(_plain(member, allow_host) for member in value)
-    if isinstance(value, np.ndarray) and value.ndim:
+    if isinstance(value, np.ndarray):
         if not allow_host:
             raise TypeError("a host array was mixed with a device array")
         counts["bytes to device"] += value.nbytes
@@ -32,8 +36,18 @@ def _wrapped(value):
     return ndarray(np.asarray(value)) if isinstance(value, np.ndarray | np.generic | bool | int) else value
 
 
+def _operands(*values):
+    """CuPy makes no array from a list, or from anything else that is not a number."""
+    for value in values:
+        if not isinstance(value, ndarray | np.generic | int | float):
+            raise TypeError(f"a {type(value).__name__} from the host was mixed with a device array")
+    return values
+
+
 def _operation(function, **costs):
     def call(*args, **options):
+        if lacked := LACKED_OPTIONS & options.keys() - ({"where"} if function is np.copyto else set()):
+            raise TypeError(f"CuPy's {function.__name__} does not take {lacked}")
         counts.update(costs)
         return _wrapped(function(*_plain(args), **{name: _plain(value) for name, value in options.items()}))
 
@@ -44,7 +58,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     __cuda_array_interface__ = None
 
     def __init__(self, memory):
-        self.memory = memory
+        if memory.dtype.kind not in "biufc" or memory.dtype.char in "gG":
+            raise ValueError(f"CuPy has no arrays of {memory.dtype}")
+        self.memory, self.card = memory, current[-1]
 
     def __getattr__(self, name):
         if name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "flags", "strides"):
@@ -57,6 +73,10 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     @property
     def data(self):
         return SimpleNamespace(ptr=self.memory.ctypes.data)
+
+    @property
+    def device(self):
+        return SimpleNamespace(id=self.card)
 
     @property
     def T(self):
@@ -109,7 +129,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __setitem__(self, key, values):
         counts["launches"] += 1
-        self.memory[self._key(key)] = _plain(values)
+        self.memory[self._key(key)] = _plain(*_operands(values))
 
     def __array__(self, *_, **__):
         raise TypeError("a device array was turned into a host array without .get()")
@@ -117,7 +137,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
         if method != "__call__" or "where" in options or ufunc is np.bitwise_count:
             raise TypeError(f"CuPy has no {ufunc.__name__}.{method} with {list(options)}")
-        return _operation(ufunc, launches=1)(*inputs, **options)
+        return _operation(ufunc, launches=1)(*_operands(*inputs), **options)
 
     def __array_function__(self, function, _, args, options):
         if function.__name__ not in FUNCTIONS:
@@ -130,7 +150,7 @@ def asarray(values, dtype=None):
         return values if dtype is None or values.dtype == dtype else values.astype(dtype)
     values = np.asarray(values, dtype)
     counts["bytes to device"] += values.nbytes
-    return ndarray(values.astype(values.dtype.newbyteorder("="), "K"))
+    return ndarray(values.astype(values.dtype.newbyteorder("="), "A"))
 
 
 def _uninitialised(function):
@@ -146,12 +166,20 @@ def _packbits(array, bitorder="big"):
     return np.packbits(array, bitorder=bitorder)  # CuPy's has no axis
 
 
+def _ascontiguousarray(array, dtype=None):
+    if not isinstance(array, ndarray):
+        raise TypeError("CuPy's ascontiguousarray takes only device arrays")
+    is_ready = array.flags.c_contiguous and array.dtype == (dtype or array.dtype)
+    return array if is_ready else _operation(np.ascontiguousarray, launches=1)(array, dtype)
+
+
+def _joining(function):
+    return lambda arrays, *args, **options: _operation(function, launches=1)(_operands(*arrays), *args, **options)
+
+
 FUNCTIONS = {name: _operation(getattr(np, name), launches=1) for name in (CREATORS + " " + QUEUED).split()}
 FUNCTIONS |= {name: _operation(getattr(np, name), launches=3, waits=1) for name in WAITING.split()}
 FUNCTIONS |= {name: _operation(_uninitialised(getattr(np, name))) for name in ("empty", "empty_like")}
 FUNCTIONS["packbits"] = _operation(_packbits, launches=1)
-FUNCTIONS["ascontiguousarray"] = lambda array, dtype=None: (
-    array
-    if array.flags.c_contiguous and array.dtype == (dtype or array.dtype)
-    else _operation(np.ascontiguousarray, launches=1)(array, dtype)
-)
+FUNCTIONS |= {function.__name__: _joining(function) for function in (np.concatenate, np.stack)}
+FUNCTIONS["ascontiguousarray"] = _ascontiguousarray

@@ -4,7 +4,8 @@ A kernel runs as a CPU loop over its blocks, last block first, which shows what 
 NUMBA_ENABLE_CUDASIM=1 it runs in Numba's simulator instead, with real threads and barriers, through its CUDA entry.
 
 To plant a fault, call `plant("full")` or `plant("illegal")`: the next launch in this process or its
-workers fails. After "illegal", that process's device stays broken, as a real one does.
+workers fails. After "illegal", that process's device stays broken, as a real one does. With
+`is_taken` set, no context can be made, as on a card in exclusive mode that another process holds.
 """
 
 import os
@@ -17,7 +18,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from .arrays import counts, ndarray
+from .arrays import counts, current, ndarray
 
 IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 CARD_BYTES = 80 * 10**9
@@ -25,6 +26,7 @@ _FAULTS = os.environ.setdefault("CTPREP_STAND_IN_FAULTS", f"{tempfile.gettempdir
 launched = {}
 """Every kernel that was launched with its argument types, by the name of its entry."""
 _is_broken = False
+is_taken = False
 
 
 class CUDARuntimeError(RuntimeError):
@@ -36,6 +38,8 @@ class OutOfMemoryError(MemoryError):
 
 
 def _check():
+    if is_taken:
+        raise CUDARuntimeError("cudaErrorDevicesUnavailable: CUDA-capable device(s) is/are busy or unavailable")
     if _is_broken:
         raise CUDARuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
 
@@ -98,6 +102,8 @@ def _launch(body, argument_types, blocks, parameters):
         raise OutOfMemoryError("Out of memory allocating 1,000,000 bytes")
     counts["launches"] += 1
     assert all(p.flags.c_contiguous if isinstance(p, ndarray) else isinstance(p, np.generic) for p in parameters)
+    if any(isinstance(p, ndarray) and p.card != current[-1] for p in parameters):
+        raise CUDARuntimeError("cudaErrorIllegalAddress: the array is on another card")
     flat = [p.memory.reshape(-1) if isinstance(p, ndarray) else p for p in parameters]
     if IS_SIMULATED:
         return _simulated(body, argument_types)[min(blocks, 2), 3](*flat)
@@ -114,12 +120,26 @@ def _count_devices():
     return len(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(","))
 
 
-def Device(number=0):
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[number]
-    return SimpleNamespace(compute_capability="90", pci_bus_id=f"0000:0{card}:00.0", synchronize=_check)
+class Device:
+    compute_capability = "90"
+    synchronize = staticmethod(_check)
+
+    def __init__(self, number=0):
+        self.id = number
+
+    @property
+    def pci_bus_id(self):
+        return f"0000:0{os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[self.id]}:00.0"
+
+    def __enter__(self):
+        current.append(self.id)
+
+    def __exit__(self, *_):
+        current.pop()
 
 
 def Stream(non_blocking):
+    _check()
     return nullcontext()
 
 
@@ -135,6 +155,7 @@ def get_default_memory_pool():
     return SimpleNamespace(total_bytes=lambda: 0, free_all_blocks=lambda: None)
 
 
+get_default_pinned_memory_pool = get_default_memory_pool
 function = SimpleNamespace(Module=Module)
 runtime = SimpleNamespace(
     getDeviceCount=_count_devices,

@@ -78,6 +78,19 @@ def test_a_manifest_names_no_case_after_the_patient_of_its_dicom(source):
     assert not re.search("Quixote|7741", " ".join(scan.subject for case in cases for scan in case.scans))
 
 
+def test_the_structures_of_volume_files_lose_the_name_of_a_dicom_patient(source):
+    dicoms.write(source / "study", dicoms.series())
+    for case in "ab":
+        save(source / case / "ct.nii", scan()[0])
+    for name in ("GTV_Quixote", "liver"):
+        save(source / f"a/{name}.nii", np.uint8(scan()[1] == 1))
+    drawn = sitk.GetImageFromArray(np.uint8(scan()[1] == 1).T)
+    for key, value in {"Name": "PTV Alonso", "LabelValue": "1", "Layer": "0"}.items():
+        drawn.SetMetaData(f"Segment0_{key}", value)
+    sitk.WriteImage(drawn, source / "b/Segmentation.seg.nrrd")
+    assert set(discover(source).structure_values()) == {"GTV_x", "liver", "PTV x"}
+
+
 def test_an_export_keeps_its_splits(source, out, tmp_path, inline):
     save(source / "imagesTr/a.nii", scan()[0])
     save(source / "imagesTs/b.nii", scan(1)[0])

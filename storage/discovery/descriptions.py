@@ -66,8 +66,8 @@ class Descriptions:
             return None, CaseError("meta.csv", f"'{word}' is not a split", "Write train, val or test.")
         places = chain([image, image.parent / case], takewhile(self._is_within, image.parents))
         names = (*map(_bare, places), *map(_text, (str(image), case))) if own.splits else ()
-        listed = max(filter(None, map(own.splits.get, names)), key=SPLIT_ORDER.index, default=None)
-        return SPLITS[word] if word else listed, own.problem
+        listed = {SPLITS[word]} if word else set(map(own.splits.get, names))
+        return next((split for split in reversed(SPLIT_ORDER) if split in listed), None), own.problem
 
     def _is_within(self, folder: Path) -> bool:
         return self._root is not None and folder.is_relative_to(self._root)

@@ -4,12 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..cases import Dataset, Mask, MaskFile, Scan, is_binary, volume_stem
 from ..dicom.labels.folders import MaskFolder, mask_folders
-from ..dicom.privacy import name_file, scrub_each
+from ..dicom.privacy import name_file, scrub_each, scrubber_for
 from ..dicom.series import Series
 from ..formats import itk
 from .naming import LAYER_FOLDER, composed, key_of, names_masks, plain_role, words_of
@@ -99,14 +100,24 @@ def with_each_mask(dataset: Dataset, change: Callable[[Scan, Mask], Mask]) -> Da
 
 
 def with_segments(dataset: Dataset) -> Dataset:
-    """3D Slicer numbers segments in the order of drawing, so only their names mean the same in every case."""
+    """3D Slicer numbers segments in the order of drawing, so only their names mean the same in every case.
+
+    The structures of a volume file lose the name of any patient whose DICOM is in the same input.
+    """
+    firsts = (next((scan for scan in case.scans if isinstance(scan, Series)), None) for case in dataset.cases)
+    scrubber = cache(lambda: scrubber_for(scan.files[0] for scan in firsts if scan))
+    clean = cache(lambda name: scrubber().scrub(name) if scrubber().identifies(name) else name)
 
     def named(scan: Scan, mask: Mask) -> Mask:
+        name = mask.structure if isinstance(mask, MaskFile) and not isinstance(scan, Series) else None
+        if isinstance(mask, MaskFile) and name and clean(name) != name:
+            names = [other for own in scan.masks for other in own.structures]
+            mask = replace(mask, structure=scrub_each(names, clean)[names.index(name)], subject=name_file(mask.path))
         if not (isinstance(mask, MaskFile) and (found := itk.segments(mask.path))):
             return mask
         if len(found) == 1 and mask.structure:  # the file's name says it
             return replace(mask, segments=())
-        names = scrub_each([segment.name for segment in found], scan.scrub if isinstance(scan, Series) else str)
+        names = scrub_each([segment.name for segment in found], scan.scrub if isinstance(scan, Series) else clean)
         return replace(mask, segments=tuple(s._replace(name=name) for s, name in zip(found, names, strict=True)))
 
     return with_each_mask(dataset, named)

@@ -117,7 +117,7 @@ def _case(owner: Owner, told: Descriptions, knows: Knows, hide: Callable[[str], 
         name = known[0].case or name  # as its masks call it: 001 for ct_001 with organ_001
     is_path = file.subject and not known and not owner.is_named
     longer = [*file.folders, file.stem] if is_path else [*file.home, *[name] * (file.home[-1:] != (name,))]
-    masks = [mask_at(c.file.path, c.file.subject, c.structure and hide(c.structure)) for c in owner.claims]
+    masks = [mask_at(c.file.path, c.file.subject, c.structure) for c in owner.claims]
     scan = ImageFile(file.path, file.subject, tuple(masks)) if file.subject else MaskSet.of(masks, knows)
     split, problem = told.split_of(file.path, name)
     split = split or (file if file.subject else owner.claims[0].file).split or "train"

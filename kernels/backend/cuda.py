@@ -45,6 +45,8 @@ def flatten(value: Any, parameters: list[Any]) -> ArgumentType:
     if type(value) is tuple:
         return tuple([flatten(member, parameters) for member in value])
     if isinstance(value, cupy.ndarray):
+        if not value.flags.c_contiguous:  # its strides are not passed, so the kernel would read the wrong voxels
+            raise ValueError("a CUDA kernel takes only C-contiguous arrays")
         parameters.append(value)
         parameters += map(np.int64, value.shape)
         return value.dtype.char + ":" * value.ndim

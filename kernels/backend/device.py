@@ -7,14 +7,17 @@ import numpy as np
 
 from .vocabulary import Array, Body
 
+_GPU_MODULES = ("cupy.", "cupy_backends.", "cuda.", "numba.cuda.cudadrv.")
+"""Where CUDA's errors are defined. CuPy's own come from the first two, and those met while compiling from the rest."""
+
 
 class GpuError(RuntimeError):
-    """A call to one of NVIDIA's libraries failed."""
+    """A call to one of NVIDIA's libraries failed, or the GPU is too small for a case."""
 
 
 def is_gpu_error(error: BaseException) -> bool:
     """Whether an exception comes from the GPU: a CUDA error, or a full card. The input is then not to blame."""
-    return isinstance(error, GpuError) or type(error).__module__.partition(".")[0] in ("cupy", "cupy_backends")
+    return isinstance(error, GpuError) or f"{type(error).__module__}.".startswith(_GPU_MODULES)
 
 
 class Device(Protocol):

@@ -15,6 +15,7 @@ from ctprep.engine.hardware import Hardware
 from ctprep.engine.task import InProcess, TaskSettings
 from ctprep.jobs.executors.local_cluster import local_cluster
 from ctprep.jobs.executors.resources import Resources
+from ctprep.kernels.backend.device import get_device, is_gpu_error
 from helpers import add_case, prepare
 
 
@@ -125,7 +126,21 @@ def test_no_more_workers_start_than_the_card_has_room_for(monkeypatch):
     assert [Resources("cuda", workers=n).team(100).processes for n in (4, 64)] == [4, 10]
 
 
+def test_errors_met_while_compiling_for_a_broken_or_full_card_are_the_gpus():
+    from ctprep.kernels.backend import ptx
+
+    assert is_gpu_error(ptx.cuda.cudadrv.driver.CudaAPIError(2, "out of memory"))
+    assert not is_gpu_error(RuntimeError())
+
+
 def test_a_kernel_runs_on_the_card_that_holds_its_array(stand_in):
     with stand_in.cuda.Device(1):
         image = stand_in.asarray(np.ones((2, 2, 2), np.int16))
     assert kernels.map_intensity(image, [(0, 0), (2, 1)]).device.id == 1
+
+
+def test_a_launch_refuses_an_array_with_strides():
+    from ctprep.kernels.backend.cuda import flatten
+
+    with pytest.raises(ValueError, match="contiguous"):
+        flatten(get_device("cuda").xp.zeros((4, 4))[:, ::2], [])

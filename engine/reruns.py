@@ -69,7 +69,7 @@ class Rerun:
         is_afresh = overwrite and self.has_other_input
         self.entries: dict[str, Any] = {"dealt": {}, "arrivals": []} if is_afresh else dict(self._folds)
         """What run.json takes over from the earlier cohort."""
-        self._is_undone = self._is_concluded = self._is_replay = False
+        self._is_undone = self._sees_part = self._is_concluded = self._is_replay = False
         self._flow: Flow | None = None
         self._kept: dict[str, Outcome | None] = {}
         self._copies: dict[str, Path] = {}
@@ -87,6 +87,7 @@ class Rerun:
 
     def admit(self, dataset: Dataset) -> Dataset:
         """Give the cases that discovery found the names and splits that the cohort knows them by."""
+        self._sees_part = dataset.is_partial and not self.overwrite
         if self._renames and not self._is_replay:
             self.roster = Roster({})
         return self.roster.admit(dataset, self.inputs, afresh=self.overwrite and not self._is_replay)
@@ -124,7 +125,7 @@ class Rerun:
 
     def listed(self, outcomes: Mapping[str, Outcome]) -> list[Outcome]:
         """What the cohort lists, given this run's outcomes: a good stored result stays until it is replaced."""
-        keeps_absent = self._is_undone or not (self.overwrite or self._is_concluded)
+        keeps_absent = self._is_undone or self._sees_part or not (self.overwrite or self._is_concluded)
         names = [*outcomes, *(name for name in self._good if keeps_absent and name not in outcomes)]
         return self.roster.place(
             self._listed(outcomes[name]) if name in outcomes else self._good[name] for name in names
@@ -158,7 +159,8 @@ class Rerun:
             self._undo()
             return [], ["No case completed, so nothing was overwritten: the cohort keeps its options and results."]
         refused = {name for name, outcome in outcomes.items() if self.overwrite and outcome.state == "quarantined"}
-        leaving = sorted(name for name in self._stored if name not in outcomes or name in refused)
+        unseen = {name for name in self._good if self._sees_part and name not in outcomes}
+        leaving = sorted(name for name in self._stored - unseen if name not in outcomes or name in refused)
         replaced = sum(o.is_complete and not o.resumed and name in self._stored for name, o in outcomes.items())
         self.roster.write(self.folder.root)
         self.entries["arrivals"] = with_newcomers(self.entries["arrivals"], patients_of(self.folder, listed))
@@ -169,6 +171,7 @@ class Rerun:
             "Earlier results that were replaced, and are now in retired/": replaced,
             "Earlier results whose input is gone or unusable, and that are now in retired/": len(leaving),
             "Earlier results that stay in the cohort, since the attempt to replace them gave none": kept,
+            "Earlier results that stay in the cohort, since their input may be in what could not be read": len(unseen),
             "Cases moved to val or test, because a scan there has the same voxels": leaks,
         }
         return leaving, [f"{what}: {count}." for what, count in counts.items() if count]

@@ -244,6 +244,8 @@ class Dataset:
     notes: tuple[str, ...] = ()
     channels: Mapping[str, ChannelKind] = field(default_factory=dict)
     """In order, if the search was for channels."""
+    is_partial: bool = False
+    """Whether a folder, a link or an archive could not be read, so that cases may only seem to be gone."""
 
     @property
     def map_values(self) -> int:

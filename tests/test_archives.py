@@ -17,6 +17,7 @@ from ctprep.storage.archives.scratch import unpacking as within_scratch
 from ctprep.storage.archives.unpack import Allowance, BadArchive, unpack
 from ctprep.storage.discovery.find import discover
 from ctprep.storage.errors import UsageError
+from helpers import add_case, prepare
 
 
 def zipped(path, files):
@@ -172,3 +173,20 @@ def test_zipped_dicom_from_a_manifest_runs_as_slurm_steps_and_leaves_no_copy(tmp
     headers = (out / ".cache/headers").read_bytes()
     assert jobs.prepare(tmp_path / "m.csv", out, progress=False, **dicoms.NATIVE).outcomes[0].resumed
     assert (out / ".cache/headers").read_bytes() == headers
+
+
+@pytest.mark.parametrize("fault", ["half-copied archive", "unmounted share"])
+def test_results_stay_while_their_input_cannot_be_read(tmp_path, source, out, inline, fault):
+    add_case(source, "near")
+    add_case(share := tmp_path / "share", "far", seed=1)
+    if fault == "unmounted share":
+        (source / "site").symlink_to(share)
+    else:
+        zipped(archive := source / "site.zip", contents(share))
+    assert [case.name for case in prepare(source, out)] == ["far", "near"]
+    shutil.rmtree(share) if fault == "unmounted share" else archive.write_bytes(archive.read_bytes()[:9000])
+    cohort = prepare(source, out)
+    assert (sorted(case.name for case in cohort), cohort.exit_code, jobs.verify(out)) == (["far", "near"], 3, {})
+    assert not (out / "retired").exists()
+    (source / ("site" if fault == "unmounted share" else "site.zip")).unlink()
+    assert [case.name for case in prepare(source, out)] == ["near"]

@@ -43,17 +43,17 @@ def team(crew: Crew) -> int:
     return crew[0]
 
 
-def share(crew: Crew, count: int) -> range:
+def share(crew: Crew, count: Any) -> range:
     """The tasks of this team. All of its lanes enter each one."""
     return range(count * crew[0] // crew[1], count * (crew[0] + 1) // crew[1])
 
 
-def lanes(count: int) -> range:
+def lanes(count: Any) -> range:
     """This lane's part of a task."""
     return range(count)
 
 
-def items(crew: Crew, count: int) -> range:
+def items(crew: Crew, count: Any) -> range:
     """The tasks of this lane, for work that a lane does alone."""
     return share(crew, count)
 

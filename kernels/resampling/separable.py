@@ -104,7 +104,7 @@ def _count_threads(shape: Shape) -> int:
     return (shape[0] + _PLANES_A_THREAD - 1) // _PLANES_A_THREAD * shape[1] * shape[2]
 
 
-def _place_thread(item: int, shape: Shape) -> tuple[int, int, int]:
+def _place_thread(item: int, shape: Shape) -> tuple[Any, Any, Any]:
     """The first plane, the row and the column of a thread's voxels."""
     row = np.int64(np.uint64(item) // np.uint64(shape[2]))
     run = np.int64(np.uint64(row) // np.uint64(shape[1]))

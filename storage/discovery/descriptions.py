@@ -67,7 +67,8 @@ class Descriptions:
         places = chain([image, image.parent / case], takewhile(self._is_within, image.parents))
         names = (*map(_bare, places), *map(_text, (str(image), case))) if own.splits else ()
         listed = {SPLITS[word]} if word else set(map(own.splits.get, names))
-        return next((split for split in reversed(SPLIT_ORDER) if split in listed), None), own.problem
+        latest: list[Split] = [split for split in SPLIT_ORDER if split in listed]
+        return latest[-1] if latest else None, own.problem
 
     def _is_within(self, folder: Path) -> bool:
         return self._root is not None and folder.is_relative_to(self._root)

@@ -86,7 +86,8 @@ def _from_files(root: Path, files: list[str] | None, index: Index, search: Searc
         "Archives whose files already lie beside them were not opened ({} found).": view.skipped,
     }
     notes = tuple(note.format(count) for note, count in counts.items() if count)
-    return replace(dataset, cases=cases, notes=dataset.notes + notes)
+    is_partial = bool(closed or view.problems) or not all(map(os.path.exists, others))
+    return replace(dataset, cases=cases, notes=dataset.notes + notes, is_partial=is_partial)
 
 
 def _together(dataset: Dataset) -> Dataset:

@@ -107,7 +107,7 @@ def write_config(root: Path, job: str, settings: Mapping[str, Any], has_recipe: 
         f"# Paths may name patients, so the input is only in {SOURCES_FILE}. For other input, give all the paths.\n"
     )
     text = tomli_w.dumps({job: options | ({"recipe": "."} if has_recipe else {})})
-    with replacing(root / CONFIG_FILE, durable=False) as temporary:
+    with replacing(root / CONFIG_FILE) as temporary:
         temporary.write_text(header + text, "utf-8", "backslashreplace")
 
 

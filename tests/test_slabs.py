@@ -113,7 +113,7 @@ def test_distances_and_instances_are_scipys(inline, monkeypatch, source, out, sp
     labels[np.random.default_rng(0).random(SHAPE) < 0.01] = 2
     add_case(source, "c", image, labels)
     add_case(source, "lacking", image, labels * (labels != 2))
-    (source / "dataset.json").write_text(json.dumps({"labels": {"1": "liver", "2": "Tumor"}}))
+    (source / "dataset.json").write_text(json.dumps({"labels": {"1": "liver", "2": "Tumor", "3": "cyst"}}))
     if spilled:
         shrink(monkeypatch)
         monkeypatch.setattr(shards, "SHARD_VOXELS", 20_000)
@@ -129,7 +129,7 @@ def test_distances_and_instances_are_scipys(inline, monkeypatch, source, out, sp
     with pytest.raises(KeyError, match="no class 'Tumor'"):
         cohort["lacking"].distance("Tumor")
     with pytest.raises(UsageError, match="'spleen' is not a class"):
-        prepare(source, out, distances="spleen")
+        prepare(source, out, distances="spleen", overwrite=True)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,17 @@ TARGET = 1.15
 
 
 def run():
-    same_job = [CTPREP, "prepare", data.cohort(CASES), "--device", "cpu", "--spacing", "1.5", "--task", "abdomen"]
+    same_job = [
+        CTPREP,
+        "prepare",
+        data.cohort(CASES),
+        "--device",
+        "cpu",
+        "--spacing",
+        "1.5",
+        "--intensity",
+        "abdomen_soft_tissue",
+    ]
     plain = command(lambda out: [*same_job, out, "--no-calibration"], repeats=2).seconds
     calibrated = command(lambda out: [*same_job, out], repeats=2).seconds
     verdict = f"target {TARGET}×{', missed' * (calibrated > TARGET * plain)}"

@@ -27,7 +27,7 @@ def thin_cohort():
 
 def compare(source, slices):
     script, planning = Path(__file__).with_name("nnunet_cohort.py"), []
-    options = ("--spacing", "1.5", "--task", "abdomen", "--interpolation", "cubic", "--device", "cpu")
+    options = ("--spacing", "1.5", "--intensity", "abdomen_soft_tissue", "--interpolation", "cubic", "--device", "cpu")
     ours = command(lambda out: [CTPREP, "prepare", source, out, *options])
 
     def note(out):

@@ -18,7 +18,7 @@ from . import data
 from .cohort import CTPREP
 from .measure import command, figure
 
-JOB = ("--spacing", "1.5", "--task", "abdomen", "--no-calibration", "--device", "cpu")
+JOB = ("--spacing", "1.5", "--intensity", "abdomen_soft_tissue", "--no-calibration", "--device", "cpu")
 
 
 def tall(depth):

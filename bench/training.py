@@ -67,7 +67,9 @@ def nibabel_export(cohort, folder):
 
 
 def compare(folder, spacing):
-    cohort = jobs.prepare(data.cohort(CASES), folder / "out", task="abdomen", spacing=spacing, progress=False)
+    cohort = jobs.prepare(
+        data.cohort(CASES), folder / "out", intensity="abdomen_soft_tissue", spacing=spacing, progress=False
+    )
     at = f"at {cohort.recipe['spacing']} mm"
     ours = call(lambda: jobs.export(cohort.path, folder / "nifti", progress=False))
     row(f"NIfTI export of {CASES} cases {at}", ours, {"nibabel": call(lambda: nibabel_export(cohort, folder))}, 3)

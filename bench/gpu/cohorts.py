@@ -22,7 +22,7 @@ from scipy import ndimage
 
 from ..measure import CORES, Result, command, figure, row
 
-RECIPE = ("--spacing", "1.5", "--task", "abdomen", "--no-calibration")
+RECIPE = ("--spacing", "1.5", "--intensity", "abdomen_soft_tissue", "--no-calibration")
 
 
 def card(cupy):

@@ -19,5 +19,5 @@ def run():
     script = Path(__file__).with_name("simpleitk_cohort.py")
     peers = {"SimpleITK script": command(lambda out: [sys.executable, script, source, out])}
     same_job = ("--spacing", "1.5", "--intensity", "abdomen_soft_tissue")
-    row(f"{CASES} NIfTI cases", prepare(*same_job, "--no-calibration"), peers, 4)
+    row(f"{CASES} NIfTI cases", prepare(*same_job, "--no-calibration"), peers, 6)
     row(f"{CASES} NIfTI cases, with calibration that the peer lacks", prepare(*same_job), peers)

@@ -84,7 +84,7 @@ def headers(count):
 
 
 def run():
-    cohort("uncompressed", 24, target=3)
+    cohort("uncompressed", 24, target=5)
     cohort("JPEG lossless", 24, uid.JPEGLosslessSV1)
     cohort("JPEG 2000", 4, uid.JPEG2000Lossless)
     decoders()

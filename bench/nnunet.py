@@ -35,7 +35,7 @@ def compare(source, slices):
 
     peer = command(lambda out: [sys.executable, script, source, out, 1.5], after=note)
     peers = {"nnU-Net": replace(peer, seconds=peer.seconds - min(planning))}
-    row(f"{CASES} cases of {slices} slices, statistics and cubic", ours, peers, 20)
+    row(f"{CASES} cases of {slices} slices, statistics and cubic", ours, peers, 30)
 
 
 def run():

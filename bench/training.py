@@ -82,7 +82,7 @@ def compare(folder, spacing):
     row(work, ours, {"MONAI PersistentDataset": timed(monai_patches(folder / "nifti", folder / "cache"))}, 2)
     row(work, ours, {"slicing nnU-Net's Blosc2 files": timed(bare)})
     batches = chain.from_iterable(repeat(torch.utils.data.DataLoader(dataset, BATCH)))
-    row(f"{work}, in batches", timed(lambda n: n % BATCH or next(batches)), {"nnU-Net's loader": timed(loader)}, 1)
+    row(f"{work}, in batches", timed(lambda n: n % BATCH or next(batches)), {"nnU-Net's loader": timed(loader)}, 2)
 
 
 def run():

@@ -18,7 +18,7 @@ from ..storage.cases import Case
 from ..storage.errors import CaseError, Category, Doubt
 from ..storage.files import Digests, Fingerprint, digest_json, stamp
 from ..storage.zarr.store import Store
-from .hardware import SITE
+from .hardware import CASE_RESOURCES
 from .input_changes import has_the_same_classes, offers_the_same, refuse_emptied, refuse_shrunk
 from .policy.custom import CustomPolicy
 from .policy.guard import AUDIT_FIELDS, Catalog, Choice, guard
@@ -467,7 +467,7 @@ class Flow:
                     **trail.audit,
                 ),
                 execution=ExecutionRecord(
-                    input=read, output=written, predicted_bytes=SITE.get().predicted, **execution.record
+                    input=read, output=written, predicted_bytes=CASE_RESOURCES.get().predicted, **execution.record
                 ),
                 verification=VerificationRecord(signature=signature, picture=picture, **verification),
                 run=RunRecord(

@@ -41,7 +41,7 @@ def one_blas_thread() -> AbstractContextManager[Any]:
     return threadpool_limits(1, "blas")
 
 
-class Site:
+class CaseResources:
     """Memory, scratch space and extra workers for the running case. This base class sets no limits and adds nothing."""
 
     memory: int | None = None
@@ -63,14 +63,14 @@ class Site:
         return list(map(work, items))
 
 
-SITE = ContextVar("site", default=Site())  # noqa: B039
+CASE_RESOURCES = ContextVar("case_resources", default=CaseResources())  # noqa: B039
 
 
 def each(array: Any, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Work on parts of a case: here if `array` is in memory, or on any free worker if it is spilled."""
     if (folder := folder_of(array)) is None:
         return list(map(work, items))
-    return SITE.get().spread(partial(_spilling, folder, work), items)
+    return CASE_RESOURCES.get().spread(partial(_spilling, folder, work), items)
 
 
 def _spilling(folder: Path, work: Callable[[Item], Result], item: Item) -> Result:
@@ -88,7 +88,7 @@ class Hardware:
 
     @property
     def uses_gpu(self) -> bool:
-        return self.device_name == "cuda" and not SITE.get().avoids_gpu
+        return self.device_name == "cuda" and not CASE_RESOURCES.get().avoids_gpu
 
     @property
     def device(self) -> Device:
@@ -112,7 +112,7 @@ class Hardware:
 
     def _reserved_on_device(self, peak_bytes: int) -> int:
         wanted = _DECODING_FACTOR * self.device_bytes(peak_bytes)
-        return min(wanted, SITE.get().device_memory or wanted)
+        return min(wanted, CASE_RESOURCES.get().device_memory or wanted)
 
     def fit(self, held: int, spilled: int) -> tuple[int, bool]:
         """Given a case's peak in memory and its peak if spilled to disk: the one it will have, and if it spills."""
@@ -128,15 +128,15 @@ class Hardware:
             raise CaseError(subject, shortage, "Raise --memory-limit, or use a larger machine.", "resources")
         if self._overfills_gpu(peak_bytes):
             raise GpuError("its memory is too small for the case")
-        site, on_device = SITE.get(), self._reserved_on_device(peak_bytes)
-        site.predicted = {"host": peak_bytes, "device": on_device}
-        site.reserve(peak_bytes - PROCESS_BYTES, on_device)
+        resources, on_device = CASE_RESOURCES.get(), self._reserved_on_device(peak_bytes)
+        resources.predicted = {"host": peak_bytes, "device": on_device}
+        resources.reserve(peak_bytes - PROCESS_BYTES, on_device)
 
     def _overfills_gpu(self, peak_bytes: int) -> bool:
-        return (limit := SITE.get().device_memory) is not None and self.device_bytes(peak_bytes) > limit
+        return (limit := CASE_RESOURCES.get().device_memory) is not None and self.device_bytes(peak_bytes) > limit
 
     def _shortage(self, peak_bytes: int) -> str | None:
-        for limit in (self.memory_limit, SITE.get().memory):
+        for limit in (self.memory_limit, CASE_RESOURCES.get().memory):
             if limit and peak_bytes > limit:
                 return f"it needs about {peak_bytes // 10**6:,} MB of memory, and the limit is {limit // 10**6:,} MB"
         return None

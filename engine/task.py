@@ -18,7 +18,7 @@ from ..kernels.backend.compiling import on_compiling
 from ..kernels.backend.device import GpuError, get_device, is_gpu_error
 from .gpu.install import count_gpus
 from .gpu.memory import Reservation, free_pool
-from .hardware import SITE, Item, Result, Site, one_blas_thread
+from .hardware import CASE_RESOURCES, CaseResources, Item, Result, one_blas_thread
 
 _COMPILING = "Compiling kernels for this machine. Later runs load them from disk."
 _GRACE_SECONDS = 1
@@ -93,7 +93,7 @@ class Watchdog:
             faulthandler.dump_traceback_later(left + _GRACE_SECONDS, file=self._nowhere, exit=True)
 
 
-class InProcess(Site, ExitStack):
+class InProcess(CaseResources, ExitStack):
     """A task in the user's own process."""
 
     def __init__(self, settings: TaskSettings, tell: Callable[[str], object]) -> None:
@@ -117,7 +117,7 @@ class InProcess(Site, ExitStack):
     def run(self, work: Callable[[Item], Result], item: Item) -> Result:
         """A CUDA error or a full card says nothing about the case, so it is tried once more, on the CPU."""
         with self, on_compiling(partial(self._tell, _COMPILING)):
-            self.callback(SITE.reset, SITE.set(self))
+            self.callback(CASE_RESOURCES.reset, CASE_RESOURCES.set(self))
             if not self.settings.workers_per_gpu:
                 return work(item)
             try:

@@ -12,7 +12,7 @@ from ...storage.grid import Box
 from ...storage.zarr.spill import spilling
 from ...storage.zarr.store import Store
 from ..flow import Execution, Inspection
-from ..hardware import SITE, Hardware
+from ..hardware import CASE_RESOURCES, Hardware
 from ..options import settings
 from ..policy.guard import Choice
 from ..policy.series import SeriesPreference, chosen, inspect_series
@@ -81,7 +81,7 @@ class Liver:
                 self.hardware.admit(max(peak, spilled_bytes(box)), scan.subject)
 
         self.hardware.admit(peak, scan.subject)
-        with spilling(SITE.get().scratch() if is_spilled else None):
+        with spilling(CASE_RESOURCES.get().scratch() if is_spilled else None):
             inputs = load(scan, self.options, self.classes, self.model, digests, self.hardware, admit)
         return replace(inputs, is_spilled=is_spilled)
 

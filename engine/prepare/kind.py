@@ -13,7 +13,7 @@ from ...storage.grid import Grid
 from ...storage.zarr.spill import spilling
 from ...storage.zarr.store import Store
 from ..flow import Execution, Inspection
-from ..hardware import SITE, Hardware
+from ..hardware import CASE_RESOURCES, Hardware
 from ..policy.guard import Choice
 from ..policy.series import SeriesPreference, chosen, chosen_files, inspect_series
 from ..quality.reading import read_scan
@@ -69,7 +69,7 @@ class Prepare:
         scan, hardware = chosen(case, choice), self.hardware
         peak, is_spilled = self.peak(case, scan, self.recipe.spacing if self.recipe else None)
         hardware.admit(peak, scan.subject)
-        with spilling(SITE.get().scratch() if is_spilled else None):
+        with spilling(CASE_RESOURCES.get().scratch() if is_spilled else None):
             return self._read(case, scan, digests, None if is_spilled else hardware.decoder(peak))
 
     def _read(self, case: Case, scan: Scan, digests: Digests, decoder: Decoder | None) -> Inputs:

@@ -14,7 +14,7 @@ from ...storage.errors import CaseError, UsageError
 from ...storage.formats import nifti
 from ...storage.grid import Array, Box
 from ...storage.volume import Volume
-from ..hardware import SITE, Hardware
+from ..hardware import CASE_RESOURCES, Hardware
 from ..volumes.masks import align
 from .model_process import call_apart
 
@@ -70,9 +70,9 @@ class Model:
         self, image: Volume, subject: str, hardware: Hardware, notes: list[str]
     ) -> Iterator[tuple[Box, Array, Mapping[int, str]]]:
         """Run the model. Yields each label map as its box on the image, its voxels, and the structure of each value."""
-        site, on_gpu = SITE.get(), hardware.device.is_gpu
-        site.reserve(MODEL_BYTES, site.device_memory or 0)
-        if home := site.scratch():
+        resources, on_gpu = CASE_RESOURCES.get(), hardware.device.is_gpu
+        resources.reserve(MODEL_BYTES, resources.device_memory or 0)
+        if home := resources.scratch():
             home.mkdir(parents=True)
         environment = {"OMP_NUM_THREADS": str(hardware.threads)}
         environment |= {} if on_gpu or self.may_use_gpu else {"CUDA_VISIBLE_DEVICES": ""}

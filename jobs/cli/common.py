@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument
 
-from ..executors.quick_imports import import_lean
+from ..executors.quick_imports import import_without_extras
 
 if TYPE_CHECKING:
     from ..results.cohort import Cohort
@@ -25,12 +25,12 @@ def warm_up(source: str, device: str, scheduler: str | None) -> None:
     names = list(islice((name for _, _, files in os.walk(source) for name in files), 3))  # two: a scan and its labels
     if len(names) < 3 and not any(name.casefold().endswith(_MAY_HOLD_MANY) for name in [source, *names]):
         if not on_gpu:
-            import_lean("numba.np.arraymath")
+            import_without_extras("numba.np.arraymath")
     elif not scheduler:
         from ..executors.fork_server import start_fork_server
 
         start_fork_server("cuda" if on_gpu else "cpu")
-    import_lean("nibabel")
+    import_without_extras("nibabel")
 
 
 def show(lines: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ _SPARED = {"nibabel": "pydicom", "numba.np.arraymath": "scipy.linalg.cython_blas
 """Each would add about a tenth to the time that one case takes. Whoever needs it can still import it afterwards."""
 
 
-def import_lean(module: str) -> None:
+def import_without_extras(module: str) -> None:
     is_hidden = sys.modules.setdefault(_SPARED[module], None) is None  # type: ignore
     try:
         import_module(module)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ...engine.gpu.memory import is_usable
-from ...engine.hardware import PROCESS_BYTES, SITE, Item, Result
+from ...engine.hardware import CASE_RESOURCES, PROCESS_BYTES, Item, Result
 from ...engine.task import Gate, InProcess, TaskSettings, Watchdog
 from ...kernels.backend.threads import set_threads
 from .heap import KEPT_BYTES, release_freed_memory
@@ -94,7 +94,7 @@ class _OnWorker(InProcess):
 
 
 def _reserving(amounts: tuple[int, int], work: Callable[[Item], Result], item: Item) -> Result:
-    SITE.get().reserve(*amounts)
+    CASE_RESOURCES.get().reserve(*amounts)
     return work(item)
 
 

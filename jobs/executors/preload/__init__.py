@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from ..heap import keep_freed_memory
-from ..quick_imports import import_lean
+from ..quick_imports import import_without_extras
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def preloading() -> Iterator[None]:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the run itself stops its workers
     keep_freed_memory()
     gc.disable()
-    import_lean("nibabel")
+    import_without_extras("nibabel")
     yield
     for module in ("distributed.nanny", "...kinds.prepare"):
         import_module(module, __package__)

@@ -1,10 +1,10 @@
 """Load Numba for workers on the CPU."""
 
-from ..quick_imports import import_lean
+from ..quick_imports import import_without_extras
 from . import preloading
 
 with preloading():
-    import_lean("numba.np.arraymath")
+    import_without_extras("numba.np.arraymath")
     from numba.core.registry import cpu_target
 
     from ....kernels.backend import cpu  # noqa: F401

@@ -39,14 +39,14 @@ def test_zarr_python_reads_our_shards(tmp_path, monkeypatch, shape, dtype):
 
 def test_the_store_is_valid_ome_zarr_with_linked_records(source, out):
     add_case(source, "c")
-    (source / "dataset.json").write_text(json.dumps({"labels": {"0": "background", "1": "liver"}}))
+    (source / "dataset.json").write_text(json.dumps({"labels": {"0": "background", "1": "liver", "2": "a", "3": "b"}}))
     case = prepare(source, out)["c"]
     group = zarr.open_group(case.path, mode="r")
     assert Image.from_zarr(group).labels.attributes.ome.labels == ["segmentation"]
     assert ImageLabel.from_zarr(group["labels/segmentation"])
     assert group["0"].shards
     assert group.attrs["ctprep"]["format_version"] == 2
-    assert case.classes == {1: "liver", 2: "2", 3: "3"}
+    assert case.classes == {1: "liver", 2: "a", 3: "b"}
     assert list(case.records) == ["profile", "decision", "execution", "verification", "run"]
     stages = ["inspect", "policy", "guard", "load", "resolve", "execute", "verify", "preview", "complete_agent"]
     assert case.records["run"]["run"]["transitions"] == stages

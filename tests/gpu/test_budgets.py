@@ -37,7 +37,7 @@ def check(counts, source, out, launches, waits):
     assert counts["launches"] <= launches
     assert counts["waits"] <= waits
     assert counts["bytes to device"] <= bytes_in(source) + 2 * 10**6
-    assert counts["bytes to host"] <= bytes_in(out / "cases") + 6 * 10**6
+    assert counts["bytes to host"] <= bytes_in(out / "cases") + 9 * 10**6  # samples for checks, and label runs
 
 
 def test_a_nifti_case_crosses_the_bus_compressed_and_needs_no_cpu_kernel(stand_in, full_size, tmp_path, monkeypatch):

@@ -11,8 +11,8 @@ import numpy as np
 
 from .backend.device import as_volume, device_of
 from .backend.vocabulary import Array, Crew, items, kernel, lanes, share
-from .registration.points import project
 from .registration.pyramid import floats
+from .resampling.sampling import project
 
 UNDER, BEYOND = 1, 2
 _STARTS = 12

@@ -7,7 +7,7 @@ import numpy as np
 from .backend.device import get_device
 from .backend.vocabulary import Array, Crew, cpu_kernel, lanes
 from .height_fields import height_at
-from .registration.points import project
+from .resampling.sampling import project
 
 SOFT_MM = 3.5
 """A sample goes from kept to removed between this far above a surface and this far under it."""

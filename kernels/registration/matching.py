@@ -12,7 +12,7 @@ import numpy as np
 
 from ..backend.device import device_of
 from ..backend.vocabulary import Array, Crew, kernel, lanes, share
-from .points import project
+from ..resampling.sampling import lerp, project
 from .pyramid import Level, Window, clip, floats
 
 CELL = 3
@@ -70,24 +70,20 @@ def _split(position: Any, count: int) -> tuple[Any, Any]:
     return np.uint64(low), position - np.float32(low)
 
 
-def _mix(a: Any, b: Any, t: Any) -> Any:
-    return np.float32(a) + (np.float32(b) - np.float32(a)) * t
-
-
 def _value(volume: Array, at: Any) -> Any:
     """Linear interpolation at an index for which `_is_inside` holds."""
     (k, tz), (j, ty) = _split(at[0], volume.shape[0]), _split(at[1], volume.shape[1])
     (i, tx), one = _split(at[2], volume.shape[2]), np.uint64(1)
     a, b = (
-        _mix(volume[k, j, i], volume[k, j, i + one], tx),
-        _mix(volume[k, j + one, i], volume[k, j + one, i + one], tx),
+        lerp(volume[k, j, i], volume[k, j, i + one], tx),
+        lerp(volume[k, j + one, i], volume[k, j + one, i + one], tx),
     )
     k += one
     c, d = (
-        _mix(volume[k, j, i], volume[k, j, i + one], tx),
-        _mix(volume[k, j + one, i], volume[k, j + one, i + one], tx),
+        lerp(volume[k, j, i], volume[k, j, i + one], tx),
+        lerp(volume[k, j + one, i], volume[k, j + one, i + one], tx),
     )
-    return _mix(_mix(a, b, ty), _mix(c, d, ty), tz)
+    return lerp(lerp(a, b, ty), lerp(c, d, ty), tz)
 
 
 @kernel
@@ -102,8 +98,8 @@ def _fill(crew: Crew, source: Array, matrix: Any, window: Any, out: Array) -> No
 
 def _across(part: Array, z: Any, y: Any, x: Any, tz: Any, ty: Any) -> Any:
     one = np.uint64(1)
-    return _mix(
-        _mix(part[z, y, x], part[z, y + one, x], ty), _mix(part[z + one, y, x], part[z + one, y + one, x], ty), tz
+    return lerp(
+        lerp(part[z, y, x], part[z, y + one, x], ty), lerp(part[z + one, y, x], part[z + one, y + one, x], ty), tz
     )
 
 
@@ -149,7 +145,7 @@ def _sum_cells(crew: Crew, fixed: Array, moving: Array, field: Array, matrix: An
                     k, j = np.uint64(cz * CELL + a + 1), np.uint64(cy * CELL + b + 1)
                     for c in range(CELL):
                         i, t = np.uint64(cx * CELL + c + 1), (np.float32(c) + np.float32(0.5)) * part
-                        at = _mix(start[0], end[0], t), _mix(start[1], end[1], t), _mix(start[2], end[2], t)
+                        at = lerp(start[0], end[0], t), lerp(start[1], end[1], t), lerp(start[2], end[2], t)
                         f, z = fixed[k, j, i], fixed[k + one, j, i] - fixed[k - one, j, i]
                         y, x = fixed[k, j + one, i] - fixed[k, j - one, i], fixed[k, j, i + one] - fixed[k, j, i - one]
                         if _is_inside(moving, at) and not math.isnan(z + y + x):

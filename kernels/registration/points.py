@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backend.device import Device, device_of, to_host
 from ..backend.vocabulary import Array, Crew, items, kernel, lanes, prefetch, share
+from ..resampling.sampling import project
 from .pyramid import Level, Window, clip, floats
 
 FIXED_BODY, MOVING_BODY, BOTH_BODIES = 1, 2, 3
@@ -124,13 +125,6 @@ def _hash(number: Any) -> Any:
 
 def _jitter(cell: Any, bits: Any, step: Any, start: Any) -> Any:
     return (np.float32(cell) + np.float32(bits & 1023) * np.float32(1 / 1024)) * step + start
-
-
-def project(m: Array, x: Any, y: Any, z: Any) -> tuple[Any, Any, Any]:
-    """Apply a 3×4 matrix, given as a row of twelve numbers, to a point."""
-    k = m[0] * x + m[1] * y + m[2] * z + m[3]
-    j = m[4] * x + m[5] * y + m[6] * z + m[7]
-    return k, j, m[8] * x + m[9] * y + m[10] * z + m[11]
 
 
 def _between(at: Any, ends: Array) -> bool:

@@ -13,7 +13,8 @@ import numpy as np
 
 from ..backend.device import device_of, scratch, to_host
 from ..backend.vocabulary import Array, Crew, atomic_add, dot, items, kernel, lanes, share, sync, team
-from .points import Points, fetch, interpolate, project, teams_for
+from ..resampling.sampling import project
+from .points import Points, fetch, interpolate, teams_for
 from .pyramid import Level, Window, floats
 
 BLOCK = 128

@@ -140,14 +140,15 @@ def trilinear(source: Array, k: Any, j: Any, i: Any) -> Any:
     return lerp(lerp(a, b, ty), lerp(c, d, ty), fraction(dz))
 
 
-def _project(matrix: Any, z: int, y: int, x: Any) -> tuple[Any, Any, Any]:
-    k = matrix[0] * z + matrix[1] * y + matrix[2] * x + matrix[3]
-    j = matrix[4] * z + matrix[5] * y + matrix[6] * x + matrix[7]
-    return k, j, matrix[8] * z + matrix[9] * y + matrix[10] * x + matrix[11]
+def project(matrix: Any, a: Any, b: Any, c: Any) -> tuple[Any, Any, Any]:
+    """Apply a 3×4 matrix, given as a row of twelve numbers, to a point."""
+    k = matrix[0] * a + matrix[1] * b + matrix[2] * c + matrix[3]
+    j = matrix[4] * a + matrix[5] * b + matrix[6] * c + matrix[7]
+    return k, j, matrix[8] * a + matrix[9] * b + matrix[10] * c + matrix[11]
 
 
 def _node(to_node: Any, shape: Any, z: int, y: int, x: Any) -> tuple[Any, Any, Any]:
-    k, j, i = _project(to_node, z, y, x)
+    k, j, i = project(to_node, z, y, x)
     return min(k, (shape[1] - 1) * ONE), min(j, (shape[2] - 1) * ONE), min(i, (shape[3] - 1) * ONE)
 
 
@@ -176,7 +177,7 @@ def locate(
     crew: Crew, matrix: Any, slices: Array, warp: Any, shape: Any, z: int, y: int, x: Any
 ) -> tuple[bool, Any, Any, Any]:
     """Whether an output voxel is inside the source, and its fixed-point source index. `start_row` comes first."""
-    k, j, i = _project(matrix, z, y, x)
+    k, j, i = project(matrix, z, y, x)
     if warp[0] != _STRAIGHT:
         node = _node(warp[1], warp[2].shape, z, y, x)
         k, j, i = k + _offset(crew, warp, 0, node), j + _offset(crew, warp, 1, node), i + _offset(crew, warp, 2, node)

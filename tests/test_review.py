@@ -186,7 +186,7 @@ FAULTS = {
     "has another volume": (meshes, "mesh_of", lambda f: lambda *a: Mesh(f(*a).vertices, f(*a).faces[:, ::-1])),
     "has no mesh": (files, "surfaces_of", lambda f: lambda *a: f(*a)[:-1]),
     "do not reach their ends": (files, "draw", lambda f: lambda *a: f(*a[:2], *(axes[[0] * 4] for axes in a[2:]))),
-    "is off its mask": (pictures, "_outline", lambda f: lambda mask: f(mask)[::-1]),
+    "is off its mask": (pictures, "outline", lambda f: lambda mask, pixels: f(mask, pixels)[::-1]),
     "does not show its slice": (pictures, "windowed", lambda f: lambda hu, levels: f(hu + 100, levels)),
 }
 

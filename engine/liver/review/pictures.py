@@ -84,7 +84,7 @@ def draw(shown: Slice, caption: str, axes: Array | None = None) -> bytes:
         left += 30 + pen.textlength(name, font)
     for name in sorted(masks, key="tumor".__eq__):
         mask = np.asarray(Image.fromarray(masks[name]).resize((width, height), Image.Resampling.NEAREST))
-        page.paste(INKS[name], (0, 0), Image.fromarray(_outline(mask != 0)))
+        page.paste(INKS[name], (0, 0), Image.fromarray(outline(mask != 0, CONTOUR_PIXELS)))
     if axes is not None:
         if grey[field].shape != grey.shape and min(size) > 4 * _INSET:
             inset = _inset(grey, shown.grid, field)
@@ -117,8 +117,14 @@ def _greys(shown: Slice) -> Array:
     return np.max([mask * np.uint8(60 if name == "liver" else 130) for name, mask in shown.masks.items()], axis=0)
 
 
-def _outline(mask: Array) -> Array:
-    wide = np.pad(mask, CONTOUR_PIXELS)
-    for _ in range(CONTOUR_PIXELS):
+def widened(mask: Array, pixels: int) -> Array:
+    """A 2D mask, grown by this many steps up, down, left or right."""
+    wide = np.pad(mask, pixels)
+    for _ in range(pixels):
         wide = wide[1:-1, 1:-1] | wide[:-2, 1:-1] | wide[2:, 1:-1] | wide[1:-1, :-2] | wide[1:-1, 2:]
-    return wide & ~mask
+    return wide
+
+
+def outline(mask: Array, pixels: int) -> Array:
+    """A line this many pixels wide, just outside a 2D mask."""
+    return widened(mask, pixels) & ~mask

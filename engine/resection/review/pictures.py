@@ -14,6 +14,7 @@ from ....storage.grid import Box, whole, within
 from ....storage.zarr.store import colour
 from ...liver.review.key_slices import WINDOW_HU
 from ...liver.review.meshes import COLOURS
+from ...liver.review.pictures import outline, widened
 from ..anatomy import Anatomy, Lesion
 from ..assessment import Assessor, Resection
 from ..inputs import Inputs
@@ -74,7 +75,7 @@ class _Slice:
             _paint(tile, self._smooth(classes == value), LOSSES[value][1], _TINT)
         removed, stays = self._smooth(piece), self._smooth(self.anatomy.organ[self._box] > piece)
         _paint(tile, removed, REMOVED, _TINT)
-        _paint(tile, _outline(removed, 2) & _widened(stays, 1), CUT)
+        _paint(tile, outline(removed, 2) & widened(stays, 1), CUT)
         return self._finished(tile)
 
     def with_territories(self, tree: Tree) -> Array:
@@ -118,8 +119,8 @@ class _Slice:
         vessels = {name: mask[self._box] for name, mask in self.anatomy.vessels.items()}
         if len(self.trees) == 2:
             vessels = {tree.kind: self._section(tree) for tree in self.trees}
-        lines = [(_outline(self._smooth(mask), 1), COLOURS[name]) for name, mask in vessels.items()]
-        return [*lines, (_outline(self._smooth(self.anatomy.tumour[self._box]), 2), TUMOUR)]
+        lines = [(outline(self._smooth(mask), 1), COLOURS[name]) for name, mask in vessels.items()]
+        return [*lines, (outline(self._smooth(self.anatomy.tumour[self._box]), 2), TUMOUR)]
 
     def _section(self, tree: Tree) -> Array:
         plane, at = np.zeros_like(self.anatomy.organ[self._box]), self._box[self.axis].start
@@ -151,14 +152,3 @@ def _paint(tile: Image.Image, where: Array, ink: Colour, opacity: float = 1) -> 
     mask = Image.fromarray(where * np.uint8(255 * opacity) if opacity < 1 else where)
     if box := mask.getbbox():
         tile.paste(tuple(ink), box, mask.crop(box))
-
-
-def _widened(mask: Array, pixels: int) -> Array:
-    wide = np.pad(mask, pixels)
-    for _ in range(pixels):
-        wide = wide[1:-1, 1:-1] | wide[:-2, 1:-1] | wide[2:, 1:-1] | wide[1:-1, :-2] | wide[1:-1, 2:]
-    return wide
-
-
-def _outline(mask: Array, pixels: int) -> Array:
-    return _widened(mask, pixels) & ~mask

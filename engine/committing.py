@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from ..storage.cases import Case
-from .flow import Outcome, failed
+from .outcome import Outcome, failed
 from .results_folder import ResultsFolder
 
 Timed = tuple[Outcome, float]

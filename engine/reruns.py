@@ -17,8 +17,9 @@ from typing import Any
 from ..storage.cases import Case, Dataset
 from ..storage.errors import UsageError
 from ..storage.files import replacing
-from .flow import Flow, Outcome
+from .flow import Flow
 from .options import parameters
+from .outcome import Outcome
 from .records import BrokenRecords, CaseRecords
 from .results_folder import ResultsFolder
 from .roster import ROSTER_FILE, SOURCES_FILE, Inputs, Roster, recorded_inputs, write_sources

@@ -22,7 +22,7 @@ from ..storage.dicom.privacy import file_tag
 from ..storage.errors import CaseError, UsageError
 from ..storage.files import digest, replacing
 from ..storage.formats.tables import write_table
-from .flow import Outcome
+from .outcome import Outcome
 from .results_folder import ResultsFolder
 
 ROSTER_FILE, SOURCES_FILE = "roster.json", "sources.csv"

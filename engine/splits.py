@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 
 from ..storage.errors import UsageError
 from ..storage.files import digest
-from .flow import Outcome
+from .outcome import Outcome
 from .results_folder import ResultsFolder
 from .roster import SPLITS, latest
 

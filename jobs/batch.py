@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..engine.committing import committed
-from ..engine.flow import Flow, Outcome, quarantined
+from ..engine.flow import Flow
+from ..engine.outcome import Outcome, quarantined
 from ..engine.reruns import RUN_FILE, Rerun
 from ..engine.results_folder import ResultsFolder
 from ..storage.cache import DiskCache

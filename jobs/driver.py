@@ -12,8 +12,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..engine.flow import Outcome, quarantined
 from ..engine.gpu.install import require_gpu
+from ..engine.outcome import Outcome, quarantined
 from ..engine.policy.custom import forget_failures
 from ..engine.results_folder import ResultsFolder
 from ..engine.stored.case import check_records

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..engine.channels.choosing import check_channels
 from ..engine.channels.kind import preparing
-from ..engine.flow import Flow, Outcome
+from ..engine.flow import Flow
 from ..engine.options import checked, narrowed, takes
+from ..engine.outcome import Outcome
 from ..engine.policy.custom import find_policy
 from ..engine.prepare.options import Options
 from ..engine.prepare.recipe import is_calibrated, resolve_spacing

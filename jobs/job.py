@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from ..engine.flow import Flow, Outcome
+from ..engine.flow import Flow
 from ..engine.options import checked, parameters, settings
+from ..engine.outcome import Outcome
 from ..engine.stored.case import StoredCase
 from ..storage.cases import Case, Dataset
 from .arguments import JobArguments, RunOptions

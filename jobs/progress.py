@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from ..engine.flow import Outcome
+    from ..engine.outcome import Outcome
 
 _LOG_SECONDS = 10
 

@@ -15,7 +15,7 @@ from typing import Any
 import griffe
 from ctprep import jobs, kernels
 from ctprep.engine import options
-from ctprep.engine.flow import Outcome
+from ctprep.engine.outcome import Outcome
 from ctprep.jobs.arguments import RunOptions
 from ctprep.jobs.results.restore import Restored
 from ctprep.kernels import cutting

@@ -8,7 +8,7 @@ from typing import Any
 from ...storage.files import Fingerprint, digest_file
 from ...storage.formats.transforms import transform_files
 from ...storage.zarr.store import ATTACHMENTS, Store
-from ..flow import Outcome
+from ..outcome import Outcome
 from ..records import CaseRecords
 from .case import StoredCase
 from .writer import Files, Writer

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ...storage.errors import UsageError
 from ...storage.files import replacing
-from ..flow import Outcome
+from ..outcome import Outcome
 from ..resection.edits import Confirmation, SurfaceEdits
 from ..resection.execute import NOT_SEQUENCED, SEQUENCE_FILE
 from ..resection.options import Options

@@ -3,7 +3,7 @@
 import csv
 from dataclasses import replace
 
-from ...engine.flow import Outcome
+from ...engine.outcome import Outcome
 from ...engine.records import link
 from ...engine.reruns import RUN_FILE
 from ...engine.stored.sharing import WITHHELD, harmless, shared_files, write_shared

@@ -12,8 +12,9 @@ from ...engine.evaluate.kind import Evaluate, maps_of
 from ...engine.evaluate.options import Options
 from ...engine.evaluate.scores import COLUMNS
 from ...engine.evaluate.sides import Side, folder_side, paired, stored_side
-from ...engine.flow import CORRECT_ONLY, Flow, Outcome
+from ...engine.flow import CORRECT_ONLY, Flow
 from ...engine.options import narrowed
+from ...engine.outcome import Outcome
 from ...engine.policy.rules import POLICIES
 from ...engine.records import unlink
 from ...engine.reruns import RUN_FILE

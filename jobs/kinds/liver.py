@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ...engine.flow import CORRECT_ONLY, Flow, Outcome
+from ...engine.flow import CORRECT_ONLY, Flow
 from ...engine.liver.cases import to_measure, value_of
 from ...engine.liver.kind import Liver, lacks_masks
 from ...engine.liver.measurements import LESION_COLUMNS, LINK_COLUMNS
 from ...engine.liver.options import Options
 from ...engine.options import narrowed
+from ...engine.outcome import Outcome
 from ...engine.policy.rules import POLICIES
 from ...engine.segmenting.choosing import choose
 from ...engine.segmenting.model_process import end_kept_models

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ...engine.flow import CORRECT_ONLY, Flow, Outcome
+from ...engine.flow import CORRECT_ONLY, Flow
 from ...engine.options import narrowed
+from ...engine.outcome import Outcome
 from ...engine.policy.rules import POLICIES
 from ...engine.resection.edits import SurfaceEdits
 from ...engine.resection.execute import FRAGMENT_COLUMNS, SEQUENCE_COLUMNS, SURFACE_COLUMNS, CutRow

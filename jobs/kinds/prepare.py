@@ -9,8 +9,9 @@ from typing import Any
 
 from ...engine.channels.choosing import check_channels
 from ...engine.channels.kind import preparing
-from ...engine.flow import Flow, Outcome
+from ...engine.flow import Flow
 from ...engine.options import checked, narrowed, settings
+from ...engine.outcome import Outcome
 from ...engine.policy.custom import Absent, find_policy
 from ...engine.policy.rules import POLICIES, Rules
 from ...engine.policy.series import every_series

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...engine import splits
-from ...engine.flow import Outcome
+from ...engine.outcome import Outcome
 from ...engine.records import unlink
 from ...engine.reruns import RUN_FILE
 from ...engine.results_folder import ResultsFolder

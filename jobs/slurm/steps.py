@@ -8,8 +8,8 @@ from typing import Any
 
 import cloudpickle
 
-from ...engine.flow import Outcome
 from ...engine.gpu.install import require_gpu
+from ...engine.outcome import Outcome
 from ...engine.results_folder import ResultsFolder
 from ...storage.errors import UsageError
 from ...storage.files import digest, replacing

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ....storage.errors import CaseError, UsageError
-from ...flow import Recovery, Trail, settle
+from ...flow import Recovery, settle
+from ...outcome import Trail
 from ...policy.custom import CustomPolicy
 from ...policy.guard import Choice
 from ...policy.rules import Policy, Rules

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ....storage.archives.scratch import origins
 from ....storage.cases import Case, ImageFile, Scan
 from ....storage.errors import CaseError
-from ...flow import Outcome
+from ...outcome import Outcome
 from ...policy.guard import Choice
 from ...policy.series import candidates, chosen, inspect_series
 from ..kind import Prepare

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ....storage.cases import Case
 from ....storage.files import digest_json, stamp
-from ...flow import Flow, Outcome
+from ...flow import Flow
+from ...outcome import Outcome
 from ...records import versions
 from ...results_folder import ResultsFolder
 from ..kind import Prepare

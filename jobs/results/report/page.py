@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ....engine.flow import Outcome
+from ....engine.outcome import Outcome
 from ....storage.files import replacing
 from ....storage.formats.pages import embedded
 from ....storage.zarr.store import MAIN_LAYER

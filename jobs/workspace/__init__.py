@@ -1,0 +1,1 @@
+"""The workspace: a results folder in the browser, its skills, the agent and the MCP server."""

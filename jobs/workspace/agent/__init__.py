@@ -1,0 +1,1 @@
+"""Answer questions in words, from the results of skills alone."""

@@ -1,0 +1,1 @@
+"""Typed questions that can be put to a case or a cohort."""

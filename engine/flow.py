@@ -16,6 +16,8 @@ from ..storage.cases import Case
 from ..storage.errors import CaseError, Category, Doubt
 from ..storage.files import Digests, Fingerprint, digest_json, stamp
 from ..storage.zarr.store import Store
+from .corrections.applying import Corrector
+from .corrections.saved import Applied, Corrections
 from .hardware import CASE_RESOURCES
 from .input_changes import has_the_same_classes, offers_the_same, refuse_emptied, refuse_shrunk
 from .outcome import Outcome, Trail, crashed, quarantined
@@ -31,6 +33,7 @@ from .records import (
     RunRecord,
     State,
     VerificationRecord,
+    signature_of,
     versions,
 )
 from .results_folder import ResultsFolder
@@ -194,6 +197,8 @@ class Flow:
     """Whether input that has shrunk may replace a result, and results of other releases are made again."""
     outdated: frozenset[str] = frozenset()
     """Stored cases that the cohort does not list as complete, so that their settings may be others."""
+    corrector: Corrector | None = None
+    """Applies a user's saved corrections, if the kind of job takes any."""
 
     def run(self, results: ResultsFolder, case: Case) -> Outcome:
         """Take a case to a final state. Unless it is complete, nothing has been stored."""
@@ -240,6 +245,8 @@ class Flow:
         try:
             records, seal = CaseRecords.read(store)
             if case.problem or not self._is_current(records, case, self.kind.inspect(case)):
+                return None
+            if self.corrector and Applied.of(records) != Corrections.read(results.root, case.name).stamp:
                 return None
             sources = self._files(case, records.decision.tried)
             for known, files in ((records.execution.input, sources), (records.execution.output, store.files)):
@@ -342,17 +349,17 @@ class Flow:
         else:
             with trail.stage("resolve"):
                 plan = self.kind.resolve(inputs)
-        with results.staging(case.name) as store:
+        corrections = Corrections.read(results.root, case.name)
+        corrector = self.corrector if corrections.versions else None
+        with results.staging(case.name) as final:
+            store = Store(final.path.with_name("uncorrected")) if corrector else final
             with trail.stage("execute"):
                 execution = self.kind.execute(plan, inputs, store)
             columns = {k: v for option in choice.values() for k, v in inspection.columns.get(option, {}).items()}
             with trail.stage("verify"):
                 verification = self.kind.verify(plan, inputs, execution, store)
-                signature, files = _signature(columns, execution, store), store.files
-                if stored:
-                    refuse_emptied(stored, results.store(case.name), store)
+                signature, files = signature_of(columns, execution.signature, store), store.files
                 written = Fingerprint.of(files, stamp(files), execution.digests)
-                columns |= execution.columns | (_compare(frozen, signature, written) if frozen else {})
             with trail.stage("preview"):
                 picture = preview(store, execution.focus)
             told = [note for option in choice.values() for note in inspection.notes.get(option, ())]
@@ -378,12 +385,19 @@ class Flow:
                     split=case.split,
                     notes=list(map(str, notes)),
                     review=[str(note) for note in notes if isinstance(note, Doubt)],
-                    columns=columns,
+                    columns=columns | execution.columns,
                     run=History(**trail.record(state)),
                     voxels=execution.voxels,
                 ),
             )
-            seal = records.write(store)
+            if corrector:
+                del inputs
+                records = corrector.apply(store, records, corrections, final)
+            if stored:
+                refuse_emptied(stored, results.store(case.name), final)
+            if frozen:
+                records = records.changed(run={"columns": records.run.columns | _compare(frozen, records)})
+            seal = records.write(final)
         return Outcome.of(records.run, seal)
 
 
@@ -391,20 +405,14 @@ def _release() -> str:
     return f"{versions()['ctprep']} "
 
 
-def _signature(columns: Mapping[str, Any], execution: Execution, store: Store) -> dict[str, Any]:
-    """The facts that a replay must reproduce, even on a device that rounds differently."""
-    grid = store.grid()
-    signature = {**columns, "shape": grid.shape, "affine": grid.affine, "label coverage": execution.signature}
-    return json.loads(json.dumps(signature | {"classes": {layer: store.classes(layer) for layer in store.layers}}))
-
-
-def _compare(frozen: CaseRecords, signature: dict[str, Any], written: Fingerprint) -> dict[str, str]:
+def _compare(frozen: CaseRecords, records: CaseRecords) -> dict[str, str]:
     """The `replay` cell of cases.csv. Raises CaseError if the signature lacks or changes a fact of the original's."""
-    expected = frozen.verification.signature
+    expected, signature = frozen.verification.signature, records.verification.signature
     if changed := [name for name in expected if expected.get(name) != signature.get(name)]:
         cause = f"the result differs from the original in its {', '.join(changed)}"
         raise CaseError("replay", cause, "Use the release of ctprep that made the original.", "changed_result")
-    return {"replay": "identical" if written.digest == frozen.execution.output.digest else "same signature"}
+    is_identical = records.execution.output.digest == frozen.execution.output.digest
+    return {"replay": "identical" if is_identical else "same signature"}
 
 
 def _changed_input() -> CaseError:

@@ -113,10 +113,23 @@ class CaseRecords(BaseModel):
         except ValidationError as error:
             raise BrokenRecords(f"the {error.errors()[0]['loc'][0]} record is incomplete") from None
 
+    def changed(self, **fields: Mapping[str, Any]) -> "CaseRecords":
+        """A copy with other values for some fields, given by the name of their record."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=new) for name, new in fields.items()}
+        )
+
     def write(self, store: Store) -> str:
         """Chain the records, store them, and return their seal."""
         store.write_records(linked := link(self.model_dump()))
         return seal_of(linked)
+
+
+def signature_of(facts: Mapping[str, Any], coverage: Mapping[str, Any], store: Store) -> dict[str, Any]:
+    """What a replay must reproduce, even on a device that rounds differently."""
+    grid, classes = store.grid(), {layer: store.classes(layer) for layer in store.layers}
+    signature = {**facts, "shape": grid.shape, "affine": grid.affine, "label coverage": coverage, "classes": classes}
+    return json.loads(json.dumps(signature))
 
 
 class _Link(BaseModel):

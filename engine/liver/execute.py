@@ -1,5 +1,6 @@
 """Measure one case as planned, and store its image, masks, lesions and review files."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -14,15 +15,33 @@ from ...storage.zarr.shards import write_shard
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from ..volumes.geometry import grid_columns
-from .inputs import Inputs
+from .inputs import ALL_HU, Inputs
 from .measurements import Analysis, Attenuation, Row, analyse
 from .plan import Plan
 from .review.files import MOST_LESION_PICTURES, attach_lesions, attach_meshes, attach_slices
 from .review.meshes import COLOURS, LINKS
 from .structures import LESION_LAYER, VALUES, mended
 
+_NO_HU = "lesions have no HU, since the scan was clipped to a window"
+_LEFT_OPEN = f"gaps in vessels that were left open, since {UNCLEAR}"
+_FEW_PICTURES = f"only the {MOST_LESION_PICTURES} largest lesions have a picture"
+_TOO_ROUGH = "is too rough to be meshed"
 
-def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: int) -> Execution:
+
+def is_remark_on_masks(note: str) -> bool:
+    """Whether `execute` made a note, so that it may not hold for other masks."""
+    return any(words in note for words in (_NO_HU, _LEFT_OPEN, _FEW_PICTURES, _TOO_ROUGH))
+
+
+def execute(
+    plan: Plan,
+    inputs: Inputs,
+    store: Store,
+    device: Device,
+    threads: int,
+    apart: Mapping[str, Sequence[Array]] | None = None,
+) -> Execution:
+    """`apart` has, for each vessel, the pairs of voxels in the plan's box whose pieces must not be linked."""
     digests, source = Digests(), inputs.grid.crop(inputs.box)
     originals = {
         name: np.ascontiguousarray(Volume(inputs.masks[name], source).reorient().array) for name in inputs.masks
@@ -31,7 +50,7 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     grid = plan.target.crop(plan.box)
     image = None if inputs.image is None else Volume(inputs.image, plan.source)
     scan = image and Attenuation(lambda box: image.turned(within(plan.box, box)), inputs.trusted_hu)
-    result = analyse(on_device, grid, plan.bridged, plan.min_lesion_voxels, scan, plan.box[0].start)
+    result = analyse(on_device, grid, plan.bridged, plan.min_lesion_voxels, scan, plan.box[0].start, apart)
 
     def write(layer: str, part: Array, box: Box, classes: dict[int, str]) -> None:
         colours = {value: COLOURS[name] for value, name in classes.items()}
@@ -53,17 +72,17 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     record = {"measurements": result.summary, "lesions": result.lesion_rows, "links": result.link_rows}
     notes, rows = list(inputs.notes), result.lesion_rows
     if image and (clipped := sum(row["mean_hu"] is None for row in rows)):
-        notes.append(f"{clipped} of {len(rows)} lesions have no HU, since the scan was clipped to a window")
+        notes.append(f"{clipped} of {len(rows)} {_NO_HU}")
     if unclear := sum(row["reason"] == UNCLEAR for row in result.link_rows):
-        notes.append(f"gaps in vessels that were left open, since {UNCLEAR}: {unclear}")
+        notes.append(f"{_LEFT_OPEN}: {unclear}")
     if plan.review:
         attach, planes = partial(store.attach, digests=digests), image.turned(plan.planes) if image else None
         record["key_slices"] = list(attach_slices(attach, planes, plan.target, plan.box, originals, numbers))
         attach_lesions(attach, planes, plan.target, plan.box, originals, numbers, rows)
         if len(rows) > MOST_LESION_PICTURES:
-            notes.append(f"only the {MOST_LESION_PICTURES} largest lesions have a picture")
+            notes.append(_FEW_PICTURES)
         record["meshes"] = list(attach_meshes(attach, grid, _meshed(plan, originals, result), result.lesion_rows))
-        notes += (f"{name} is too rough to be meshed" for name in plan.structures if name not in plan.meshed)
+        notes += (f"{name} {_TOO_ROUGH}" for name in plan.structures if name not in plan.meshed)
     columns = {
         **grid_columns(plan.target),
         **({"segmenter": inputs.segmenter} if inputs.segmenter else {}),
@@ -71,6 +90,7 @@ def execute(plan: Plan, inputs: Inputs, store: Store, device: Device, threads: i
     }
     signature = {key: value for key, value in result.summary.items() if isinstance(value, int)}
     record["device"] = "cuda" if device.is_gpu else "cpu"
+    record["trusted_hu"] = None if inputs.trusted_hu == ALL_HU else list(inputs.trusted_hu)
     return Execution(record, columns, tuple(notes), digests, signature, _focus(plan, rows))
 
 

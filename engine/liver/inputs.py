@@ -25,9 +25,9 @@ from .parts import Part, boxes_of, merged, parts_of, planes_of
 from .reading import Admit, Reader, used_masks
 from .structures import VALUES
 
-_MARGIN_VOXELS = 8
+MARGIN_VOXELS = 8
 _THINNEST_SLICE_MM = 0.5
-_ALL_HU, _NO_HU = (-np.inf, np.inf), (0.0, 0.0)
+ALL_HU, _NO_HU = (-np.inf, np.inf), (0.0, 0.0)
 _ROUNDING_HU = 0.5
 
 
@@ -48,7 +48,7 @@ class Inputs:
     segmenter: str = ""
     """The name of the model that made the masks, if one did."""
     is_spilled: bool = False
-    trusted_hu: tuple[float, float] = _ALL_HU
+    trusted_hu: tuple[float, float] = ALL_HU
     """Only voxels strictly within this range are true HU. It is narrower if the scan was clipped to a window."""
 
 
@@ -66,7 +66,7 @@ def load(
     `classes` are the data set's names for the values of its label maps. `admit` reserves memory for a box of masks.
     """
     (grid, told), model = scan.header(), None if scan.masks else model
-    parts, notes, image, trusted = {}, list(dict.fromkeys(told)), None, _ALL_HU
+    parts, notes, image, trusted = {}, list(dict.fromkeys(told)), None, ALL_HU
     if not model:
         reader = Reader(scan, grid, options, classes, notes, admit)
         reader.check_names()
@@ -80,7 +80,7 @@ def load(
             trusted = (knots[0][0] + _ROUNDING_HU, knots[-1][0] - _ROUNDING_HU)
     elif not isinstance(scan, MaskSet):
         checked = read_scan(scan, digests, hardware.threads, may_be_windowed=not model)
-        image, trusted = checked.volume.array, _NO_HU if checked.is_windowed else _ALL_HU
+        image, trusted = checked.volume.array, _NO_HU if checked.is_windowed else ALL_HU
         notes += checked.notes
         notes += check_in_body(image, {name: planes_of(found) for name, found in parts.items() if found}, scan.subject)
     if grid.slices is not None:
@@ -91,7 +91,7 @@ def load(
     if model and image is not None:
         parts = _segmented(model, Volume(image, grid), scan.subject, hardware, notes)
     boxes = [box for found in parts.values() for box, _ in found]
-    box = widened(union(boxes or [whole((1, 1, 1))]), _MARGIN_VOXELS, grid.shape)
+    box = widened(union(boxes or [whole((1, 1, 1))]), MARGIN_VOXELS, grid.shape)
     admit(box)
     masks = {name: merged(parts[name], box) for name in VALUES if name in parts}
     return Inputs(

@@ -68,11 +68,12 @@ def analyse(
     min_lesion_voxels: int,
     scan: Attenuation | None = None,
     first_slice: int = 0,
+    apart: Mapping[str, Sequence[Array]] | None = None,
 ) -> Analysis:
     """Mend the vessels named in `bridged`, in that order, and measure every structure.
 
     The masks are booleans on `grid`, on either device. A structure without a mask is not measured.
-    `first_slice` is the number of the grid's first slice in the stored image.
+    `first_slice` is the number of the grid's first slice in the stored image. `apart` is as for `audit_gaps`.
     """
     masks, link_rows = dict(originals), []
     bits = {name: Bits.of(mask) for name, mask in masks.items()}
@@ -84,7 +85,7 @@ def analyse(
             continue
         others = [bits[other] for other in bits if other not in ("liver", name)]
         avoid = Bits.union(others).unpack() if others else None
-        masks[mended(name)], links = audit_gaps(masks[name], grid.spacing, inside, avoid)
+        masks[mended(name)], links = audit_gaps(masks[name], grid.spacing, inside, avoid, (apart or {}).get(name, ()))
         bits[mended(name)] = Bits.of(masks[mended(name)])
         link_rows += _link_rows(name, links, grid)
     summary: Row = {f"{name}_ml": _ml(mask.count(), grid) for name, mask in bits.items()}

@@ -18,21 +18,25 @@ from ...storage.zarr.shards import Layout, Shards, write_shard
 from ...storage.zarr.spill import SLAB_VOXELS, discard, keep
 from ...storage.zarr.store import Store, derived_layer
 from ..hardware import each
-from .inputs import Inputs
-from .plan import Plan
+from .recipe import Recipe
 
 CONNECTIVITY = 26
 
 
-def derive(plan: Plan, inputs: Inputs, store: Store, digests: Digests, threads: int) -> list[dict[str, Any]]:
-    """Store the maps that the recipe asks for, and list them. A class that the case lacks has none."""
+def derive(
+    recipe: Recipe, home: Any, device: Device, store: Store, digests: Digests, threads: int
+) -> list[dict[str, Any]]:
+    """Store the maps that the recipe asks for, and list them. A class that the case lacks has none.
+
+    If `home` is a spilled array, the work is spilled beside it.
+    """
     made = []
-    for kind, values in (("distance", plan.recipe.distances), ("instances", plan.recipe.instances)):
+    for kind, values in (("distance", recipe.distances), ("instances", recipe.instances)):
         for value in values:
             if layer := store.layer_of(value):
-                mask = _Mask(Shards(store.array_path(layer)), value, plan.target, inputs.device, threads)
+                mask = _Mask(Shards(store.array_path(layer)), value, store.grid(), device, threads)
                 make = _distances if kind == "distance" else _instances
-                facts = make(mask, inputs.image.array, store, derived_layer(kind, value), digests)
+                facts = make(mask, home, store, derived_layer(kind, value), digests)
                 made.append({"kind": kind, "value": value, **facts})
     return made
 

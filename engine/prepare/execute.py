@@ -81,7 +81,7 @@ def execute(
         "classes": len({value for classes in names.values() for value in classes}),
     }
     record = {"device": "cuda" if inputs.device.is_gpu else "cpu", "in_slabs": inputs.is_spilled, "labels": layers}
-    record["derived"] = derive(plan, inputs, store, digests, threads)
+    record["derived"] = derive(recipe, inputs.image.array, inputs.device, store, digests, threads)
     coverage = {layer: dict(counts) for layer, counts in sizes.items()}
     return Execution(record, columns, tuple(notes), digests, coverage, _focus(samples))
 

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -74,6 +75,12 @@ def source_layers(store: Store) -> list[str]:
     """The layers on which a plan depends. The lesions follow from the tumour mask, unless their least size was set."""
     layers = list(used_layers(store).values())
     return layers + [LESION_LAYER] * (LESION_LAYER in store.layers and _least_voxels(store) != Anatomy.least_voxels)
+
+
+def source_files(store: Store, edits: SurfaceEdits) -> list[Path]:
+    """Every file on which a plan depends."""
+    arrays = [store.array_path(layer).parent for layer in source_layers(store)]
+    return [*(file for array in arrays for file in sorted(array.rglob("*")) if file.is_file()), *edits.files]
 
 
 def _least_voxels(store: Store) -> int | None:

@@ -14,7 +14,7 @@ from ..policy.guard import Choice
 from ..policy.series import chosen, inspect_series
 from .edits import SurfaceEdits
 from .execute import execute
-from .inputs import Inputs, load, source_layers
+from .inputs import Inputs, load, source_files
 from .options import Options, ranker_digest
 from .plan import Plan, resolve
 from .verify import verify
@@ -37,10 +37,7 @@ class Planner:
         return inspect_series(case)
 
     def files(self, case: Case, choice: Choice) -> list[Path]:
-        store = _store(case, choice)
-        arrays = [store.array_path(layer).parent for layer in source_layers(store)]
-        masks = [file for array in arrays for file in sorted(array.rglob("*"))]
-        return [*masks, *SurfaceEdits(self.root, case.name).files]
+        return source_files(_store(case, choice), SurfaceEdits(self.root, case.name))
 
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
         return load(_store(case, choice), SurfaceEdits(self.root, case.name), digests, self.hardware)

@@ -21,6 +21,7 @@ from .skeleton import ends, skeleton
 from .stumps import dot, meetings, norm
 from .tubes import MAX_ADDED_SHARE, Canvas, Refused
 
+KEPT_APART = "a reviewer rejected it"
 _SEARCHED_MM = MAX_GAP_MM + 2
 _MARGIN_MM = 6.0
 """Room around the vessel for a tube that is wider than the ends it joins."""
@@ -91,7 +92,7 @@ def bridge_gaps(
 
 
 def audit_gaps(
-    vessel: Array, spacing: ArrayLike, inside: Array | None = None, avoid: Array | None = None
+    vessel: Array, spacing: ArrayLike, inside: Array | None = None, avoid: Array | None = None, apart: ArrayLike = ()
 ) -> tuple[Array, list[Link]]:
     """As `bridge_gaps`, and also list the links that were considered and rejected.
 
@@ -100,6 +101,7 @@ def audit_gaps(
         spacing: The size of a voxel in millimetres: one number, or three in the array's axis order.
         inside: A mask of the organ. At least 95% of a link's voxels must lie in it.
         avoid: A mask of other structures. No voxel of a link may lie in it.
+        apart: Pairs of voxel indices, such as a link's `start` and `stop`. The two pieces that hold a pair get no link.
 
     Returns:
         The mended mask, and a `Link` for each two pieces that were considered. Those made come first, in their order.
@@ -126,7 +128,10 @@ def audit_gaps(
     pairings = _pairings(components, steps, ends(skeleton(bits)).voxels())
     inside, avoid = (None if mask is None else to_host(mask[box]) for mask in (inside, avoid))
     budget = MAX_ADDED_SHARE * int(components.measure().sizes.sum()) * steps.prod()
-    linker = _Linker(Canvas(components.labels(), steps, inside, avoid, budget), corner, components.count)
+    canvas = Canvas(components.labels(), steps, inside, avoid, budget)
+    pairs = np.reshape(np.asarray(apart, int), (-1, 2, 3)) - corner
+    pairs = pairs[((pairs >= 0) & (pairs < bits.shape)).all(axis=(1, 2))]
+    linker = _Linker(canvas, corner, components.count, {frozenset(canvas.pieces[*p.T].tolist()) for p in pairs})
     links: dict[frozenset[int], Link] = {}
     for row in _shortlist(pairings, components.count):
         known = links.get(pair := frozenset(pairings.pieces[row].tolist()))
@@ -166,11 +171,11 @@ def _shortlist(pairings: Pairings, count: int) -> list[int]:
 class _Linker:
     """Makes links one after another, and remembers which pieces and ends they have used."""
 
-    def __init__(self, canvas: Canvas, corner: Array, count: int) -> None:
+    def __init__(self, canvas: Canvas, corner: Array, count: int, apart: set[frozenset[int]]) -> None:
         from scipy.cluster.hierarchy import DisjointSet
 
         self.added: list[Array] = []
-        self._canvas, self._corner = canvas, corner
+        self._canvas, self._corner, self._apart = canvas, corner, apart
         self._joined = DisjointSet(range(count + 1))
         self._used: dict[int, Array] = defaultdict(lambda: np.empty((0, 2, 3)))
         """For each piece, the position and direction of every end that has a link."""
@@ -184,6 +189,8 @@ class _Linker:
         measures = round(float(pairing.gap), 3), pair(pairing.angles), pair(pairing.tolerances), pair(pairing.radii)
         link = Link(kind, pair(pairing.pieces), start, stop, *measures)
         sides = range(2 if pairing.to_end else 1)
+        if frozenset(link.pieces) in self._apart:
+            return replace(link, reason=KEPT_APART)
         if pairing.faults.any():
             return replace(link, reason="; ".join(compress(FAULTS, pairing.faults)))
         if self._joined.connected(*link.pieces):

@@ -152,7 +152,7 @@ class _Facts:
     def _note_changes(self, case: str, layers: Mapping[str, Any]) -> float | None:
         """Add the case's change in each class's volume, in per cent, and return the largest."""
         own = []
-        for entry in layers.get(MAIN_LAYER, ()):
+        for entry in (entry for entry in layers.get(MAIN_LAYER, ()) if entry["ml_before"]):  # else a user drew it
             own.append(round(100 * (entry["ml_after"] / entry["ml_before"] - 1), 2))
             self.changes.setdefault((entry["value"], entry["name"]), []).append((own[-1], case))
         return max(own, key=abs, default=None)

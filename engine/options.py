@@ -93,6 +93,11 @@ def checked(options: type[Options], given: Mapping[str, Any]) -> Options:
     return options(**standardised(options, given))
 
 
+def recorded(options: type[Options], stored: Mapping[str, Any]) -> Options:
+    """An instance of an options class, from the options in a run.json, which may have others too."""
+    return checked(options, {name: value for name, value in stored.items() if name in parameters(options)})
+
+
 def settings(options: Any) -> dict[str, Any]:
     """The options that affect the results, as JSON."""
     names = (name for name, parameter in parameters(type(options)).items() if parameter.option.role == "setting")

@@ -146,11 +146,9 @@ class Rerun:
             kept = self._kept[name]
         if kept is None:
             return outcome
-        review = [*(note for note in kept.review if note != _KEPT), *[_KEPT] * (not is_pending)]
-        kept = replace(kept, attempt=outcome.state, reason=outcome.reason, remedy=outcome.remedy, review=review)
         if is_pending:  # its store may be replaced at any moment, so its seal is not known
-            return replace(kept, seal="", resumed=False)
-        return replace(kept, run=kept.run | {k: v for k, v in outcome.run.items() if k in ("category", "traceback")})
+            return replace(kept_after(kept, outcome), seal="", resumed=False)
+        return kept_after(kept, outcome)
 
     def conclude(self, outcomes: Mapping[str, Outcome]) -> tuple[list[str], list[str]]:
         """Decide what the finished run leaves. Returns the cases to retire once run.json is written, and notes."""
@@ -195,14 +193,21 @@ class Rerun:
         self.roster = Roster.read(self.folder, self._outcomes)
 
 
+def kept_after(kept: Outcome, attempt: Outcome) -> Outcome:
+    """How a stored result is listed when a newer attempt has not replaced it."""
+    review = [*(note for note in kept.review if note != _KEPT), *[_KEPT] * (attempt.state != "pending")]
+    run = kept.run | {key: value for key, value in attempt.run.items() if key in ("category", "traceback")}
+    return replace(kept, attempt=attempt.state, reason=attempt.reason, remedy=attempt.remedy, review=review, run=run)
+
+
 def _places(inputs: Inputs) -> dict[str, str]:
     return {name: os.path.realpath(path) for name, path in inputs.items()}
 
 
 def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """The names of the options that differ. A first --orientation changes no result: it only admits more files."""
+    """The names of the options that differ. A first --orientation or --segmenter only admits more cases."""
     changed = (name for name, value in json.loads(json.dumps(now)).items() if before.get(name) != value)
-    return [name for name in changed if name != "orientation" or before.get(name)]
+    return [name for name in changed if name not in ("orientation", "segmenter") or before.get(name)]
 
 
 def _words(name: str, value: Any) -> str:

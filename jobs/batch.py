@@ -20,12 +20,11 @@ from ..storage.discovery.find import Search, discover
 from ..storage.discovery.prepared import is_prepared
 from ..storage.errors import CaseError, UsageError
 from ..storage.files import digest_json, write_json
-from ..storage.formats.tables import write_table
 from ..storage.phases import phase_called
 from .executors.indexing import header_readers, with_enhancement
 from .executors.runner import Runner
 from .progress import CaseFinished, Display, Phase
-from .results.cohort import COLUMNS_FILE, read_run, write_run
+from .results.cohort import COLUMNS_FILE, read_run, write_cases_table, write_run
 
 if TYPE_CHECKING:
     from .job import Job
@@ -180,16 +179,6 @@ class Batch:
         run = {"job": self.job.spec.job, "options": self.job.settings, "notes": self.notes, "records": self.records}
         run |= {"replay_of": self._replay_of, "seconds": round(time.time() - self.started, 2), **self.rerun.entries}
         write_run(root, run, outcomes)
-        extra = dict.fromkeys(column for outcome in outcomes for column in outcome.columns if column != "review")
-        extra |= {name: None for name in ("patient", "same_scan") if any(getattr(o, name) for o in outcomes)}
-        ours = ["case", "state", "reason", "remedy", "split", *extra, "review", "notes"]
-        given = {case.name: case.columns for case in self.dataset.cases}
-        theirs = {h: f"manifest_{h}" if h.casefold() in ours else h for cells in given.values() for h in cells}
-        rows = (
-            {**vars(o), **o.columns, "review": "; ".join(o.findings), "notes": "; ".join(o.notes)}
-            | {name: given.get(o.case, {}).get(heading, "") for heading, name in theirs.items()}
-            for o in outcomes
-        )
-        write_table(root / "cases.csv", [*ours, *theirs.values()], rows)
+        write_cases_table(root, outcomes, {case.name: case.columns for case in self.dataset.cases})
         self._next_save = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - start) / _SAVE_SHARE)
         return run

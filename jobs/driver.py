@@ -23,6 +23,7 @@ from ..storage.errors import CaseError, UsageError
 from ..storage.formats.tables import table_writer
 from ..storage.formats.volume_files import assuming_orientation
 from ..storage.output_folder import claim
+from ..storage.zarr.versions import copy_edits
 from .batch import Batch, Tasks
 from .config import write_config
 from .executors.indexing import unpacking_archives
@@ -108,6 +109,8 @@ def freeze(batch: Batch, surveyed: Iterable[Outcome]) -> Tasks | None:
     for outcome in surveyed:
         job.surveyed(batch, outcome) if outcome.is_complete else batch.record(replace(outcome, seal=""))
     batch.display.begin("freeze")
+    if job.original is not None:
+        copy_edits(job.original.path, job.out)
     if (flow := job.freeze(batch)) is None:
         return None
     batch.flow = flow = batch.rerun.guard(flow, batch.dataset.cases)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+from ..engine.corrections.applying import Corrector
 from ..engine.flow import Flow
+from ..engine.hardware import Hardware
 from ..engine.options import checked, parameters, settings
 from ..engine.outcome import Outcome
 from ..engine.stored.case import StoredCase
@@ -184,6 +186,16 @@ class Job(ABC, Generic[Given]):
             outcome: A complete case's row of cases.csv.
         """
         return outcome, None
+
+    @staticmethod
+    def corrector(cohort: Cohort, hardware: Hardware) -> Corrector | None:
+        """What applies the masks that a user corrects in the workspace. `freeze` must give its flow one too.
+
+        Args:
+            cohort: The results.
+            hardware: Where the work is to be done.
+        """
+        return None
 
     @staticmethod
     def check(case: StoredCase) -> str | None:

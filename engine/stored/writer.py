@@ -1,12 +1,14 @@
 """Write one stored case as the files of an export."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from ...storage.files import Digests
 from ...storage.formats import nifti
-from ...storage.grid import Array
+from ...storage.grid import Array, Box, shape_of
 from ...storage.zarr.shards import Shards, read_array
 from ...storage.zarr.store import MAIN_LAYER
 from .case import StoredCase
@@ -25,6 +27,8 @@ class Writer:
     """Where to write one of `files`. They are moved into DEST together once the case has been checked."""
     threads: int
     digests: Digests = field(default_factory=dict)
+    correct: Callable[[Box, Array], Array] | None = None
+    """Changes each slab of the main label layer on its way into a NIfTI file."""
 
     def array(self, layer: str | None, channel: int = 0) -> Array:
         return read_array(self.case.store.array_path(layer), self.digests, channel)
@@ -34,10 +38,17 @@ class Writer:
         for name, held in self.files.items():
             if name.endswith(".nii.gz"):
                 layer, channel = (None, held) if isinstance(held, int) else (held, 0)
-                shards = Shards(self.case.store.array_path(layer), channel)
-                slabs = (shards.read(slab, self.digests) for slab in shards.layout.slabs)
+                slabs = self._slabs(layer, channel)
                 slabs = slabs if table is None or layer is None else (table[slab] for slab in slabs)
-                nifti.write_slabs(self.path(name), self.case.store.grid(layer), slabs, self.threads)
+                nifti.write_slabs(self.path(name), self.case.store.grid(), slabs, self.threads)
+
+    def _slabs(self, layer: str | None, channel: int) -> Iterator[Array]:
+        store, correct = self.case.store, self.correct if layer == MAIN_LAYER else None
+        is_absent = correct and layer not in store.layers  # all its labels were drawn in the workspace
+        shards = Shards(store.array_path(None if is_absent else layer), channel)
+        for slab in shards.layout.slabs:
+            voxels = np.zeros(shape_of(slab), np.uint8) if is_absent else shards.read(slab, self.digests)
+            yield correct(slab, voxels) if correct else voxels
 
 
 def channel_files(case: StoredCase, folder: str) -> Files:

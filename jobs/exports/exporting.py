@@ -20,6 +20,8 @@ Format = Literal["nifti", "nnunet-raw", "nnunet", "zarr", "dicom-seg", "rtstruct
 def export(out: str | Path, dest: str | Path, format: Format = "nifti", *, progress: bool = True) -> dict[str, str]:
     """Write the complete cases of `out` into `dest`. Returns the reason for each case that could not be.
 
+    Cases that a reviewer has rejected are left out.
+
     Args:
         out: The output folder of any job.
         dest: A new or empty folder, or an earlier export in the same format.
@@ -36,15 +38,19 @@ def export(out: str | Path, dest: str | Path, format: Format = "nifti", *, progr
     formats |= {own: partial(_dicom, own) for own in get_args(DicomFormat)}
     if (name := format.strip().casefold().replace("_", "-")) not in formats:
         raise UsageError(f"{format!r} is not an export format. Choose {', '.join(formats)}.")
-    cohort, root = Cohort(out), Path(os.path.abspath(dest))
+    cohort, root = (everything := Cohort(out)).without_rejected(), Path(os.path.abspath(dest))
     if not len(cohort):
-        raise UsageError(f"{cohort.path} has no complete case to export. See its cases.csv.")
+        remedy = "A reviewer has rejected them all." if len(everything) else "See its cases.csv."
+        raise UsageError(f"{cohort.path} has no complete case to export. {remedy}")
     if name == "zarr" and cohort.job not in shared_copy.TABLES:
         raise UsageError(f"The zarr format is for the results of {', '.join(shared_copy.TABLES)}, not of {cohort.job}.")
     if name.startswith("nnunet"):
         nnunet.check(cohort, root, is_raw=name == "nnunet-raw")
     with open_destination(root, f"export {name}") as folder:
-        return formats[name](cohort, folder, Display(progress))
+        display = Display(progress)
+        if rejected := len(everything) - len(cohort):
+            display.once(f"Cases that a reviewer has rejected are left out: {rejected:,}.")
+        return formats[name](cohort, folder, display)
 
 
 def _dicom(format: DicomFormat, cohort: Cohort, folder: Destination, display: Display) -> dict[str, str]:

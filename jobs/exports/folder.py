@@ -12,6 +12,7 @@ from ...storage.zarr.shards import DamagedStore
 from ..executors.resources import usable_cores
 from ..progress import Display
 from ..results.cohort import Cohort
+from ..results.summary import unapplied
 
 _UNUSABLE = (DamagedStore, FileNotFoundError, ValueError, CaseError)
 
@@ -34,8 +35,12 @@ def write_cases(
             planned[case.name] = files(case)
     folder.refuse_overwriting([*descriptions, *(name for own in planned.values() for name in own)])
 
+    stale = unapplied(cohort)
+
     def one(case: StoredCase) -> str:
         try:
+            if case.name in stale:
+                return f"{stale[case.name]}."
             with folder.writing(own := files(case)) as path:
                 write(writer := Writer(case, own, path, max(1, cores // len(cohort))))
                 if not writer.case.is_intact(writer.digests):

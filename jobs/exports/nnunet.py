@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ...engine import splits
+from ...engine.corrections.saved import Corrections
+from ...engine.corrections.source_grid import corrected_on
 from ...engine.prepare.recipe import Recipe
 from ...engine.restore import VALUES_KEY, nnunet_classes
 from ...engine.roster import recorded_inputs
@@ -91,6 +93,9 @@ def write_raw(cohort: Cohort, folder: Destination, display: Display) -> dict[str
         if not (same := writer.case if is_plain else by_source.get(_source(writer.case))):
             cause = "its source has changed, or is not the series that the usual rules choose"
             raise CaseError(writer.case.name, cause, "Run prepare again, with --spacing native --intensity hu.")
+        if not is_plain and (corrections := Corrections.read(cohort.path, writer.case.name)).versions:
+            corrections.check(None)
+            writer.correct = corrected_on(same.store.grid(), writer.case.store.grid(), corrections)
         writer.case = same
         writer.niftis(table)
 

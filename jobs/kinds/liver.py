@@ -7,11 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from ...engine.flow import CORRECT_ONLY, Flow
+from ...engine.hardware import Hardware
 from ...engine.liver.cases import to_measure, value_of
+from ...engine.liver.correct import LiverCorrector
 from ...engine.liver.kind import Liver, lacks_masks
 from ...engine.liver.measurements import LESION_COLUMNS, LINK_COLUMNS
 from ...engine.liver.options import Options
-from ...engine.options import narrowed
+from ...engine.options import narrowed, recorded
 from ...engine.outcome import Outcome
 from ...engine.policy.rules import POLICIES
 from ...engine.segmenting.choosing import choose
@@ -72,7 +74,8 @@ class LiverJob(Job[LiverArguments]):
 
     def freeze(self, batch: Batch) -> Flow:
         self.kind = Liver(self.options, batch.dataset.classes, batch.resources.hardware, self.model)
-        return Flow(self.kind, POLICIES["auto"], CORRECT_ONLY)
+        corrector = LiverCorrector(self.options, batch.resources.hardware)
+        return Flow(self.kind, POLICIES["auto"], CORRECT_ONLY, corrector=corrector)
 
     def peak(self, case: Case) -> tuple[int, bool]:
         peaks = [MODEL_BYTES if self.model and lacks_masks(case) else 0]
@@ -88,6 +91,10 @@ class LiverJob(Job[LiverArguments]):
     def rows(case: StoredCase, outcome: Outcome) -> Mapping[str, Iterable[Row]]:
         found, shared = case.records["execution"], {"spacing_zyx_mm": outcome.columns.get("spacing_zyx_mm")}
         return {"lesions.csv": (shared | row for row in found["lesions"]), "bridges.csv": found["links"]}
+
+    @staticmethod
+    def corrector(cohort: Cohort, hardware: Hardware) -> LiverCorrector:
+        return LiverCorrector(recorded(Options, cohort.options), hardware)
 
     @staticmethod
     def summary(cohort: Cohort) -> Iterator[str]:

@@ -9,7 +9,6 @@ from ...engine.flow import CORRECT_ONLY, Flow
 from ...engine.options import narrowed
 from ...engine.outcome import Outcome
 from ...engine.policy.rules import POLICIES
-from ...engine.resection.edits import SurfaceEdits
 from ...engine.resection.execute import FRAGMENT_COLUMNS, SEQUENCE_COLUMNS, SURFACE_COLUMNS, CutRow
 from ...engine.resection.inputs import peak_bytes
 from ...engine.resection.kind import Planner
@@ -21,7 +20,6 @@ from ...engine.stored.surfaces import write_page
 from ...storage.cases import Case, Dataset
 from ...storage.discovery.prepared import find_prepared
 from ...storage.errors import CaseError, UsageError
-from ...storage.files import replacing
 from ..arguments import PlanArguments
 from ..batch import Batch
 from ..job import Job, Plot, Row
@@ -64,8 +62,6 @@ class PlanJob(Job[PlanArguments]):
         return Dataset(cases)
 
     def freeze(self, batch: Batch) -> Flow:
-        if self.original is not None:
-            _copy_edits(self.original, self.out)
         kind = Planner(narrowed(self.arguments, Options), self.out, batch.resources.hardware)
         return Flow(kind, POLICIES["auto"], CORRECT_ONLY)
 
@@ -102,13 +98,3 @@ class PlanJob(Job[PlanArguments]):
         if unchecked := sum("unchecked" in o.columns.get("supply", UNCHECKED_RELEASE) for o in outcomes):
             yield f"  supply       inflow or outflow is unchecked in {counted(unchecked, 'case')}"
         yield f"  sequences    {sequenced:,}; a surface needs 'ctprep confirm' first"
-
-
-def _copy_edits(original: Cohort, out: Path) -> None:
-    """A replay gets copies of the original's edits and confirmations, unless it has its own."""
-    for case in original:
-        for file in SurfaceEdits(original.path, case.name).files:
-            if not (copy := out / file.relative_to(original.path)).exists():
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(copy) as temporary:
-                    shutil.copyfile(file, temporary)

@@ -10,11 +10,13 @@ from typing import Any
 from ...engine.channels.choosing import check_channels
 from ...engine.channels.kind import preparing
 from ...engine.flow import Flow
+from ...engine.hardware import Hardware
 from ...engine.options import checked, narrowed, settings
 from ...engine.outcome import Outcome
 from ...engine.policy.custom import Absent, find_policy
 from ...engine.policy.rules import POLICIES, Rules
 from ...engine.policy.series import every_series
+from ...engine.prepare.correct import LabelCorrector
 from ...engine.prepare.kind import Prepare
 from ...engine.prepare.labels import LACKS
 from ...engine.prepare.options import Options
@@ -141,7 +143,8 @@ class PrepareJob(Job[PrepareArguments]):
         self.selection = self.recipe.selection
         self.kind = replace(self._kind(batch), recipe=self.recipe, structures=self.recipe.structures)
         batch.records = link(records)
-        return Flow(self.kind, self.policy, after_fallback=fell_back(records))
+        corrector = LabelCorrector(self.recipe, batch.resources.hardware)
+        return Flow(self.kind, self.policy, after_fallback=fell_back(records), corrector=corrector)
 
     def _new_recipe(self, batch: Batch) -> tuple[Recipe, dict[str, Any]]:
         options, profile = self.options, self.profile
@@ -182,6 +185,10 @@ class PrepareJob(Job[PrepareArguments]):
 
     def peak(self, case: Case) -> tuple[int, bool]:
         return self.preview.peak(case, self.kind, self.recipe.spacing)
+
+    @staticmethod
+    def corrector(cohort: Cohort, hardware: Hardware) -> LabelCorrector | None:
+        return LabelCorrector(Recipe.model_validate(cohort.recipe), hardware) if cohort.recipe else None
 
     @staticmethod
     def summary(cohort: Cohort) -> Iterator[str]:

@@ -2,13 +2,15 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ...engine import splits
+from ...engine.corrections.verdicts import read_verdicts
 from ...engine.outcome import Outcome
 from ...engine.records import unlink
 from ...engine.reruns import RUN_FILE
@@ -16,6 +18,7 @@ from ...engine.results_folder import ResultsFolder
 from ...engine.stored.case import StoredCase
 from ...storage.errors import UsageError
 from ...storage.files import read_json, replacing
+from ...storage.formats.tables import write_table
 from ...storage.zarr.store import FORMAT_VERSION, check_format
 from .slurm_state import Chain
 
@@ -32,6 +35,20 @@ def write_run(root: Path, run: Mapping[str, Any], outcomes: Iterable[Outcome]) -
         file.write("\n ]\n}\n")
 
 
+def write_cases_table(root: Path, outcomes: Sequence[Outcome], given: Mapping[str, Mapping[str, str]]) -> None:
+    """Write cases.csv. `given` has each case's cells in the manifest's other columns."""
+    extra = dict.fromkeys(column for outcome in outcomes for column in outcome.columns if column != "review")
+    extra |= {name: None for name in ("patient", "same_scan") if any(getattr(o, name) for o in outcomes)}
+    ours = ["case", "state", "reason", "remedy", "split", *extra, "review", "notes"]
+    theirs = {h: f"manifest_{h}" if h.casefold() in ours else h for cells in given.values() for h in cells}
+    rows = (
+        {**vars(o), **o.columns, "review": "; ".join(o.findings), "notes": "; ".join(o.notes)}
+        | {name: given.get(o.case, {}).get(heading, "") for heading, name in theirs.items()}
+        for o in outcomes
+    )
+    write_table(root / "cases.csv", [*ours, *theirs.values()], rows)
+
+
 def read_run(root: Path) -> dict[str, Any]:
     try:
         run = read_json(root / RUN_FILE)
@@ -44,7 +61,7 @@ def read_run(root: Path) -> dict[str, Any]:
     return run
 
 
-def _read_columns(root: Path) -> dict[str, dict[str, str]]:
+def read_columns(root: Path) -> dict[str, dict[str, str]]:
     try:
         return dict(read_json(root / COLUMNS_FILE))
     except FileNotFoundError:
@@ -90,7 +107,7 @@ class Cohort:
             for o in outcomes
             if o.is_complete
         ]
-        if columns := _read_columns(self.path):
+        if columns := read_columns(self.path):
             self._cases = [replace(case, manifest=columns.get(case.name, {})) for case in self._cases]
         self._by_name = {case.name: case for case in self._cases}
 
@@ -118,21 +135,37 @@ class Cohort:
         """The "train", "val" and "test" cases, with some training patients moved to validation.
 
         A patient's cases stay together: with test if any is a test case, or else with val if any is there.
+        Cases that a reviewer has rejected are left out.
 
         Args:
             val: The share of the training patients to move, from 0 to under 1. A small cohort may get more or fewer.
             seed: Another seed moves other patients.
         """
-        return splits.split(self, val, seed, self.dealt, self.arrivals)
+        return _without(self.rejected, splits.split(self, val, seed, self.dealt, self.arrivals))
 
     def folds(self, count: int = 5, seed: int = 0) -> list[dict[str, list[StoredCase]]]:
         """Cross-validation by patient, over all but the test cases: "train" and "val" for each fold.
+
+        Cases that a reviewer has rejected are left out, and no other changes its fold.
 
         Args:
             count: The number of folds, from 2 to the number of patients.
             seed: Another seed gives other folds.
         """
-        return splits.folds(self, count, seed, self.dealt, self.arrivals)
+        rejected = self.rejected
+        return [_without(rejected, fold) for fold in splits.folds(self, count, seed, self.dealt, self.arrivals)]
+
+    @property
+    def rejected(self) -> set[str]:
+        """The names of the cases that a reviewer has rejected in the [workspace](workspace.md#reviewing)."""
+        return {name for name, record in read_verdicts(self.path).items() if record.verdict == "rejected"}
+
+    def without_rejected(self) -> "Cohort":
+        """The same cohort, but iterating over only the complete cases that no reviewer has rejected."""
+        rest, rejected = copy(self), self.rejected
+        rest._cases = [case for case in self if case.name not in rejected]
+        rest._by_name = {case.name: case for case in rest._cases}
+        return rest
 
     @property
     def dealt(self) -> splits.Dealt:
@@ -170,6 +203,10 @@ class Cohort:
         """What the command exits with: 0 if all is complete, 1 after a system failure, 3 if cases were quarantined."""
         counts = self.counts
         return 1 if counts["failed_system"] or counts["pending"] else 3 if counts["quarantined"] else 0
+
+
+def _without(names: set[str], sides: dict[str, list[StoredCase]]) -> dict[str, list[StoredCase]]:
+    return {side: [case for case in cases if case.name not in names] for side, cases in sides.items()}
 
 
 def open_cohort(out: str | Path) -> Cohort:

@@ -6,7 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from ...engine.corrections.applying import VERSION_COLUMN
+from ...engine.corrections.saved import Corrections
+from ...engine.hardware import Hardware
 from ...storage.errors import UsageError
+from ...storage.zarr.versions import EDITS
 from ..spec import find_job
 from .cohort import REPORT_FILE, Cohort
 from .slurm_state import Chain
@@ -36,6 +40,16 @@ def kind_of(cohort: Cohort) -> "type[Job[Any]] | None":
     with suppress(UsageError):
         return find_job(cohort.job)
     return None
+
+
+def unapplied(cohort: Cohort) -> dict[str, str]:
+    """The cases whose last saved corrections are not in their stores, each with the words for that."""
+    edited = [name for path in cohort.path.glob(f"{EDITS}/*/versions") if (name := path.parent.name) in cohort]
+    if not edited or not ((job := kind_of(cohort)) and job.corrector(cohort, Hardware())):
+        return {}
+    applied = {outcome.case: outcome.columns.get(VERSION_COLUMN, 0) for outcome in cohort.outcomes}
+    words = "its saved corrections have not been applied. Open the folder with 'ctprep serve', or run its command again"
+    return {name: words for name in edited if Corrections.read(cohort.path, name).number > applied[name]}
 
 
 def summarise(cohort: Cohort) -> Iterator[str]:

@@ -8,7 +8,7 @@ from ...engine.stored.case import StoredCase, check_store
 from ..executors.resources import usable_cores
 from ..progress import Display
 from .cohort import Cohort
-from .summary import kind_of
+from .summary import kind_of, unapplied
 
 
 def verify(out: str | Path, *, progress: bool = True) -> dict[str, str]:
@@ -21,7 +21,7 @@ def verify(out: str | Path, *, progress: bool = True) -> dict[str, str]:
     >>> assert not verify("prepared")
     """
     cohort = Cohort(out)
-    findings, job = {}, kind_of(cohort)
+    findings, job = unapplied(cohort), kind_of(cohort)
 
     def check(case: StoredCase) -> str | None:  # a case has no seal while a run may replace it
         return check_store(case) or (job.check(case) if job and case.seal else None)

@@ -125,14 +125,21 @@ def find_prepared(path: Path, scan: type[StoredScan] = StoredScan) -> Dataset:
         listed = {
             path / "cases" / f"{case['case']}{_SUFFIX}": (case["split"], case.get("patient", "")) for case in complete
         }
-    cases, classes = [], {}
-    for folder, (split, patient) in listed.items():
-        name, store = folder.name.removesuffix(_SUFFIX), Store(folder)
-        try:
-            with _intact(folder.name):
-                classes |= {value: known for layer in store.layers for value, known in store.classes(layer).items()}
-                masks = (StoredLabels(store),) if MAIN_LAYER in store.layers else ()
-            cases.append(Case(name, (scan(store, masks),), split, patient=patient))
-        except CaseError as problem:
-            cases.append(Case(name, (), split, problem))
-    return Dataset(cases, classes)
+    classes: dict[int, str] = {}
+    return Dataset([prepared_case(folder, *facts, scan, classes) for folder, facts in listed.items()], classes)
+
+
+def prepared_case(
+    folder: Path, split: Split, patient: str, scan: type[StoredScan] = StoredScan, classes: dict[int, str] | None = None
+) -> Case:
+    """One stored case as the input of another job. The names of its classes are added to `classes`."""
+    name, store = folder.name.removesuffix(_SUFFIX), Store(folder)
+    try:
+        with _intact(folder.name):
+            own = {value: known for layer in store.layers for value, known in store.classes(layer).items()}
+            masks = (StoredLabels(store),) if MAIN_LAYER in store.layers else ()
+    except CaseError as problem:
+        return Case(name, (), split, problem)
+    if classes is not None:
+        classes |= own
+    return Case(name, (scan(store, masks),), split, patient=patient)

@@ -83,6 +83,21 @@ def table_writer(path: Path, columns: Sequence[str], private: bool = False) -> I
         yield _start_table(file, columns)
 
 
+def replace_rows(path: Path, columns: Sequence[str], key: str, rows: Sequence[Mapping[str, object]]) -> None:
+    """In a table that `write_table` wrote, put `rows` in place of those whose first cell is `key`, or at the end.
+
+    The other rows keep their text, under these `columns`.
+    """
+    text = path.read_bytes().decode("utf-8-sig", "replace") if path.exists() else ""
+    others = [[row.get(column) or "" for column in columns] for row in csv.DictReader(io.StringIO(text, newline=""))]
+    place = next((n for n, cells in enumerate(others) if cells[0] == _as_text(key)), len(others))
+    with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
+        add_rows, as_they_are = _start_table(file, columns), csv.writer(file).writerows
+        as_they_are(others[:place])
+        add_rows(rows)
+        as_they_are(cells for cells in others[place:] if cells[0] != _as_text(key))
+
+
 def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> bytes:
     """The bytes that `write_table` would write."""
     _start_table(text := io.StringIO(), columns)(rows)

@@ -23,6 +23,18 @@ EDITS = "edits"
 _RECORD = "version.json"
 
 
+def copy_edits(original: Path, out: Path) -> None:
+    """Give a replay copies of the edits in `original`. What it has of its own stays, and so do all its versions."""
+    source = original / EDITS
+    for path in [*source.glob("*"), *source.glob("*/*")]:
+        is_whole = path.is_file() or path.parent != source
+        if is_whole and not (copy := out / path.relative_to(original)).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(partial := copy.with_name(f".{copy.name}.partial"), ignore_errors=True)
+            shutil.copytree(path, partial) if path.is_dir() else shutil.copyfile(path, partial)
+            partial.rename(copy)
+
+
 class VersionRecord(BaseModel):
     """The content of a version's `version.json`."""
 

@@ -56,13 +56,13 @@ def assert_all_end(process):
     wait_for(lambda: not family(process), 30)
 
 
-def assert_rerun_is_clean(cohort, out, temporary):
+def assert_rerun_is_clean(cohort, out, temporary, may_retire=False):
     with preparing(cohort, out, temporary) as process:
         assert process.wait(240) == 0, process.stdout.read()
         assert_all_end(process)
     clean = cohort[1]
     assert (contents(out), table(out / "cases.csv")) == (contents(clean), table(clean / "cases.csv"))
-    assert {path.name for path in out.iterdir()} == {path.name for path in clean.iterdir()}
+    assert set(os.listdir(out)) - ({"retired"} if may_retire else set()) == set(os.listdir(clean))
     assert not list(temporary.iterdir())
 
 
@@ -112,7 +112,8 @@ def test_workers_are_killed(cohort, tmp_path, temporary):
             assert process.wait(240) in (0, 1)
             assert "Traceback" not in process.stdout.read()
         assert_nothing_partial(out)
-        assert_rerun_is_clean(cohort, out, temporary)
+        is_provisional = "unsurveyed" in jobs.open_cohort(out).records.get("decision", {})
+        assert_rerun_is_clean(cohort, out, temporary, may_retire=is_provisional)
 
 
 def test_crashing_and_hanging_cases_fail_alone(source, out, tmp_path):

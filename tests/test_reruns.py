@@ -16,6 +16,7 @@ import SimpleITK as sitk
 from ctprep import jobs
 from ctprep.jobs import UsageError
 from ctprep.jobs.slurm.steps import run_step
+from ctprep.storage.cases import ImageFile
 from ctprep.storage.zarr.store import Store
 from helpers import PLAIN, add_case, contents, prepare, save, scan, table
 
@@ -305,3 +306,42 @@ def test_the_same_rules_hold_on_slurm(source, out, tmp_path, monkeypatch):
     protected = ""
     assert (submit(spacing=3, overwrite=True).exit_code, len(retired(out))) == (0, 4)
     assert jobs.verify(out, progress=False) == {}
+
+
+@contextmanager
+def crashing(name):
+    def read(file, *args, real=ImageFile.read):
+        if file.path.name.startswith(name):
+            raise MemoryError
+        return real(file, *args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ImageFile, "read", read)
+        yield
+
+
+def test_a_recipe_that_lacks_a_failed_survey_is_fitted_again_once_the_case_is_read(source, out, tmp_path):
+    for seed, name in enumerate("abc"):
+        add_case(source, name, seed=seed)
+    with crashing("b"):
+        first = prepare(source, out)
+        assert (first.exit_code, first.recipe["calibration"]["cases"]) == (1, 2)
+        add_case(source, "d", seed=3)
+        again = prepare(source, out)
+    assert (again.recipe, redone(again), retired(out)) == (first.recipe, ["b", "d"], [])
+    assert "without 1 case whose survey failed" in again.notes[0]
+    mended, clean = prepare(source, out), prepare(source, tmp_path / "clean")
+    assert (mended.recipe, contents(out), retired(out)) == (clean.recipe, contents(clean.path), ["a", "c", "d"])
+    add_case(source, "e", seed=4)
+    assert redone(prepare(source, out)) == ["e"]
+
+
+@pytest.mark.parametrize(("first", "then"), [({}, {"recipe": True}), ({"intensity": "hu"}, {})])
+def test_a_provisional_recipe_stays_if_it_is_asked_for_or_comes_out_the_same(source, out, first, then):
+    for seed, name in enumerate("ab"):
+        add_case(source, name, seed=seed)
+    with crashing("b"):
+        recipe = prepare(source, out, **first).recipe
+    cohort = prepare(source, out, **first, **dict.fromkeys(then, out))
+    assert (cohort.recipe, redone(cohort), cohort.notes, retired(out)) == (recipe, ["b"], [], [])
+    assert redone(prepare(source, out, **first)) == []

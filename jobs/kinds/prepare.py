@@ -23,7 +23,16 @@ from ...engine.prepare.options import Options
 from ...engine.prepare.recipe import Profile, Recipe, resolve_recipe
 from ...engine.prepare.selection import Selection, class_values
 from ...engine.prepare.spacing import describe_spacing
-from ...engine.prepare.survey.decision import cohort_records, contained, decide, fell_back, needs_voxels
+from ...engine.prepare.survey.decision import (
+    cohort_records,
+    contained,
+    decide,
+    fell_back,
+    is_provisional,
+    needs_voxels,
+    unsurveyed,
+    with_unsurveyed,
+)
 from ...engine.prepare.survey.headers import Preview
 from ...engine.prepare.survey.voxels import survey_case, survey_key
 from ...engine.prepare.twins import lookalikes
@@ -65,8 +74,8 @@ class PrepareJob(Job[PrepareArguments]):
             policy = POLICIES[name]
         self.policy = contained(policy, ResultsFolder(self.out))
         self.own = None if given.overwrite or spec.replay_of else _own_recipe(self.out, self.frozen)
-        if self.own is not None and (self.frozen is not None or not fell_back(self.own.records)):
-            self.frozen = self.own  # if the policy failed last time, it is asked again instead
+        if self.own is not None and (self.frozen is not None or not is_provisional(self.own.records)):
+            self.frozen = self.own
         self.surveys = self.frozen is None
         self.preview, self.selection = Preview({}, Profile()), Selection()
         self.labelled_as: Recipe | None = None
@@ -142,35 +151,48 @@ class PrepareJob(Job[PrepareArguments]):
             self.recipe = self.recipe.labelled_as(self.labelled_as.extended(batch.dataset))
         self.selection = self.recipe.selection
         self.kind = replace(self._kind(batch), recipe=self.recipe, structures=self.recipe.structures)
+        if lost := unsurveyed(records):
+            batch.notes.append(
+                f"The recipe was made without {counted(len(lost), 'case')} whose survey failed. The first run that can "
+                "read one fits it again, and redoes the cohort if it changes. To keep it for good, give --recipe OUT."
+            )
         batch.records = link(records)
         corrector = LabelCorrector(self.recipe, batch.resources.hardware)
         return Flow(self.kind, self.policy, after_fallback=fell_back(records), corrector=corrector)
 
     def _new_recipe(self, batch: Batch) -> tuple[Recipe, dict[str, Any]]:
-        options, profile = self.options, self.profile
+        options, profile, own = self.options, self.profile, self.own
+        lost = [o.case for o in batch.outcomes.values() if o.state == "failed_system"]
+        lost = [name for name in lost if batch.outcomes[name].split == "train" or name in self.alike]
+        missed = unsurveyed(own.records) if own is not None else []
+        still_lost = [name for name in lost if name in missed]
+        if own is not None and not fell_back(own.records) and not any(case.name in missed for case in batch.pending):
+            return self._kept_recipe(batch, own, still_lost)
         profile.add_unless_held_out(self.unsure)
         choice, trail = decide(options, self.policy, profile)
         if trail.fell_back:
             again = "Run the command again to ask it afresh; to discard its answers too, delete .cache/decisions."
             cause = trail.failures[-1].cause
             batch.notes.append(f"The expert rules decided, since the policy failed: {cause}. {again}")
-            if self.own is not None:
-                return self._kept_recipe(batch, self.own)
-        elif self.own is not None:
-            batch.rerun.outdate()
+            if own is not None:
+                return self._kept_recipe(batch, own, missed)
         try:
             recipe = resolve_recipe(options, choice, profile, batch.dataset)
         except UsageError as error:
             raise _explained(str(error), batch) from None
-        return recipe, cohort_records(options, profile, choice, trail, recipe)
+        if own is not None:
+            if not fell_back(own.records) and recipe.settings == Recipe.model_validate(own.recipe).settings:
+                return self._kept_recipe(batch, own, lost)
+            batch.rerun.outdate()
+        return recipe, with_unsurveyed(cohort_records(options, profile, choice, trail, recipe), lost)
 
-    def _kept_recipe(self, batch: Batch, frozen: Cohort) -> tuple[Recipe, dict[str, Any]]:
+    def _kept_recipe(self, batch: Batch, frozen: Cohort, lost: Sequence[str] = ()) -> tuple[Recipe, dict[str, Any]]:
         recipe = Recipe.model_validate(frozen.recipe).extended(batch.dataset)
         decision = frozen.records["decision"] | {"recipe": recipe.model_dump(mode="json")}
         if self.original is None and not (frozen.counts["pending"] and frozen.path == self.out):
             with suppress(OSError):  # a recipe may travel without its cases
                 decision["inherited_classes"] = list(map(list, frozen.classes.items()))
-        return recipe, frozen.records | {"decision": decision}
+        return recipe, with_unsurveyed(frozen.records | {"decision": decision}, lost)
 
     def before_cases(self, batch: Batch) -> None:
         """The first release took no digest of the voxels. Take it now for those of its cases that could be a leak."""

@@ -1,6 +1,6 @@
 """Ask the policy for a recipe's geometry and intensity, and record its answer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,3 +49,18 @@ def cohort_records(options: Options, profile: Profile, choice: Choice, trail: Tr
 def fell_back(records: Mapping[str, Any]) -> bool:
     """Whether the expert rules decided for a cohort, because its policy failed."""
     return "fallback" in records["decision"]["run"]["transitions"]
+
+
+def unsurveyed(records: Mapping[str, Any]) -> list[str]:
+    """The cases that the recipe was made without, because of a system failure in their survey."""
+    return records["decision"].get("unsurveyed", [])
+
+
+def with_unsurveyed(records: Payloads, names: Sequence[str]) -> Payloads:
+    decision = {key: value for key, value in records["decision"].items() if key != "unsurveyed"}
+    return records | {"decision": decision | ({"unsurveyed": sorted(names)} if names else {})}
+
+
+def is_provisional(records: Mapping[str, Any]) -> bool:
+    """Whether a failure shaped the recipe, so that the next run must try what failed again."""
+    return fell_back(records) or bool(unsurveyed(records))

@@ -64,7 +64,11 @@ class LanguageModel:
         question = {"facts": view, "options": choices} | ({"your_last_answer_failed_by": feedback} if feedback else {})
         brief = "\n".join([_BRIEF, *(f"{name}: {_MEANINGS[name]}" for name in choices if name in _MEANINGS)])
         messages = [{"role": "system", "content": brief}, {"role": "user", "content": json.dumps(question)}]
-        reply = self._post(messages, {"temperature": 0, "response_format": _response_format(choices)})
+        return self.complete(messages, _response_format(choices), {*choices, "quarantine"})
+
+    def complete(self, messages: list[Any], response_format: dict[str, Any], keys: set[str]) -> dict[str, Any] | None:
+        """The JSON object in the model's reply that has any of `keys`, or None if there is none."""
+        reply = self._post(messages, {"temperature": 0, "response_format": response_format})
         try:
             (completion, *_) = json.loads(reply)["choices"]
             content, was_cut = completion["message"].get("content"), completion.get("finish_reason") == "length"
@@ -72,7 +76,7 @@ class LanguageModel:
             raise PolicyFailed(f"the endpoint sent no chat completion ({self._quote(reply)})") from None
         if was_cut:
             raise PolicyFailed("the model reached the endpoint's limit on tokens before it answered")
-        return _answer_in(content, choices)
+        return _answer_in(content, keys)
 
     def _post(self, messages: list[Any], optional: dict[str, Any]) -> str:
         """The body of the reply. Each `optional` parameter that the endpoint refuses by name is left out.
@@ -141,8 +145,8 @@ def _response_format(choices: Choices) -> dict[str, Any]:
     return {"type": "json_schema", "json_schema": {"name": "choice", "strict": True, "schema": schema}}
 
 
-def _answer_in(content: object, choices: Choices) -> dict[str, Any] | None:
-    """The last JSON object that answers a question. Drafts among the model's thoughts do not count."""
+def _answer_in(content: object, keys: set[str]) -> dict[str, Any] | None:
+    """The last JSON object that has any of `keys`. Drafts among the model's thoughts do not count."""
     if isinstance(content, list):  # typed parts, of which thoughts are one type
         content = "".join(str(p.get("text")) for p in content if isinstance(p, dict) and p.get("type") == "text")
     if not isinstance(content, str):
@@ -154,6 +158,6 @@ def _answer_in(content: object, choices: Choices) -> dict[str, Any] | None:
     for brace in reversed(list(re.finditer("{", text))):
         with suppress(ValueError, RecursionError):
             found = json.JSONDecoder().raw_decode(text, brace.start())[0]
-            if found.keys() & {*choices, "quarantine"}:
+            if found.keys() & keys:
                 return found
     return None

@@ -33,6 +33,8 @@ _COMMANDS = {
     "report": ("results", "Write OUT/report.html again. Every run writes it at its end."),
     "export": ("results", "Write the complete cases in another format."),
     "restore": ("results", "Put predictions on the prepared grid back onto each source scan's own grid."),
+    "ask": ("ask", "Answer a question in words. A language model chooses the skills, and they give every figure."),
+    "mcp": ("ask", "Serve the skills to another agent, by the Model Context Protocol on standard input and output."),
     "bench": ("prepare", "Measure how fast this machine prepares scans, and what holds it back. Keeps nothing."),
     "submit": ("slurm", "Run a batch command on Slurm. Submit it again to resume."),
     "step": ("slurm", None),

@@ -25,6 +25,12 @@ if TYPE_CHECKING:
     from .spec import JobSpec, add_job
     from .training.datasets import CaseDataset, PatchDataset
     from .training.transforms import Distanced, LargestComponentd, Spacingd
+    from .workspace.agent.ask import Agent
+    from .workspace.folders import Workspace
+    from .workspace.serving import serve
+    from .workspace.skills.declaring import skill
+    from .workspace.skills.registry import Skills
+    from .workspace.skills.subjects import SavedCase, SavedCohort
 
 _MODULES = {
     "..engine.options": "Option",
@@ -46,6 +52,12 @@ _MODULES = {
     ".spec": "JobSpec add_job",
     ".training.datasets": "CaseDataset PatchDataset",
     ".training.transforms": "Distanced LargestComponentd Spacingd",
+    ".workspace.agent.ask": "Agent",
+    ".workspace.folders": "Workspace",
+    ".workspace.serving": "serve",
+    ".workspace.skills.declaring": "skill",
+    ".workspace.skills.registry": "Skills",
+    ".workspace.skills.subjects": "SavedCase SavedCohort",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

@@ -16,6 +16,11 @@ def is_ours(folder: Path) -> bool:
     return (folder / _MARKER).is_file()
 
 
+def made_by(folder: Path) -> str:
+    """The command that created a folder, or "" if it is not ours."""
+    return (folder / _MARKER).read_text("utf-8", "replace").strip() if is_ours(folder) else ""
+
+
 @contextmanager
 def claim(folder: Path, purpose: str, shared: bool = False) -> Iterator[None]:
     """Lock a folder that is new, empty, or was made by the command `purpose`; refuse any other.

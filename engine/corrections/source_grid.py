@@ -32,7 +32,7 @@ def corrected_on(source: Grid, prepared: Grid, corrections: Corrections) -> Call
             rows = np.indices((1, *shape_of(shared)[1:])).reshape(3, -1).T + corner(shared)
             for z, plane in enumerate(labels[relative(slab, shared)]):
                 at = np.rint(prepared.index(source.world(rows + np.array([z, 0, 0])))).astype(int) - corner(box)
-                is_taken = ((at >= 0) & (at < is_near.shape)).all(axis=1)
+                is_taken: Array = np.asarray(((at >= 0) & (at < is_near.shape)).all(axis=1))
                 is_taken[is_taken] = is_near[*at[is_taken].T]
                 plane[is_taken.reshape(plane.shape)] = after[box][*at[is_taken].T]
         return labels

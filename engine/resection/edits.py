@@ -4,6 +4,7 @@ These files belong to the user. A run only reads them.
 """
 
 import re
+import shutil
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -12,10 +13,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from ...storage.errors import CaseError, UsageError
-from ...storage.files import read_json, write_json
+from ...storage.files import digest_file, digest_json, read_json, write_json
 from ...storage.formats.tables import Row, read_table, write_table
 from ...storage.grid import Array
-from ...storage.zarr.versions import EDITS
+from ...storage.zarr.versions import EDITS, EditHistory
 from .bezier import Patch, Patches
 from .rules import Rules
 
@@ -138,12 +139,26 @@ class SurfaceEdits:
         if self.edit.exists():
             raise UsageError(f"{self.edit} already holds an edit. Go on with it, or rename it to start again.")
         self.edit.parent.mkdir(parents=True, exist_ok=True)
-        rows = (
-            ({"cut": number} if len(surface) > 1 else {}) | dict(zip(_COLUMNS, (point, *values), strict=True))
-            for number, patch in enumerate(surface, 1)
-            for point, values in zip(POINTS, (patch.table.reshape(16, 4).round(2) + 0.0).tolist(), strict=True)
-        )
-        write_table(self.edit, ["cut"] * (len(surface) > 1) + list(_COLUMNS), rows)
+        _write_surface(self.edit, surface)
+
+    @property
+    def stamp(self) -> str:
+        """Changes whenever one of the two files does."""
+        return digest_json([(file.name, digest_file(file)) for file in self.files])
+
+    def save_edit(self, surface: Patches, masks: str) -> None:
+        """Replace the edit. The new one is kept as a version, and so is the old one if it was typed by hand.
+
+        `masks` is the digest of the anatomy on which it was drawn.
+        """
+        history, name = EditHistory(self.root, self.case), self.edit.name
+        last = history.latest(name)
+        if self.edit.exists() and not (last and digest_file(last.path / name) == digest_file(self.edit)):
+            with history.saving(history.number, masks, "Found in surface.csv") as version:
+                shutil.copyfile(self.edit, version.path / name)
+        with history.saving(history.number, masks, "Moved control points") as version:
+            _write_surface(version.path / name, surface)
+        _write_surface(self.edit, surface)
 
     def read_confirmations(self) -> list[Confirmation]:
         """Oldest first. Only the last one counts."""
@@ -159,3 +174,12 @@ class SurfaceEdits:
         """Add a confirmation after the earlier ones."""
         entries = [*self.read_confirmations(), confirmation]
         write_json(self.confirmations, [entry.model_dump(mode="json") for entry in entries])
+
+
+def _write_surface(path: Path, surface: Patches) -> None:
+    rows = (
+        ({"cut": number} if len(surface) > 1 else {}) | dict(zip(_COLUMNS, (point, *values), strict=True))
+        for number, patch in enumerate(surface, 1)
+        for point, values in zip(POINTS, (patch.table.reshape(16, 4).round(2) + 0.0).tolist(), strict=True)
+    )
+    write_table(path, ["cut"] * (len(surface) > 1) + list(_COLUMNS), rows)

@@ -23,14 +23,14 @@ Surface = Literal["best", "second", "third", "edited"]
 
 
 def start_edit(stored: StoredCase, edits: SurfaceEdits, surface: Surface | None) -> Path:
-    planned = _plan_of(stored)
+    planned = plan_of(stored)
     edits.start_edit(planned.surfaces[_named(planned, surface, edits)])
     return edits.edit
 
 
 def confirm_surface(stored: StoredCase, edits: SurfaceEdits, surface: Surface | None, force: bool) -> dict[str, Any]:
     """Returns the surface's row of surfaces.csv."""
-    planned = _plan_of(stored)
+    planned = plan_of(stored)
     if (edited := edits.read_edit()) != planned.surfaces.get(EDITED):
         raise UsageError(
             f"{edits.edit} has changed since it was checked. Run 'ctprep plan' again, and look at the result."
@@ -49,7 +49,7 @@ def confirm_surface(stored: StoredCase, edits: SurfaceEdits, surface: Surface | 
 
 def sequence_file(stored: StoredCase) -> Path:
     """Raises UsageError, with the reason, if the case has no sequence."""
-    if (planned := _plan_of(stored)).refusal:
+    if (planned := plan_of(stored)).refusal:
         remedy = (
             "Confirm another"
             if planned.is_confirmed
@@ -81,7 +81,7 @@ def _page_name(stored: StoredCase) -> str:
     return f"{PAGES}/{stored.name}.html"
 
 
-def _plan_of(case: StoredCase) -> Plan:
+def plan_of(case: StoredCase) -> Plan:
     return Plan.model_validate(case.records["decision"]["plan"])
 
 

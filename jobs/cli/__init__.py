@@ -25,6 +25,7 @@ _COMMANDS = {
     "edit": ("plan", "Copy a planned surface's control points to a file for you to change."),
     "confirm": ("plan", "Release a planned surface for sequencing."),
     "sequence": ("plan", "Order the cuts of a confirmed surface, or say why not."),
+    "serve": ("serve", "Review, correct, plan and ask in the browser."),
     "register": (None, "Align scans: contrast phases, follow-ups, or a cohort to a template."),
     "evaluate": (None, "Score predictions against true labels: Dice, HD95, surface Dice, volumes and lesions."),
     "status": ("results", "Show how far a run has got, what it chose and what it set aside."),

@@ -15,7 +15,18 @@ from .generated import Given, command
 
 
 @command(DemoArguments)
-def demo(given: Given) -> None:
+def demo(
+    given: Given,
+    serve: Annotated[bool, Option("--serve", help="Measure and plan phantom livers, and open the workspace.")] = False,
+) -> None:
+    if serve:
+        from ..workspace.demo import make_demo
+        from ..workspace.serving import require_extra
+        from .serve import serve_until_stopped
+
+        require_extra()
+        make_demo(folder := Path(given.paths[0] if given.paths else f"{DemoArguments.out}-workspace"), **given.options)
+        return serve_until_stopped(folder, browser=True)
     from ...engine.volumes.phantoms import write_cohort
     from ...storage.output_folder import claim
 

@@ -36,7 +36,7 @@ def export(
 
     problems = jobs.export(out, dest, cast(Any, format))
     cohort = jobs.open_cohort(out)
-    done = f"Exported {len(cohort) - len(problems)} of {len(cohort.outcomes)} cases to {dest}."
+    done = f"Exported {len(cohort.without_rejected()) - len(problems)} of {len(cohort.outcomes)} cases to {dest}."
     reasons = [f"  {case}: {problem.removeprefix(f'{case}: ')}" for case, problem in problems.items()]
     show([done, *[NAMES_PATIENTS] * any(dest.glob(f"*{ENDING}")), *reasons])
     raise typer.Exit(1 if problems else 0)

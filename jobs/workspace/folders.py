@@ -1,16 +1,20 @@
 """The folders that a workspace shows, read again whenever a run has changed them."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from ...engine.corrections.applying import VERSION_COLUMN
-from ...engine.corrections.verdicts import VerdictRecord, read_verdicts
+from ...engine.corrections.saved import Applied, Corrections
+from ...engine.corrections.verdicts import VERDICTS_FILE, VerdictRecord, read_verdicts
 from ...engine.outcome import Outcome
 from ...engine.records import CaseRecords
 from ...engine.reruns import RUN_FILE
 from ...engine.resection.edits import SurfaceEdits
 from ...engine.resection.inputs import source_files
+from ...engine.roster import recorded_inputs
 from ...engine.stored.case import StoredCase
 from ...storage.errors import UsageError
+from ...storage.files import digest
 from ...storage.output_folder import is_ours
 from ..results.cohort import Cohort
 
@@ -25,11 +29,9 @@ class _Watched:
         self._read: tuple[object, Cohort | None, dict[str, Outcome]] = (None, None, {})
 
     def read(self) -> tuple[Cohort | None, dict[str, Outcome]]:
-        try:
-            status = (self.path / RUN_FILE).stat()
-        except FileNotFoundError:
+        stamp, known = _stamp(self.path / RUN_FILE), self._read
+        if stamp is None:
             return None, {}
-        stamp, known = (status.st_ino, status.st_mtime_ns, status.st_size), self._read
         if stamp != known[0]:
             cohort = Cohort(self.path)
             self._read = known = stamp, cohort, {outcome.case: outcome for outcome in cohort.outcomes}
@@ -60,6 +62,7 @@ class Workspace:
             raise UsageError(f"{cause} Name the OUT folder of an earlier command, or an empty folder.")
         self._results = _Watched(self.root / MEASURED if self.takes_uploads else self.root)
         self._plans = _Watched(Path(plans).absolute() if plans else self.root / PLANNED)
+        self._source: _Watched | None = None
         if self.job == "plan":
             self._plans = self._results
         if plans and (self.job != "liver" or (self.plans is not None and self.plans.job != "plan")):
@@ -91,6 +94,12 @@ class Workspace:
         return self._plans.read()[0]
 
     @property
+    def stamp(self) -> str:
+        """Changes whenever a case's row, a plan's row or a verdict does."""
+        files = self.results_folder / RUN_FILE, self.plans_folder / RUN_FILE, self.results_folder / VERDICTS_FILE
+        return digest(repr(list(map(_stamp, files))))
+
+    @property
     def verdicts(self) -> dict[str, VerdictRecord]:
         """The reviewer's verdict on each case that has one."""
         return read_verdicts(self.results_folder)
@@ -115,6 +124,17 @@ class Workspace:
         if not (case := self._results.case(name)):
             raise UsageError(f"{name!r} has no result: {outcome.reason or outcome.state}. {outcome.remedy}".strip())
         return case
+
+    def scanned(self, name: str) -> StoredCase:
+        """The case that has the scan and masks. In a folder of `plan` it is the measured one, if that is still there.
+
+        Args:
+            name: The case's name.
+        """
+        if self.job == "plan" and (source := recorded_inputs(self.root).get("input")):
+            self._source = self._source or _Watched(Path(source))
+            return self._source.case(name) or self.case(name)
+        return self.case(name)
 
     def mask_version(self, name: str) -> int:
         """The number of the last save that a case's masks have. It is 0 if they are as the job made them.
@@ -141,10 +161,21 @@ class Workspace:
         plan, outcome = self._plans.case(name), self.plan_outcome(name)
         if not plan or not outcome or outcome.attempt:
             return None
-        if self._plans is self._results:
+        if (measured := self.scanned(name)) == plan:
             return plan
-        files = source_files(self.case(name).store, SurfaceEdits(self.plans_folder, name))
+        if (
+            Corrections.read(measured.path.parents[1], name).number
+            > Applied.of(CaseRecords.read(measured.store)[0]).version
+        ):
+            return None
+        files = source_files(measured.store, SurfaceEdits(self.plans_folder, name))
         return plan if CaseRecords.read(plan.store)[0].execution.input.matches(files) else None
+
+
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    with suppress(FileNotFoundError):
+        return (status := file.stat()).st_ino, status.st_mtime_ns, status.st_size
+    return None
 
 
 def _foreign(root: Path) -> list[str]:

@@ -98,6 +98,11 @@ class EditHistory:
         found = [Version(path) for path in self.folder.glob("*") if path.name.isdecimal()]
         return sorted(found, key=lambda version: version.number)
 
+    @property
+    def number(self) -> int:
+        """That of the newest version, or 0."""
+        return max((version.number for version in self.versions), default=0)
+
     def latest(self, name: str) -> Version | None:
         """The newest version that has a label layer or a plain file of this name."""
         holding = (v for v in reversed(self.versions) if name in v.masks.layers or name in os.listdir(v.path))
@@ -111,7 +116,7 @@ class EditHistory:
         nothing is saved and UsageError is raised, so two editors cannot overwrite each other.
         """
         outdated = UsageError(f"The edits of {self.case} have changed since they were opened. Open them again.")
-        if after != max((version.number for version in self.versions), default=0):
+        if after != self.number:
             raise outdated
         draft, target = Version(self.folder / f".{uuid.uuid4().hex}"), self.folder / str(after + 1)
         draft.path.mkdir(parents=True)

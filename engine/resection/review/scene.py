@@ -22,7 +22,7 @@ from ..supply.trees import Tree
 from .colours import LOSSES, REMOVED, TRUNK
 
 PATH = "cutting path"
-_MARGINS_SHOWN = 5
+MARGINS_SHOWN = 5
 _GREY = (190, 190, 190)
 _LIVER_CELL_MM, _LIVER_OPACITY = 2.5, 0.2
 _REGION_CELL_MM, _PIECE_OPACITY, _LOSS_OPACITY = 3.0, 0.5, 0.3
@@ -30,7 +30,7 @@ _REGION_CELL_MM, _PIECE_OPACITY, _LOSS_OPACITY = 3.0, 0.5, 0.3
 
 def scene(assess: Assessor, resections: Mapping[str, Resection], selected: str, steps: Sequence[Step]) -> bytes:
     anatomy, supply = assess.anatomy, assess.supply
-    legend = Legend("Distance to tumour, mm", 0, _MARGINS_SHOWN * assess.rules.margin_mm)
+    legend = Legend("Distance to tumour, mm", 0, MARGINS_SHOWN * assess.rules.margin_mm)
     vessels = {tree.kind: _mask_of(tree, slice(None)) for tree in supply.trees} if supply.is_split else anatomy.vessels
     liver = Surface("liver", mesh_of(anatomy.organ, anatomy.grid, _LIVER_CELL_MM), COLOURS["liver"], _LIVER_OPACITY)
     surfaces = [liver, *surfaces_of({"tumor": anatomy.tumour, **vessels}, anatomy.grid)]
@@ -58,7 +58,7 @@ def _variant(
     values = np.minimum(nearest_mm(assess.anatomy.outline_tree, mesh.vertices, legend.high, 0.05), legend.high)
     surfaces = [
         Surface("cut", mesh, _GREY, values=values),
-        *_regions(resection, assess.anatomy.grid),
+        *regions(resection, assess.anatomy.grid),
     ]
     nets = [patch.control_points for patch in resection.patches]
     strands = np.hstack(
@@ -85,7 +85,7 @@ def _variant(
     return Variant(name, caption, bool(resection.flaws), surfaces, lines, tags)
 
 
-def _regions(resection: Resection, grid: Grid) -> Iterator[Surface]:
+def regions(resection: Resection, grid: Grid) -> Iterator[Surface]:
     """Coarse, translucent meshes of what is removed and of what loses its supply."""
     unfed, undrained = (without(resection.remnant, kept) for kept in (resection.perfused, resection.drained))
     losses = {

@@ -9,7 +9,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import torch
-from ctprep import jobs
+from ctprep import jobs, kernels
 from monai import data as monai_data
 from monai import transforms
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor, comp_blosc2_params
@@ -21,6 +21,7 @@ from . import data
 from .measure import CORES, call, row
 
 CASES, PATCHES, BATCH, SIZE = 8, 48, 6, (96, 96, 96)
+DEGREES, SCALE = 30, (0.7, 1.4)
 
 
 def monai_patches(exported, cache):
@@ -32,6 +33,22 @@ def monai_patches(exported, cache):
         files, transforms.Compose([load, transforms.RandSpatialCropd(keys, SIZE)]), cache
     )
     return lambda n: dataset[n % CASES]
+
+
+def monai_turned(cohort):
+    """One sampling of a patch from a case that is already in memory as float32, with the cheapest modes."""
+    keys, cases = ("image", "label"), list(jobs.CaseDataset(cohort))
+    cases = [{key: case[key].float() for key in keys} for case in cases]
+    ranges = {"rotate_range": [np.radians(DEGREES)] * 3, "scale_range": [tuple(np.subtract(SCALE, 1))] * 3}
+    turn = transforms.RandAffined(
+        keys, SIZE, 1, **ranges, mode=("bilinear", "nearest"), padding_mode="zeros", cache_grid=True
+    )
+    return lambda n: turn(cases[n % CASES])
+
+
+def batched(dataset):
+    batches = chain.from_iterable(repeat(torch.utils.data.DataLoader(dataset, BATCH)))
+    return lambda n: n % BATCH or next(batches)
 
 
 def nnunet_patches(cohort, folder):
@@ -67,6 +84,7 @@ def nibabel_export(cohort, folder):
 
 
 def compare(folder, spacing):
+    kernels.set_threads(CORES)
     cohort = jobs.prepare(
         data.cohort(CASES), folder / "out", intensity="abdomen_soft_tissue", spacing=spacing, progress=False
     )
@@ -77,12 +95,17 @@ def compare(folder, spacing):
     def timed(patch):
         return call(lambda: all(patch(n) is not None for n in range(PATCHES)))
 
+    kernels.set_threads(1)
     dataset, work = jobs.PatchDataset(cohort, size=SIZE), f"{PATCHES} patches of 96³ {at}, one core"
     ours, (loader, bare) = timed(dataset.__getitem__), nnunet_patches(cohort, folder / "b2nd")
     row(work, ours, {"MONAI PersistentDataset": timed(monai_patches(folder / "nifti", folder / "cache"))}, 2)
     row(work, ours, {"slicing nnU-Net's Blosc2 files": timed(bare)})
-    batches = chain.from_iterable(repeat(torch.utils.data.DataLoader(dataset, BATCH)))
-    row(f"{work}, in batches", timed(lambda n: n % BATCH or next(batches)), {"nnU-Net's loader": timed(loader)}, 2)
+    row(f"{work}, in batches", timed(batched(dataset)), theirs := {"nnU-Net's loader": timed(loader)}, 2)
+    row(f"{work}, in batches, none kept", timed(batched(jobs.PatchDataset(cohort, size=SIZE, memory_limit=0))), theirs)
+    theirs = {"MONAI `RandAffined`, cases in memory": timed(monai_turned(cohort))}
+    for kept, limit, target in (("", None, 5), (", none kept", 0, None)):
+        turned = jobs.PatchDataset(cohort, size=SIZE, rotate=DEGREES, scale=SCALE, memory_limit=limit)
+        row(f"{work}, turned and scaled{kept}", timed(turned.__getitem__), theirs, target)
 
 
 def run():
@@ -91,3 +114,4 @@ def run():
     for spacing in (None, 1.5):
         with tempfile.TemporaryDirectory() as folder:
             compare(Path(folder), spacing)
+    kernels.set_threads(CORES)

@@ -49,7 +49,7 @@ def for_any_array(kernel: Kernel, *, gives_voxels: bool = True, in_2d: bool = Tr
             result = _over_channels(kernel, arguments, [first, *names], axes)
             if not _is_tensor(given):
                 return result
-            parts = [_as_tensor(part) for part in (result if type(result) is tuple else [result])]
+            parts = [as_tensor(part) for part in (result if type(result) is tuple else [result])]
         if gives_voxels and hasattr(given, "affine"):
             parts = [_with_metadata(p, given, arguments, axes) if _is_tensor(p) else p for p in parts]
         return tuple(parts) if type(result) is tuple else parts[0]
@@ -95,7 +95,8 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or is_on_gpu(value)
 
 
-def _as_tensor(value: Any) -> Any:
+def as_tensor(value: Any) -> Any:
+    """A tensor over the memory of a NumPy or CuPy array. Anything else is returned as it is."""
     if not _is_array(value):
         return value
     torch = sys.modules["torch"]

@@ -18,6 +18,7 @@ SUITES = (
     "registration",
 )
 SUITES += ("deformable", "planning", "scale", "training", "scoring", "policies", "nnunet", "variety", "report")
+SUITES += ("clicks",)
 SUITES += ("questions",)
 PACKAGES = ("ctprep", "numba", "numpy", "distributed", "SimpleITK", "torch", "nnunetv2", "dcm2niix")
 PACKAGES += (

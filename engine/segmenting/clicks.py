@@ -17,42 +17,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
-from ...kernels import connected_components, resample
+from ...kernels import connected_components, measure_labels, resample
 from ...kernels.backend.device import as_spacing
 from ...storage.errors import UsageError
-from ...storage.grid import Array, Box, corner, intersection, placed, relative, shape_of
+from ...storage.grid import Array, Box, corner, intersection, relative, shape_of, within
 
 _SIZES = 2.5 * 1.5 ** np.arange(9)
 """The radii that are tried, in millimetres."""
+_RAYS = 160
 _STEPS = np.linspace(np.log(0.3), np.log(2.4), 30)
 """Where a ray is sampled: the logarithm of the distance, in radii."""
 _STEP = float(_STEPS[1] - _STEPS[0])
-_RAYS = 160
 _BINS = 48
+_GLOBE = 48
+"""Into how many parts half a turn is cut, in a table of directions."""
 _APART_MM = 130
-"""Positive clicks further apart than this are never in one lesion."""
-
-P = dict(
-    blur=0.07,
-    blur_mm=0.5,
-    edge=2.0,
-    region=0.5,
-    stiff=0.16,
-    spread=0.4,
-    click=30.0,
-    margin=0.1,
-    cone=0.3,
-    keep=0.85,
-    voxel=0.12,
-    vblur=0.07,
-    grow=0.0,
-    bump=0.4,
-    rounds=3,
-    shell=0.45,
-    floor=0.15,
-    split=0.5,
-)
-W = np.array([1.0, 1.0, 3.0, 0.0, -0.2, -1.0, -1.0, -3.0, -2.0, 0.0, 0.0, 0.0])
+"""A positive click further than this from a lesion's first is in another lesion."""
+_CONVINCING = 15
+"""The merit of a surface that ends the search. One drawn in plain tissue has about 10."""
 
 
 @dataclass(frozen=True)
@@ -75,13 +57,16 @@ class Image(Protocol):
 def segment_clicks(image: Image, spacing: ArrayLike, clicks: Sequence[Click]) -> tuple[Box, Array]:
     """A box of the image, and in it the mask of the lesions that the clicks point at.
 
-    The mask holds every positive click and no negative one. Of two clicks on one voxel, the later counts.
+    The mask holds every positive click and no negative one. Of two clicks on one voxel, the later counts. The first
+    click in a lesion is best put near its middle.
     """
     inside, outside = clicked_voxels(image.shape, clicks)
     scan, parts = _Scan(image, as_spacing(spacing)), []
-    for group in _groups(inside * scan.spacing):
-        for lesion in _lesions(scan, group, outside * scan.spacing):
-            parts.append(_voxels(scan, lesion, outside * scan.spacing))
+    left, avoided = inside * scan.spacing, outside * scan.spacing
+    while len(left):
+        near = _lengths(left - left[0]) <= _APART_MM
+        parts += [_voxels(scan, lesion, avoided) for lesion in _lesions(scan, left[near], avoided)]
+        left = left[~near]
     return joined(parts, inside, outside)
 
 
@@ -99,38 +84,56 @@ def joined(parts: Sequence[tuple[Box, Array]], inside: Array, outside: Array) ->
     """The pieces of some masks that hold a positive click, in a tight box, with each clicked voxel as it was asked."""
     if not len(inside):
         return _box([0, 0, 0], [1, 1, 1]), np.zeros((1, 1, 1), bool)
-    ends = np.vstack([inside, *([corner(box), corner(box) + shape_of(box) - 1] for box, _ in parts)])
-    box = _box(ends.min(axis=0), ends.max(axis=0) + 1)
-    mask = np.zeros(shape_of(box), bool)
-    for part_box, part in parts:
-        mask[relative(box, part_box)] |= part
-    inside, outside = inside - corner(box), outside - corner(box)
-    mask[tuple(inside.T)] = True
-    mask[tuple(outside[((outside >= 0) & (outside < mask.shape)).all(axis=1)].T)] = False
-    pieces, count = connected_components(mask)
-    if len(clicked := np.unique(pieces[tuple(inside.T)])) < count:
-        mask = np.isin(np.arange(count + 1), clicked)[pieces]
-    held = [np.flatnonzero(mask.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
-    tight = _box(corner(box) + [line[0] for line in held], corner(box) + [line[-1] + 1 for line in held])
-    return tight, placed(mask, box, tight)
+    kept = [(_box(voxel, voxel + 1), np.ones((1, 1, 1), bool)) for voxel in inside]
+    for box, part in parts:
+        mask = part.copy()
+        mask[_indices(inside, box)], mask[_indices(outside, box)] = True, False
+        pieces, _ = connected_components(mask)
+        clicked = np.unique(pieces[_indices(inside, box)]).tolist()
+        boxes = measure_labels(pieces)
+        kept += [(within(box, boxes.box(piece)), pieces[boxes.box(piece)] == piece) for piece in clicked]
+    starts, shapes = np.array([corner(box) for box, _ in kept]), np.array([part.shape for _, part in kept])
+    outer = _box(starts.min(axis=0), (starts + shapes).max(axis=0))
+    mask = np.zeros(shape_of(outer), bool)
+    for box, part in kept:
+        mask[relative(outer, box)] |= part
+    return outer, mask
 
 
 def _box(start: ArrayLike, stop: ArrayLike) -> Box:
     return tuple(map(slice, np.asarray(start, int).tolist(), np.asarray(stop, int).tolist()))
 
 
+def _indices(voxels: Array, box: Box) -> tuple[Array, ...]:
+    """Those of the voxels that are in a box, as an index into it."""
+    voxels = voxels - corner(box)
+    return tuple(voxels[((voxels >= 0) & (voxels < shape_of(box))).all(axis=1)].T)
+
+
+def _lengths(vectors: Array) -> Array:
+    return np.linalg.norm(vectors, axis=-1)
+
+
 @dataclass(frozen=True)
 class _View:
-    """Smoothed Hounsfield units of a box, on a grid of bounded size."""
+    """Values on a regular grid. Beyond it they go on as at its edge."""
 
-    box: Box
     values: Array
     origin: Array
     step: Array
 
     def at(self, points: Array) -> Array:
         index = np.moveaxis((points - self.origin) / self.step, -1, 0)
-        return ndimage.map_coordinates(self.values, index, order=1, mode="nearest")
+        return np.asarray(ndimage.map_coordinates(self.values, index, order=1, mode="nearest"))
+
+    def offsets(self, point: Array) -> tuple[Array, ...]:
+        """From a point to the grid's nodes, along each axis. They broadcast to the grid's shape."""
+        sides = zip(self.origin - point, self.step, self.values.shape, strict=True)
+        return np.ix_(*(first + step * np.arange(count) for first, step, count in sides))
+
+    def bell(self, point: Array, width: float) -> Array:
+        z, y, x = (np.exp(-0.5 * (offset / width) ** 2) for offset in self.offsets(point))
+        return z * y * x
 
 
 class _Scan:
@@ -140,78 +143,62 @@ class _Scan:
         self.image, self.spacing = image, spacing
         self._held: tuple[Box, Array] | None = None
 
-    def around(self, low: Array, high: Array) -> Box:
+    def between(self, low: Array, high: Array) -> Box:
         last = np.array(self.image.shape) - 1
         return _box(np.clip(np.floor(low / self.spacing), 0, last), np.clip(np.ceil(high / self.spacing), 0, last) + 1)
 
-    def view(self, box: Box, size: int, blur_mm: float) -> _View:
-        if self._held is None or intersection(self._held[0], box) != box:
-            middle = (corner(box) + np.array(shape_of(box)) / 2) * self.spacing
-            reach = np.maximum(np.array(shape_of(box)) * self.spacing / 2, 50)
-            wider = self.around(middle - reach, middle + reach)
-            self._held = wider, np.asarray(self.image[wider])
+    def view(self, box: Box, nodes: int, radius: float) -> _View:
+        """A box with at most `nodes` values along an axis, smoothed as suits a lesion of this radius."""
         full = np.array(shape_of(box))
-        stride = np.maximum(full // (2 * size), 1)
-        values = self._held[1][relative(self._held[0], box)][tuple(slice(n // 2, None, n) for n in stride.tolist())]
-        values = np.clip(np.nan_to_num(values.astype(np.float32), copy=False), -1000, 1000)
-        shape = np.minimum(full, size)
-        shrink = np.array(values.shape) / shape
+        stride, shape = np.maximum(full // (2 * nodes), 1), np.minimum(full, nodes)
+        values = self._read(box)[tuple(slice(n // 2, None, n) for n in stride.tolist())].astype(np.float32)
+        values = np.clip(np.nan_to_num(values, copy=False, nan=-1000), -1000, 1000)
+        shrink = values.shape / shape
         step = shrink * stride * self.spacing
         origin = (corner(box) + stride // 2 + (shrink - 1) / 2 * stride) * self.spacing
-        values = ndimage.gaussian_filter(
-            resample(values, tuple(shape.tolist())), blur_mm / step, mode="nearest", truncate=2.5
-        )
-        return _View(box, values, origin, step)
+        values, blur = resample(values, tuple(shape.tolist())), np.hypot(0.07 * radius, 0.5) / step
+        return _View(ndimage.gaussian_filter(values, blur, mode="nearest", truncate=2.5), origin, step)
+
+    def _read(self, box: Box) -> Array:
+        """It reads ahead, so that the next sizes need no read of their own."""
+        if self._held is None or intersection(self._held[0], box) != box:
+            low, size = corner(box) * self.spacing, shape_of(box) * self.spacing
+            ahead = np.maximum((100 if size.max() < 100 else 210) - size, 0) / 2
+            wider = self.between(low - ahead, low + size + ahead)
+            self._held = wider, np.asarray(self.image[wider])
+        return self._held[1][relative(self._held[0], box)]
 
 
-@dataclass(frozen=True)
 class _Tones:
-    """Which intensities speak for the lesion, from -1 to 1."""
+    """Which intensities are found in a lesion, and which around it."""
 
-    level: float
-    contrast: float
-    votes: Array
-    overlap: float
+    def __init__(self, own: Array, around: Array, volumes: Array | None = None) -> None:
+        self.level = float(np.median(own))
+        self.contrast = max(float(np.median(np.abs(around - self.level))), 2.0)
+        inner, outer = self._shares(own, volumes), self._shares(around, None)
+        self.overlap = float(np.minimum(inner, outer).sum())
+        outer += 0.15 / _BINS  # an intensity that is seen in neither speaks against the lesion
+        self._votes = (inner - outer) / (inner + outer)
 
-    @staticmethod
-    def of(inside: Array, outside: Array, weights: tuple[Array, Array]) -> "_Tones":
-        level = float(np.average(inside, weights=weights[0]))
-        level = float(np.median(inside))
-        contrast = max(float(np.median(np.abs(outside - level))), 2.0)
-        shares = []
-        for values, weight in zip((inside, outside), weights, strict=True):
-            counts = np.bincount(np.rint(_tone(values, level, contrast)).astype(int), weight, _BINS)
-            shares.append(_soften() @ counts / weight.sum())
-        own, other = shares[0], shares[1] + P["floor"] / _BINS
-        return _Tones(level, contrast, (own - other) / (own + other), float(np.minimum(*shares).sum()))
+    def departure(self, values: Array) -> Array:
+        """From the lesion's level, on a scale that keeps air and bone from drowning a faint edge."""
+        return np.arcsinh((values - self.level) / self.contrast)
 
     def vote(self, values: Array) -> Array:
-        return np.interp(_tone(values, self.level, self.contrast), np.arange(_BINS), self.votes)
+        """From 1 for the lesion to -1 against it."""
+        return np.interp(self._bins(values), np.arange(_BINS), self._votes)
 
+    def _bins(self, values: Array) -> Array:
+        return np.clip((self.departure(values) / 6 + 0.5) * _BINS, 0, _BINS - 1)
 
-def _tone(values: Array, level: float, contrast: float) -> Array:
-    """The fractional bin of each value. Bins are narrow near the lesion's own level."""
-    return np.clip(np.arcsinh((values - level) / contrast) * (_BINS / 6) + _BINS / 2, 0, _BINS - 1)
-
-
-@cache
-def _soften() -> Array:
-    return ndimage.gaussian_filter1d(np.eye(_BINS), P.get("soft", 1.5), axis=0)
-
-
-@dataclass(frozen=True)
-class _Lesion:
-    clicks: Array
-    centre: Array
-    radii: Array
-    """Millimetres to the surface along each ray."""
-    merit: float
-    features: Array
+    def _shares(self, values: Array, weights: Array | None) -> Array:
+        counts = np.bincount(np.rint(self._bins(values)).astype(int), weights, _BINS)
+        return ndimage.gaussian_filter1d(counts / counts.sum(), 1.5)
 
 
 @cache
 def _directions() -> Array:
-    """Unit vectors, spread evenly along a spiral."""
+    """The rays: unit vectors, spread evenly along a spiral."""
     z = 1 - (2 * np.arange(_RAYS) + 1) / _RAYS
     turn = np.arange(_RAYS) * np.pi * (3 - np.sqrt(5))
     return np.stack([z, np.sqrt(1 - z * z) * np.sin(turn), np.sqrt(1 - z * z) * np.cos(turn)], axis=1)
@@ -232,137 +219,168 @@ def _smoother() -> Array:
     """A matrix that smooths a value on each ray. It keeps most of what an ellipsoid would explain."""
     rays = _directions()
     terms = np.hstack([rays, (rays[:, :, None] * rays[:, None, :]).reshape(-1, 9)])
-    ellipsoid, blend = P["keep"] * terms @ np.linalg.pinv(terms), _blend(rays, P["spread"])
+    ellipsoid, blend = 0.85 * terms @ np.linalg.pinv(terms, 1e-9), _blend(rays, 0.3)
     return blend + (np.eye(_RAYS) - blend) @ ellipsoid
-
-
-def _groups(points: Array) -> list[Array]:
-    groups = []
-    while len(points):
-        near = np.linalg.norm(points - points[0], axis=1) <= _APART_MM
-        groups.append(points[near])
-        points = points[~near]
-    return groups
-
-
-def _lesions(scan: _Scan, inside: Array, outside: Array) -> list[_Lesion]:
-    return [_best(scan, inside, outside)]
-
-
-def _best(scan: _Scan, inside: Array, outside: Array) -> _Lesion:
-    return max(_candidates(scan, inside, outside), key=lambda lesion: lesion.merit)
-
-
-def _candidates(scan: _Scan, inside: Array, outside: Array) -> list[_Lesion]:
-    centre = (inside.mean(axis=0) + inside[0]) / 2
-    least = min(np.linalg.norm(inside - centre, axis=1).max() / 2, _SIZES[-1])
-    sizes = [size for size in _SIZES[::-1] if size >= min(max(least, scan.spacing.min()), _SIZES[-1])]
-    return [_fit(scan, centre, size, inside, outside) for size in sizes]
-
-
-def _demands(centre: Array, size: float, inside: Array, outside: Array, spacing: Array) -> Array:
-    """For each ray and step, how far a surface there would be on the wrong side of the clicks near the ray."""
-    cost = np.zeros((_RAYS, len(_STEPS)))
-    for points, sign in ((inside, 1), (outside, -1)):
-        distance = np.maximum(np.linalg.norm(points - centre, axis=1), 1e-3)
-        towards = (points - centre) / distance[:, None]
-        half_voxel = np.linalg.norm(towards * spacing, axis=1) / 2
-        limit = np.log(np.maximum(distance + sign * half_voxel, distance / 2) / size) + sign * P["margin"]
-        cost += _near(towards, P["cone"]).T @ np.maximum(sign * (limit[:, None] - _STEPS), 0)
-    return cost
-
-
-def _fit(scan: _Scan, centre: Array, size: float, inside: Array, outside: Array) -> _Lesion:
-    """The surface that a ball of radius `size` settles on. Its centre follows it."""
-    view = scan.view(
-        scan.around(centre - 2.4 * size, centre + 2.4 * size), 36, np.hypot(P["blur"] * size, P["blur_mm"])
-    )
-    rays, distances, smoother = _directions(), size * np.exp(_STEPS), _smoother()
-    surface, area = np.zeros(_RAYS), np.broadcast_to(distances**2, (_RAYS, len(_STEPS)))
-    for turn in range(int(P["rounds"])):
-        if turn:
-            radii = size * np.exp(surface)
-            shift = (radii**3) @ (rays * radii[:, None]) / (radii**3).sum() * 0.75
-            centre = centre + shift
-            surface = np.log(np.maximum(radii - rays @ shift, 0.3 * size) / size)
-        values = view.at(centre + rays[:, None] * distances[:, None])
-        depth = _STEPS - np.clip(surface, _STEPS[2], _STEPS[-3])[:, None]
-        within, around = depth < (0 if turn else -0.3), (depth > 0) & (depth < P["shell"])
-        tones = _Tones.of(values[within], values[around], (area[within], np.ones(around.sum())))
-        votes = tones.vote(values)
-        change = np.gradient(np.abs(np.arcsinh((values - tones.level) / tones.contrast)), axis=1) / _STEP
-        gain = P["region"] * (np.cumsum(votes, axis=1) - votes / 2) + P["edge"] * np.tanh(change / P.get("sat", 4))
-        demands = _demands(centre, size, inside, outside, scan.spacing)
-        gain -= P["click"] * demands
-        for slack in P["stiff"] * np.array([1.5, 1.3, 1.1, 1, 1]):
-            odds = gain - 0.5 * ((_STEPS - (smoother @ surface)[:, None]) / slack) ** 2
-            odds = np.exp(odds - odds.max(axis=1, keepdims=True))
-            surface = odds @ _STEPS / odds.sum(axis=1)
-    radii = size * np.exp(surface)
-    step = np.rint((surface - _STEPS[0]) / _STEP).astype(int)
-
-    def beside(array: Array, offset: int) -> Array:
-        return array[np.arange(_RAYS), np.clip(step + offset, 0, len(_STEPS) - 1)]
-
-    jump = np.abs(beside(values, 3) - tones.level) - np.abs(beside(values, -3) - tones.level)
-    low, middle = np.percentile(jump, [25, 50]).clip(0)
-    noise = float(np.median(np.abs(values[within] - tones.level))) + 1
-    radius = float(np.exp(np.log(radii).mean()))
-    features = np.array(
-        [
-            np.log1p(min(low, 40) / 3),
-            np.log1p(min(middle, 40) / 3),
-            1 - tones.overlap,
-            np.log(noise),
-            np.log(radius),
-            np.linalg.norm(inside[0] - centre) / radius,
-            np.tanh(beside(demands, 0).sum() / 3),
-            np.std(surface - smoother @ surface),
-            np.std(surface),
-            tones.vote(view.at(inside)).mean(),
-            np.tanh(beside(change, 0) / 4).mean(),
-            np.log1p(middle / 100),
-        ]
-    )
-    return _Lesion(inside, centre, radii, float(W @ features), features)
 
 
 @cache
 def _globe() -> Array:
-    """Weights that interpolate between the rays, for a table of heights and longitudes."""
-    tilt, turn = np.meshgrid(np.linspace(0, np.pi, 49), np.linspace(-np.pi, np.pi, 97), indexing="ij")
+    """Weights that interpolate between the rays, for each angle from the z axis and each angle about it."""
+    tilt, turn = np.mgrid[: _GLOBE + 1, -_GLOBE : _GLOBE + 1] * np.pi / _GLOBE
     towards = np.stack([np.cos(tilt), np.sin(tilt) * np.sin(turn), np.sin(tilt) * np.cos(turn)], axis=-1)
-    return _blend(towards.reshape(-1, 3), 0.17)
+    return _blend(towards.reshape(-1, 3), 0.17).reshape(*tilt.shape, _RAYS)
+
+
+@dataclass(frozen=True)
+class _Lesion:
+    clicks: Array
+    centre: Array
+    radii: Array
+    """From the centre to the surface, along each ray."""
+    merit: float
+
+    @property
+    def radius(self) -> float:
+        return float(np.exp(np.log(self.radii).mean()))
+
+
+def _lesions(scan: _Scan, inside: Array, outside: Array) -> list[_Lesion]:
+    """One lesion that holds all the positive clicks, or several that lie apart if those are clearly better."""
+    together, spread = _best(scan, inside, outside), float(_lengths(inside - inside[0]).max())
+    if together.merit >= _CONVINCING or spread < 4 * _SIZES[0]:
+        return [together]
+    first, needed = _best(scan, inside[:1], outside, spread / 2), together.merit + 1.5
+    own = _lengths(inside - first.centre) < 2 * first.radius
+    own[0] = True
+    if first.merit < needed or own.all():
+        return [together]
+    if own.sum() > 1:
+        first = _best(scan, inside[own], outside, spread / 2)
+    others = _lesions(scan, inside[~own], outside)
+    apart = all(_lengths(other.centre - first.centre) > 1.1 * (other.radius + first.radius) for other in others)
+    return [first, *others] if apart and np.mean([one.merit for one in (first, *others)]) > needed else [together]
+
+
+def _best(scan: _Scan, inside: Array, outside: Array, largest: float = np.inf) -> _Lesion:
+    """Sizes are tried from the smallest that can hold the clicks, for as long as a larger one may do better."""
+    centre = (inside.mean(axis=0) + inside[0]) / 2
+    least = min(max(_lengths(inside - centre).max() / 2, scan.spacing.min()), _SIZES[-1])
+    sizes = _SIZES[np.searchsorted(_SIZES, least) :].tolist()
+    best = _fit(scan, centre, sizes[0], inside, outside)
+    for size in sizes[1:]:
+        settled = best.merit >= _CONVINCING or size == _SIZES[-1]
+        if size > largest or (settled and size > 2.3 * best.radius):
+            break
+        best = max(best, _fit(scan, centre, size, inside, outside), key=lambda lesion: lesion.merit)
+    return best
+
+
+def _fit(scan: _Scan, centre: Array, size: float, inside: Array, outside: Array) -> _Lesion:
+    """The surface that a ball of radius `size` settles on. The rays' centre follows it."""
+    distances = size * np.exp(_STEPS)
+    view = scan.view(scan.between(centre - distances[-1], centre + distances[-1]), 36, size)
+    rays, surface = _directions(), np.zeros(_RAYS)
+    volumes = np.broadcast_to(distances**2, (_RAYS, len(_STEPS)))
+    turn = 0
+    while True:
+        values = view.at(centre + rays[:, None] * distances[:, None])
+        height = _STEPS - np.clip(surface, _STEPS[2], _STEPS[-3])[:, None]
+        own = height < (0 if turn else -0.3)
+        tones = _Tones(values[own], values[(height > 0) & (height < 0.45)], volumes[own])
+        votes, edges = tones.vote(values), np.gradient(np.abs(tones.departure(values)), _STEP, axis=1)
+        gain = 0.25 * (np.cumsum(votes, axis=1) - votes / 2) + 1.3 * np.tanh(edges / 2)
+        surface = _settle(surface, gain - 5 * _violations(centre, size, inside, outside, scan.spacing))
+        radii = size * np.exp(surface)
+        if (turn := turn + 1) == 3:
+            merit = _merit(surface, size, values, edges, own, tones) + _fit_to_clicks(centre, radii, inside, outside)
+            return _Lesion(inside, centre, radii, merit)
+        shift = 0.75 * radii**4 @ rays / (radii**3).sum()  # to the centroid
+        centre, surface = centre + shift, np.log(np.maximum(radii - rays @ shift, distances[0]) / size)
+
+
+def _violations(centre: Array, size: float, inside: Array, outside: Array, spacing: Array) -> Array:
+    """For each ray and step, how far a surface there would be on the wrong side of the clicks near the ray."""
+    cost = np.zeros((_RAYS, len(_STEPS)))
+    for points, side, margin in ((inside, 1, 0.03), (outside, -1, 0.06)):
+        distance = np.maximum(_lengths(points - centre), 1e-3)
+        towards = (points - centre) / distance[:, None]
+        beyond = np.maximum(distance + side * _lengths(towards * spacing) / 2, distance / 2)
+        cost += _near(towards, 0.25).T @ np.maximum(side * (np.log(beyond / size)[:, None] - _STEPS) + margin, 0)
+    return cost
+
+
+def _settle(surface: Array, gain: Array) -> Array:
+    """Move a surface to the steps of high gain, while each ray is held near its neighbours: mean-field inference."""
+    for slack in (0.165, 0.143, 0.121, 0.11, 0.11):
+        odds = gain - 0.5 * ((_STEPS - (_smoother() @ surface)[:, None]) / slack) ** 2
+        odds = np.exp(odds - odds.max(axis=1, keepdims=True))
+        surface = odds @ _STEPS / odds.sum(axis=1)
+    return surface
+
+
+def _merit(surface: Array, size: float, values: Array, edges: Array, own: Array, tones: _Tones) -> float:
+    """How much a surface looks like a lesion's.
+
+    The factors, with those of `_fit_to_clicks`, were fitted to rank the sizes by their Dice on planted lesions.
+    """
+    steps = np.rint((surface - _STEPS[0]) / _STEP).astype(int)
+
+    def beside(array: Array, offset: int) -> Array:
+        return array[np.arange(_RAYS), np.clip(steps + offset, 0, len(_STEPS) - 1)]
+
+    unlike, around, radius = np.abs(values - tones.level), beside(values, 4), size * np.exp(surface.mean())
+    jumps = beside(unlike, 3) - beside(unlike, -3)
+    distinctness = 1 - tones.overlap
+    closure = (jumps > max(float(np.median(jumps)), 0) / 2).mean()
+    sharpness = np.tanh((beside(edges, 0) - (beside(edges, 3) + beside(edges, -3)) / 2) / 4).mean()
+    texture = np.log1p(min(float(np.median(unlike[own])), 7))
+    clutter = np.log1p(np.median(np.abs(around - np.median(around))))
+    travel = abs(surface.mean())
+    too_small, too_large = max(np.log(5 / radius), 0), max(np.log(radius / 35), 0)
+    credit = 9.6 * distinctness + 5.2 * closure + 2.8 * sharpness + 2 * texture + 1.4 * travel
+    return float(credit - 0.3 * clutter - 2.1 * too_small - 4.3 * too_large)
+
+
+def _fit_to_clicks(centre: Array, radii: Array, inside: Array, outside: Array) -> float:
+    """A negative click near the first speaks against a large lesion, and so does a later click near its middle."""
+    radius = np.exp(np.log(radii).mean())
+    denied = np.log(np.maximum(radius / np.maximum(_lengths(outside - inside[0]), 1), 1)).sum()
+    needless = np.maximum(0.6 - _lengths(inside[1:] - centre) / radius, 0).sum()
+    return float(-1.3 * denied - 3.7 * min(needless, 1))
 
 
 def _voxels(scan: _Scan, lesion: _Lesion, outside: Array) -> tuple[Box, Array]:
-    """A lesion's mask. Near the surface the intensities have a say, and near a click the click has the last word."""
-    radius = float(np.exp(np.log(lesion.radii).mean()))
+    """A lesion's mask. Near the surface the intensities have a say, and the clicks have the last word."""
+    radius = lesion.radius
     rim = np.vstack([lesion.centre + _directions() * lesion.radii[:, None], lesion.clicks])
-    box = scan.around(rim.min(axis=0) - 0.3 * radius, rim.max(axis=0) + 0.3 * radius)
-    view = scan.view(box, 48, np.hypot(P["vblur"] * radius, P["blur_mm"]))
-    axes = [view.origin[axis] + view.step[axis] * np.arange(n) for axis, n in enumerate(view.values.shape)]
-    z, y, x = np.ix_(*(line - middle for line, middle in zip(axes, lesion.centre, strict=True)))
-    table = (_globe() @ lesion.radii).reshape(49, 97)
+    box = scan.between(rim.min(axis=0) - 0.4 * radius, rim.max(axis=0) + 0.4 * radius)
+    view = scan.view(box, 48, radius)
+    z, y, x = view.offsets(lesion.centre)
     tilt, turn = np.arctan2(np.hypot(y, x), z), np.arctan2(y, x) + np.pi
-    reach = table[np.rint(tilt * 48 / np.pi).astype(int), np.rint(turn * 48 / np.pi).astype(int)]
-    field = (reach - np.sqrt(z * z + y * y + x * x)) / radius + P["grow"] / radius
-    within, around = view.values[field > 0], view.values[(field <= 0) & (field > -0.4)]
-    if len(within) and len(around):
-        field += P["voxel"] * _Tones.of(within, around, (np.ones(len(within)), np.ones(len(around)))).vote(view.values)
-    clicks = [(point, 1) for point in lesion.clicks] + [(point, -1) for point in outside]
-    for point, sign in clicks * 2:
-        index = np.rint((point - view.origin) / view.step).astype(int)
-        if (
-            (index >= 0).all()
-            and (index < field.shape).all()
-            and (short := P.get("firm", 0.08) - sign * field[tuple(index)]) > 0
-        ):
-            bells = np.ix_(
-                *(
-                    np.exp(-0.5 * ((line - at) / (P["bump"] * radius)) ** 2)
-                    for line, at in zip(axes, point, strict=True)
-                )
-            )
-            field += sign * short * bells[0] * bells[1] * bells[2]
-    return box, resample(field.astype(np.float32), shape_of(box)) > 0
+    reach = (_globe() @ lesion.radii)[tuple(np.rint(angle * _GLOBE / np.pi).astype(int) for angle in (tilt, turn))]
+    depth = (reach + 0.5 - np.sqrt(z * z + y * y + x * x)) / radius  # the steepest edge is a little inside a lesion
+    own, around = view.values[depth > 0], view.values[(depth <= 0) & (depth > -0.4)]
+    if len(own) and len(around):
+        depth += 0.15 * _Tones(own, around).vote(view.values)
+    outside = (np.transpose(_indices(np.rint(outside / scan.spacing), box)) + corner(box)) * scan.spacing
+    sides = np.repeat([1, -1], [len(lesion.clicks), len(outside)])
+    _bend(_View(depth, view.origin, view.step), np.vstack([lesion.clicks, outside]), sides, radius)
+    return box, resample(depth.astype(np.float32), shape_of(box)) > 0
+
+
+def _bend(field: _View, points: Array, sides: Array, radius: float) -> None:
+    """Change a field of depths, in radii, so that each point lies on its side of zero.
+
+    First comes a soft margin, as in a support vector machine. Half of its kernel is constant, so that a few clicks on a
+    rim that was missed bring in all of it. A small bump then moves each point that is still on the wrong side.
+    """
+    depth, short = field.values, 0.25 - sides * field.at(points)
+    kernel = 1 + np.exp(-0.5 * (_lengths(points[:, None] - points) / (radius / 2)) ** 2)
+    coupling, pushes = kernel * sides * sides[:, None] + 0.6 * np.eye(len(points)), np.zeros(len(points))
+    for n in list(range(len(points))) * 4:
+        pushes[n] = max(pushes[n] + (short[n] - coupling[n] @ pushes) / coupling[n, n], 0)
+    for n in np.flatnonzero(pushes):
+        depth += sides[n] * pushes[n] * (1 + field.bell(points[n], radius / 2))
+    for n in list(range(len(points))) * 2:
+        if (lack := 0.08 - sides[n] * field.at(points[n : n + 1])[0]) > 0:
+            depth += sides[n] * lack * field.bell(points[n], 0.3 * radius)

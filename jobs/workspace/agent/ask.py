@@ -70,7 +70,7 @@ class Agent:
         ended: list[Ended] = []
         tried: list[Any] = []
         for _ in range(MOST_ROUNDS):
-            asked = _next_calls(self._model, messages, response_format(skills, columns, [*aliases.cases]))
+            asked = _next_calls(self._model, messages, response_format(skills, columns, [*aliases.cases], said))
             reasons = [str(call.get("reason")) for call in asked if call.get("skill") == DECLINE]
             wanted = [call for call in asked if call.get("skill") != DECLINE]
             if wanted and not reasons and all(call in tried for call in wanted):
@@ -84,6 +84,7 @@ class Agent:
             feedback = [_feedback(each, aliases) for each in latest] or [{"error": _UNREADABLE}]
             messages.append({"role": "assistant", "content": compact({"calls": asked})})
             messages.append({"role": "user", "content": compact(feedback)})
+            said += f" {compact(feedback)}"
         return _answer(ended, _UNFINISHED)
 
     def _disguise(self, question: str, case: str | None, history: Sequence[Mapping[str, str]]) -> tuple[str, Aliases]:
@@ -102,7 +103,9 @@ class Agent:
             named = [alias for alias in aliases.cases if alias in answered]
             context += [f"The last answer named {', '.join(named)}."] if named else []
             context += [f"The open case is {opened}."] if opened else []
-        return "\n".join([*context, aliases.hide(question.strip(), cases, classes)]), aliases
+        said = "\n".join([*context, aliases.hide(question.strip(), cases, classes)])
+        said = said.encode(errors="replace").decode()  # a command line may hold bytes that are no text
+        return said.replace(*aliases.cases, "this case") if len(aliases.cases) == 1 else said, aliases
 
     def _classes(self, cases: Iterable[str]) -> Iterable[str]:
         for name in cases:

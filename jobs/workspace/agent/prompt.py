@@ -7,6 +7,7 @@ from typing import Any
 
 from ..skills.declaring import DECLINE, Schema, Skill
 from ..skills.registry import with_columns
+from .narrowing import narrowed
 from .wording import showable
 
 Message = dict[str, str]
@@ -24,7 +25,7 @@ REASONS = {
 
 _BRIEF = """You turn questions about CT cases into calls of skills. Reply with JSON only. \
 "show" picks the fields that answer the question; if it is empty, you get the result and can call again. \
-Give "case" only if several are known. Decline what no skill measures."""
+Give "case" only if several are named. Decline what no skill measures."""
 _DECLINED = {
     "How old is the patient?": "not_measured",
     "Is this cancer curable?": "clinical",
@@ -36,7 +37,7 @@ _KEYWORDS = ("type", "enum", "const", "required", "minItems", "maxItems", "addit
 
 
 def compact(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    return json.dumps(value, separators=(",", ":"))
 
 
 def _exchange(said: Any, *calls: Mapping[str, Any]) -> list[Message]:
@@ -65,11 +66,13 @@ def _examples(skill: Skill, columns: Sequence[str]) -> Iterator[list[Message]]:
 
 def _longer_examples() -> list[Message]:
     """Calls at once, calls in turn, and an error."""
-    livers = ({"skill": "liver_analysis", "case": case, "show": ["liver_ml"]} for case in ("case_a", "case_b"))
+    livers = ({"skill": "liver_analysis", "case": case, "show": ["tumor_ml"]} for case in ("case_a", "case_b"))
+    lesions = ({"skill": "tumor_diameter", "lesion": number, "show": ["mean_hu"]} for number in (5, 6))
     smallest = {"skill": "rank_cases", "column": "liver_ml", "order": "lowest", "show": []}
-    count = {"skill": "liver_analysis", "case": "case_a", "show": ["lesion_count"]}
+    count = {"skill": "liver_analysis", "show": ["lesion_count"]}
     return [
-        *_exchange("Compare the livers of case_a and case_b.", *livers),
+        *_exchange("How much tumour do case_a and case_b have?", *livers),
+        *_exchange("What density do lesions 5 and 6 have?", *lesions),
         *_exchange("How many lesions are in the case with the smallest liver?", smallest),
         *_exchange([{"ranking": [{"case": "case_a", "value": 812.5}]}], count),
         *_exchange("How wide is lesion 8?", {"skill": "tumor_diameter", "lesion": 8, "show": ["diameter_mm"]}),
@@ -77,10 +80,11 @@ def _longer_examples() -> list[Message]:
     ]
 
 
-def response_format(skills: Sequence[Skill], columns: Sequence[str], cases: Sequence[str]) -> dict[str, Any]:
-    """Admits only calls of these skills, on the cases with these aliases."""
-    calls = [_call_schema(skill, columns, cases) for skill in skills if cases or skill.scope == "cohort"]
-    calls.append(_object({"skill": {"const": DECLINE}, "reason": {"enum": [*REASONS]}}, ["skill", "reason"]))
+def response_format(skills: Sequence[Skill], columns: Sequence[str], cases: Sequence[str], said: str) -> Schema:
+    """Admits only calls of these skills, on the cases with these aliases. `said` is the question and any feedback."""
+    calls = [_call_schema(skill, columns, cases, said) for skill in skills if cases or skill.scope == "cohort"]
+    reasons = [reason for reason in REASONS if not (cases and reason == "needs_case")]
+    calls.append(_object({"skill": {"const": DECLINE}, "reason": {"enum": reasons}}, ["skill", "reason"]))
     listed = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "maxItems": MOST_CALLS}
     return {"type": "json_schema", "json_schema": {"name": "calls", "schema": _object({"calls": listed}, ["calls"])}}
 
@@ -89,12 +93,13 @@ def _object(properties: Schema, required: list[str]) -> Schema:
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
-def _call_schema(skill: Skill, columns: Sequence[str], cases: Sequence[str]) -> Schema:
-    own, fields = _plain(with_columns(skill.parameter_schema, columns)), showable(skill.result_schema)
+def _call_schema(skill: Skill, columns: Sequence[str], cases: Sequence[str], said: str) -> Schema:
+    own, fields = with_columns(skill.parameter_schema, columns), showable(skill.result_schema)
+    offered = {name: _plain(kept) for name, each in own["properties"].items() if (kept := narrowed(each, said))}
     first: Schema = {"skill": {"const": skill.name}}
     first |= {"case": {"enum": [*cases]}} if skill.scope == "case" and len(cases) > 1 else {}
     show = {"type": "array", "items": {"enum": fields}, "maxItems": len(fields)}
-    return _object(first | own["properties"] | {"show": show}, [*first, *own.get("required", ())])
+    return _object(first | offered | {"show": show}, [*first, *own.get("required", ()), "show"])
 
 
 def _plain(schema: Schema) -> Schema:

@@ -90,6 +90,8 @@ def skill(
         }
         if broken := [rule for rule, is_kept in rules.items() if not is_kept]:
             raise UsageError(f"{name} cannot be a skill as it is. Give it {broken[0]}.")
+        if subject is SavedCohort and {*prerequisites} - {"measured", "prepared"}:
+            raise UsageError(f"{name} has a prerequisite that needs a SavedCase. Leave it out, or take a case.")
         fields: Any = {p.name: (hints[p.name], ... if p.default is p.empty else p.default) for p in given[1:]}
         model = create_model(name, __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields)
         description = " ".join(str(function.__doc__).split())

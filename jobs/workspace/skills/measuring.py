@@ -86,7 +86,8 @@ class Analysis(BaseModel):
     "measured",
     examples={
         "How big is the liver?": {"show": ["liver_ml"]},
-        "Count the tumours.": {"show": ["lesion_count"]},
+        "How many tumours has this case got?": {"show": ["lesion_count"]},
+        "How many specks were left out?": {"show": ["fragment_count"]},
         "Give the total tumour volume and the liver volume.": {"show": ["tumor_ml", "liver_ml"]},
     },
 )
@@ -117,11 +118,13 @@ class Lesions(BaseModel):
         "How large is lesion 3?": {"lesion": 3, "show": ["diameter_mm"]},
         "What is the volume of the biggest tumour?": {"lesion": "largest", "show": ["volume_ml"]},
         "RECIST diameter of the second lesion": {"lesion": 2, "show": ["axial_diameter_mm"]},
-        "How dense is the smallest lesion?": {"lesion": "smallest", "show": ["mean_hu"]},
+        "How many HU has the smallest lesion?": {"lesion": "smallest", "show": ["mean_hu"]},
+        "Find the slice where lesion 1 is biggest.": {"lesion": 1, "show": ["widest_slice"]},
+        "I need every lesion's volume and short axis.": {"show": ["volume_ml", "short_axis_mm"]},
     },
 )
 def tumor_diameter(case: SavedCase, lesion: LesionChoice = None) -> Lesions:
-    """The diameters, volume and attenuation of one lesion, or of each."""
+    """The diameters, volume, slice and attenuation in Hounsfield units of one lesion, or of each."""
     _show_lesions(case, rows := chosen_lesions(case, lesion))
     return Lesions(lesions=[Lesion(**row) for row in rows])
 
@@ -167,7 +170,8 @@ class VesselVolumes(BaseModel):
     "vessels",
     examples={
         "What is the volume of the vessels?": {"show": ["volume_ml"]},
-        "How broken up is the hepatic vein?": {"vessel": "hepatic", "show": ["pieces"]},
+        "How broken up are the vessels?": {"show": ["pieces"]},
+        "How many gaps in the hepatic vein were bridged?": {"vessel": "hepatic", "show": ["links"]},
     },
 )
 def vessel_volume(case: SavedCase, vessel: VesselChoice = None) -> VesselVolumes:

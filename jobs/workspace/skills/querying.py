@@ -97,6 +97,10 @@ class Matches(BaseModel):
             "where": [{"column": "liver_ml", "op": "<", "value": 900}],
             "show": ["count"],
         },
+        "Show the cases whose tumour volume is 50 mL or more.": {
+            "where": [{"column": "tumor_ml", "op": ">=", "value": 50}],
+            "show": ["cases"],
+        },
         "List the rejected cases.": {"among": "rejected", "show": ["cases"]},
     }
 )
@@ -125,6 +129,7 @@ class Ranking(BaseModel):
 @skill(
     examples={
         "Which case has the biggest liver?": {"column": "liver_ml", "order": "highest", "show": ["ranking"]},
+        "Find the case with the fewest lesions.": {"column": "lesions", "order": "lowest", "show": ["ranking"]},
         "The 3 cases with the least tumour": {"column": "tumor_ml", "order": "lowest", "top": 3, "show": ["ranking"]},
     }
 )

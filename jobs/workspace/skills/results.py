@@ -43,7 +43,7 @@ class SkillResult(BaseModel):
     reused: bool = False
     """Whether it came from the cache."""
     mask_version: int | None = None
-    """The number of the last save of the case's masks: 0 if they are as the job made them, and None for a cohort."""
+    """The number of the last save of the case's masks, or 0 before any. None for a cohort, or if it is not known."""
     grid: VoxelGrid | None = None
     """The case's voxel grid, or None for a cohort."""
     data: dict[str, Any]

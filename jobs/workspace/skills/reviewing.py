@@ -80,7 +80,7 @@ class Click(BaseModel):
 
 
 class Proposal(BaseModel):
-    proposal: str = Field(title="proposed, and not saved")
+    proposal: str = Field(title="proposed, and not saved:")
     operations: list[dict[str, Any]] = Field(title="operations", json_schema_extra={"hidden": True})
 
 

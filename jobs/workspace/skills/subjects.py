@@ -114,12 +114,20 @@ class SavedCase(Subject):
         """Whether no save has replaced the case since it was opened."""
         return CaseRecords.read(self.stored.store)[1] == self._seal
 
+    def _mask_version(self) -> int | None:
+        """A plan has the version of the case that it was made from. That is not known once the plan is out of date."""
+        if self._workspace.job != "plan":
+            return self._records.run.columns.get(VERSION_COLUMN, 0)
+        measured = self._workspace.scanned(self.stored.name)
+        is_known = self.plan and measured != self.stored
+        return measured.records["run"]["columns"].get(VERSION_COLUMN, 0) if is_known else None
+
     def _extras(self) -> dict[str, Any]:
         grid = self.stored.store.grid()
         spacing = grid.spacing.round(6).tolist()
         return super()._extras() | {
             "case": self.stored.name,
-            "mask_version": self._records.run.columns.get(VERSION_COLUMN, 0),
+            "mask_version": self._mask_version(),
             "grid": VoxelGrid(shape_zyx=list(grid.shape), spacing_zyx_mm=spacing, affine=grid.matrix.tolist()),
         }
 
@@ -138,7 +146,8 @@ class SavedCohort(Subject):
         super().__init__()
         self.outcomes = outcomes
         """Every case, whatever its state."""
-        self.verdicts = {case: record.verdict for case, record in verdicts.items()}
-        """Whether a reviewer has "accepted" or "rejected" a case, by its name."""
+        judged = ((outcome, record) for outcome in outcomes if (record := verdicts.get(outcome.case)))
+        self.verdicts = {o.case: r.verdict for o, r in judged if r.verdict == "rejected" or r.seal == o.seal}
+        """Whether a reviewer has "accepted" or "rejected" a case, by its name. A change voids an acceptance."""
         self.columns = columns
         """The names of those of the outcomes' columns that hold numbers."""

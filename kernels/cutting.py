@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from scipy import ndimage
 
+from .backend.cpu import call
 from .backend.vocabulary import Array, Body
 
 CELL_MM = 4.0
@@ -83,11 +84,7 @@ class Simulator:
         self._state[_MARKS + len(cells) :] = np.bincount(rings[rings >= 0], minlength=len(cells))
         self._work = np.zeros((4, max(len(cells), sum(tissue.shape)) + 1), np.int64)
         self._spare = self._state.copy()
-        arrays, row = (cells, self._state, self._work), self._spare
-        self._move = _compiled(_move, *arrays, 0)
-        self._nearest = _compiled(_nearest, *arrays, row)
-        self._roll = _compiled(_roll, *arrays, row, 0, (0, 0.0, 0.0))
-        self._move(*arrays, -1)
+        self._call(_move, -1)
 
     def copy(self) -> "Simulator":
         """An independent copy of the cut so far. Use it on the same thread, since the two share working memory."""
@@ -156,7 +153,7 @@ class Simulator:
             count: The most that are wanted.
         """
         found = np.empty(count, np.int64)
-        return found[: self._nearest(self._cells, self._state, self._work, found)].tolist()
+        return found[: self._call(_nearest, found)].tolist()
 
     def cut(self, cell: int) -> Move:
         """Travel to a target, and cut it or seal its vessel.
@@ -166,7 +163,7 @@ class Simulator:
         """
         self._check(cell)
         before, exposed = self.steps, int(self._state[_EXPOSED])
-        distance = self._move(self._cells, self._state, self._work, int(cell))
+        distance = self._call(_move, int(cell))
         travel = self._work[3, : distance - 1].tolist()
         return Move(travel, int(cell), self.steps - before - len(travel), exposed)
 
@@ -183,7 +180,7 @@ class Simulator:
         """
         self._check(cell)
         weight, limit = _ML / ml_a_minute * 60 / STEP_SECONDS, bound * 60 / STEP_SECONDS
-        if not self._roll(self._cells, self._state, self._work, self._spare, int(cell), (detour, weight, limit)):
+        if not self._call(_roll, self._spare, int(cell), (detour, weight, limit)):
             return np.inf, np.inf
         return int(self._spare[_STEPS]) * STEP_SECONDS / 60, int(self._spare[_BLOOD]) * _ML
 
@@ -195,6 +192,9 @@ class Simulator:
         """
         return [self.cut(cell) for cell in cells]
 
+    def _call(self, body: Body, *args: Any) -> Any:
+        return call(body, self._cells, self._state, self._work, *args)
+
     def _check(self, cell: int) -> None:
         if not self.is_target(cell):
             raise ValueError(f"cell {cell} cannot be cut next")
@@ -204,12 +204,6 @@ def blood_by_step(exposed: Array) -> Array:
     """The millilitres lost by the end of each step, given the vessel cells that are open during each."""
     ends = np.arange(len(exposed) + 1) * _STEP
     return np.cumsum(np.minimum(exposed, _FLOW_CELLS) * np.diff(_released(ends))) * _ML
-
-
-def _compiled(body: Body, *args: Any) -> Any:
-    from .backend.cpu import compiled
-
-    return compiled(body, args)
 
 
 def _table(tissue: Array, vessel: Array) -> Array:

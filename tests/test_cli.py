@@ -100,13 +100,11 @@ def test_the_cluster_listens_on_loopback_only_and_outlives_a_crash():
     assert all(ipaddress.ip_address(address).is_loopback for address in own + workers)
 
 
-def test_a_wheel_runs_outside_the_checkout_and_caches_kernels_when_read_only(tmp_path):
+def test_a_wheel_runs_outside_the_checkout_and_caches_its_kernels(tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info"))
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--no-build-isolation"]
     subprocess.run([*install, "--target", site, project], check=True)
-    for package in (site / "ctprep/kernels").rglob("__init__.py"):
-        package.with_name("__pycache__").touch()  # stops even root from writing beside the sources
     environment = os.environ | {"PYTHONPATH": str(site), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     code = f"import ctprep.jobs.cli as cli; assert cli.__file__.startswith({str(site)!r}); cli.main()"
     for name, compiles in (("first", True), ("second", False)):
@@ -114,7 +112,7 @@ def test_a_wheel_runs_outside_the_checkout_and_caches_kernels_when_read_only(tmp
         result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         assert ("Compiling kernels" in result.stderr) == compiles
-    assert list((tmp_path / "cache").rglob("*.nbc"))
+    assert list((tmp_path / "cache").glob("ctprep/cpu/*"))
 
 
 def test_bench_reports_a_sample_and_keeps_nothing(source, tmp_path):

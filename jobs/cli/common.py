@@ -21,15 +21,11 @@ Out = Annotated[Path, Argument(metavar="OUT", help="The output folder of an earl
 
 def warm_up(source: str, device: str, scheduler: str | None) -> None:
     """If there may be several cases, load the workers' libraries on another core while this process loads its own."""
-    on_gpu = device.casefold() == "cuda"
     names = list(islice((name for _, _, files in os.walk(source) for name in files), 3))  # two: a scan and its labels
-    if len(names) < 3 and not any(name.casefold().endswith(_MAY_HOLD_MANY) for name in [source, *names]):
-        if not on_gpu:
-            import_without_extras("numba.np.arraymath")
-    elif not scheduler:
+    if not scheduler and (len(names) > 2 or any(name.casefold().endswith(_MAY_HOLD_MANY) for name in [source, *names])):
         from ..executors.fork_server import start_fork_server
 
-        start_fork_server("cuda" if on_gpu else "cpu")
+        start_fork_server("cuda" if device.casefold() == "cuda" else "cpu")
     import_without_extras("nibabel")
 
 

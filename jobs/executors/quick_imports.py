@@ -3,8 +3,8 @@
 import sys
 from importlib import import_module
 
-_SPARED = {"nibabel": "pydicom", "numba.np.arraymath": "scipy.linalg.cython_blas"}
-"""Each would add about a tenth to the time that one case takes. Whoever needs it can still import it afterwards."""
+_SPARED = {"nibabel": "pydicom", "dask": "jinja2"}
+"""Each would add some hundredths of a second. Whoever needs it can still import it afterwards."""
 
 
 def import_without_extras(module: str) -> None:

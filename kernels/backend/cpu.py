@@ -1,176 +1,118 @@
-"""Kernels on the CPU: compiled without the GIL, one team to a call, spread over a thread pool.
+"""Kernels on the CPU: machine code from the disk cache, called without the GIL, one team to a call.
 
-A pool of our own, unlike `prange`, is safe to enter from several threads and after a fork, and compiles in
-a fraction of the time.
+Numba is imported only to compile what is not yet in the cache, since loading it takes longer than a case does. A pool
+of our own, unlike `prange`, is safe to enter from several threads and after a fork, and compiles in a fraction of the
+time.
 """
 
+import ctypes
+import os
+import sys
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import cache
+from importlib.metadata import version
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import binding, ir
-from numba.core import cgutils, event, types
-from numba.extending import intrinsic
+from llvmlite import binding
 
-from . import vocabulary
-from .compiling import announce_compiling, cache_key, warn_of_no_cache
-from .simd import PRIMITIVES, address, call, repeat
+from .compiling import cache_key, cached_code
 from .threads import get_threads, spread
-from .vocabulary import Body, translate
+from .vocabulary import Body
 
 _TEAMS_PER_THREAD = 4
-
-# Kernels never allocate, so reference counting is off. NaN and infinity keep their meaning.
-_OPTIONS: dict[str, Any] = {
-    "fastmath": {"contract", "reassoc", "nsz"},
-    "error_model": "numpy",
-    "no_cfunc_wrapper": True,
-    "_nrt": False,
-}
+_NUMBA_SETTINGS = ("NUMBA_BOUNDSCHECK", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "NUMBA_OPT")
+_PYTHON_SCALARS = {bool: ctypes.c_bool, int: ctypes.c_int64, float: ctypes.c_double}
+_RETURNED = (0, -2)
+"""Numba's statuses for a function that returned a value, and None."""
 
 
-@intrinsic(prefer_literal=True)
-def _dot(_: Any, a: Any, i: Any, b: Any, j: Any, count: Any) -> Any:
-    """Two vector loads. Left to itself the compiler would gather each tap of many outputs, at a third of the speed."""
+class _Kernel:
+    """A loaded kernel. By Numba's calling convention it takes places for its result and its error, then the rest."""
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        vector = ir.VectorType(ir.FloatType(), count.literal_value)
-        addresses = address(context, builder, a, *args[:2]), address(context, builder, b, *args[2:4])
-        product = builder.fmul(*(builder.load(builder.bitcast(p, vector.as_pointer()), align=4) for p in addresses))
-        name = f"llvm.vector.reduce.fadd.v{count.literal_value}f32"
-        return call(builder, name, ir.FloatType(), [ir.FloatType()(-0.0), product], fastmath=("reassoc",))
+    def __init__(self, body: Body, args: tuple[Any, ...], argument_types: Hashable) -> None:
+        parameters = [ctypes.c_void_p, ctypes.c_void_p, *_c_types(args)]
 
-    return types.float32(a, types.int64, b, types.int64, count), generate
+        def compile_it() -> tuple[list[Any], bytes]:
+            from .native import compile_kernel
 
+            return compile_kernel(body, args, len(parameters))
 
-@intrinsic
-def _bits_above(_: Any, values: Any, start: Any, threshold: Any) -> Any:
-    """One comparison of vectors, whose result is the word."""
+        key = cache_key(body, _target(), argument_types)
+        (entry, result, needs_runtime), code = cached_code("cpu", f"{body.__name__}-{key}", compile_it)
+        if needs_runtime:
+            from .native import load_runtime
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        stored, floats = (ir.VectorType(kind, 64) for kind in (context.get_data_type(values.dtype), ir.FloatType()))
-        pointer = builder.bitcast(address(context, builder, values, *args[:2]), stored.as_pointer())
-        vector = builder.load(pointer, align=1)
-        if stored != floats:
-            vector = (builder.sitofp if values.dtype.signed else builder.uitofp)(vector, floats)
-        return builder.bitcast(builder.fcmp_ordered(">", vector, repeat(builder, args[2], 64)), ir.IntType(64))
+            load_runtime()
+        # Each has an engine of its own, because Numba's names for helpers are unique only within one process.
+        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(jit=True)
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self._function = ctypes.CFUNCTYPE(ctypes.c_int32, *parameters)(self._engine.get_function_address(entry))
+        self._name, self._result = body.__name__, result and _scalar_type(np.dtype(result))
 
-    return types.uint64(values, types.int64, types.float32), generate
-
-
-@intrinsic
-def _bits_changed(_: Any, values: Any, start: Any) -> Any:
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        vector, first = ir.VectorType(context.get_data_type(values.dtype), 64), address(context, builder, values, *args)
-        pointers = (builder.bitcast(builder.gep(first, [cgutils.int32_t(n)]), vector.as_pointer()) for n in (0, 1))
-        changed = builder.icmp_unsigned("!=", *(builder.load(pointer, align=1) for pointer in pointers))
-        return builder.bitcast(changed, ir.IntType(64))
-
-    return types.uint64(values, types.int64), generate
+    def __call__(self, *parameters: Any) -> Any:
+        slots = (ctypes.c_int64 * 2)()
+        if self._function(at := ctypes.addressof(slots), at + 8, *parameters) not in _RETURNED:
+            raise RuntimeError(f"the kernel {self._name} raised an exception")
+        return self._result and self._result.from_buffer(slots).value
 
 
-@intrinsic
-def _prefetch(_: Any, array: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        pointer = builder.bitcast(address(context, builder, array, *args), cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, *map(cgutils.int32_t, (0, 2, 1))])
-        return context.get_dummy_value()
-
-    return types.none(array, types.int64), generate
-
-
-def _atomic(operation: str) -> Any:
-    @intrinsic
-    def update(_: Any, array: Any, index: Any, value: Any) -> Any:
-        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            return builder.atomic_rmw(operation, address(context, builder, array, *args[:2]), args[2], "monotonic")
-
-        return array.dtype(array, types.int64, array.dtype), generate
-
-    return update
+@cache
+def _target() -> str:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    host = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    software = sys.version_info[:2], version("numba"), binding.llvm_version_info, np.__version__
+    return f"{host} {software} {[os.environ.get(name) for name in _NUMBA_SETTINGS]}"
 
 
-@intrinsic
-def _count_bits(_: Any, word: Any) -> Any:
-    return types.int64(types.uint64), lambda _, builder, __, args: builder.ctpop(args[0])
-
-
-@intrinsic
-def _lowest_bit(_: Any, word: Any) -> Any:
-    return types.int64(types.uint64), lambda _, builder, __, args: builder.cttz(args[0], cgutils.true_bit)
-
-
-@intrinsic
-def _leading_zeros(_: Any, word: Any) -> Any:
-    return types.int64(types.uint64), lambda _, builder, __, args: builder.ctlz(args[0], cgutils.false_bit)
-
-
-def _lanes(count: int) -> range:
-    """Unsigned, which spares the test for a negative index that would keep a loop from vectorising."""
-    return range(np.uint64(max(count, 0)))
-
-
-_jit: Any = numba.njit
-_helper = _jit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
-
-_TARGET = binding.get_host_cpu_name() + binding.get_host_cpu_features().flatten()
-_helpers: dict[Body, Any] = {
-    vocabulary.lanes: _helper(_lanes),
-    vocabulary.atomic_add: _atomic("add"),
-    vocabulary.atomic_min: _atomic("min"),
-    vocabulary.atomic_or: _atomic("or"),
-    vocabulary.dot: _dot,
-    vocabulary.bits_above: _bits_above,
-    vocabulary.bits_changed: _bits_changed,
-    vocabulary.prefetch: _prefetch,
-    vocabulary.count_bits: _count_bits,
-    vocabulary.lowest_bit: _lowest_bit,
-    vocabulary.leading_zeros: _leading_zeros,
-    **PRIMITIVES,
-}
-_kernels: dict[tuple[Body, Hashable], Any] = {}
-_compiling = threading.Lock()
-
-
-def compiled(body: Body, args: tuple[Any, ...]) -> Any:
-    """A kernel for these argument types.
-
-    Each gets a cache file of its own. Numba's shared index is not safe against processes that compile at once, and
-    does not notice a change in a helper's file.
-    """
-    key = (body, _types(args))
-    with _compiling:
-        if key not in _kernels:
-            function = translate(body, _helpers, _helper)
-            function.__qualname__ += "_" + cache_key(body, _TARGET, key[1])
-            try:
-                _kernels[key] = _jit(nogil=True, cache=True, **_OPTIONS)(function)
-            except RuntimeError:
-                warn_of_no_cache()
-                _kernels[key] = _jit(nogil=True, **_OPTIONS)(function)
-        return _kernels[key]
-
-
-def _types(value: Any) -> Hashable:
+def _flatten(value: Any, parameters: list[Any]) -> Hashable:
+    """Append an argument to a kernel's parameters as Numba lays it out, and return its type."""
+    if isinstance(value, np.ndarray):
+        flags = value.flags
+        parameters += 0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides
+        return value.dtype, value.ndim, flags.writeable, "C" if flags.c_contiguous else flags.f_contiguous
     if isinstance(value, tuple):
-        return tuple(map(_types, value))
-    if hasattr(value, "dtype"):
-        return value.dtype.str, value.ndim, getattr(value.flags, "writeable", True)
-    return type(value).__name__
+        return type(value).__name__, *[_flatten(member, parameters) for member in value]
+    parameters.append(value.item() if isinstance(value, np.generic) else value)
+    return type(value)
 
 
-class _CompileListener(event.Listener):
-    def on_start(self, event: Any) -> None:
-        if event.data["dispatcher"].py_func.__module__.startswith("ctprep.kernels"):
-            announce_compiling()
+def _c_types(value: Any) -> list[Any]:
+    """The types of the parameters that `_flatten` appends."""
+    if isinstance(value, np.ndarray):
+        return [ctypes.c_ssize_t] * (5 + 2 * value.ndim)
+    if isinstance(value, tuple):
+        return [kind for member in value for kind in _c_types(member)]
+    if isinstance(value, np.generic):
+        return [_scalar_type(value.dtype)]
+    if type(value) not in _PYTHON_SCALARS:
+        raise TypeError(f"a CPU kernel cannot take a {type(value).__module__}.{type(value).__name__}")
+    return [_PYTHON_SCALARS[type(value)]]
 
-    def on_end(self, event: Any) -> None:
-        pass
+
+_scalar_type: Callable[[np.dtype[Any]], Any] = np.ctypeslib.as_ctypes_type
+_kernels: dict[tuple[Body, Hashable], _Kernel] = {}
+_loading = threading.Lock()
 
 
-event.register("numba:compile", _CompileListener())
+def _bind(body: Body, args: tuple[Any, ...]) -> tuple[_Kernel, list[Any]]:
+    """The kernel for these arguments' types, and its parameters. They are valid only while the arguments are alive."""
+    parameters: list[Any] = []
+    key = body, _flatten(args, parameters)
+    if (kernel := _kernels.get(key)) is None:
+        with _loading:
+            kernel = _kernels[key] = _kernels.get(key) or _Kernel(body, args, key[1])
+    return kernel, parameters
+
+
+def call(body: Body, *args: Any) -> Any:
+    """Run a compiled function once, on this thread. It may return a number."""
+    kernel, parameters = _bind(body, args)
+    return kernel(*parameters)
 
 
 class Cpu:
@@ -184,5 +126,5 @@ class Cpu:
         return 1 if threads == 1 else max(1, min(tasks, threads * _TEAMS_PER_THREAD))
 
     def launch(self, body: Body, teams: int, *args: Any) -> None:
-        function = compiled(body, args)
-        spread(lambda team: function((team, teams), *args), teams)
+        kernel, (_, *parameters) = _bind(body, ((0, int(teams)), *args))
+        spread(lambda team: kernel(team, *parameters), teams)

@@ -3,18 +3,14 @@
 A launch takes no lock and only queues work. Numba is imported only to compile what is not yet in the cache.
 """
 
-import os
-import uuid
-from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import cupy  # pyright: ignore[reportMissingImports]
 import numpy as np
 
-from .compiling import announce_compiling, cache_key, warn_of_no_cache
+from .compiling import cache_key, cached_code
 from .vocabulary import ArgumentType, Array, Body
 
 LANES = 64
@@ -71,34 +67,19 @@ def _function(body: Body, argument_types: ArgumentType, device_id: int) -> Any:
 
 def machine_code(body: Body, argument_types: ArgumentType, capability: str) -> tuple[str, bytes]:
     """A kernel's entry name and its code for a compute capability such as "90", from the disk cache if it is there."""
-    key = cache_key(body, f"{capability} {_toolchain()}", argument_types)
-    path = _cache_folder() / f"{body.__name__}-{key}"
-    with suppress(OSError, ValueError):
-        name, size, code = path.read_bytes().split(b"\n", 2)
-        if len(code) == int(size):
-            return name.decode(), code
-    announce_compiling()
-    from . import ptx
 
-    name, code = ptx.assemble(ptx.compile_kernel(body, argument_types, capability), capability)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(uuid.uuid4().hex)
-        temporary.write_bytes(f"{name}\n{len(code)}\n".encode() + code)
-        temporary.replace(path)
-    except OSError:
-        warn_of_no_cache()
-    return name, code
+    def compile_it() -> tuple[str, bytes]:
+        from . import ptx
+
+        return ptx.assemble(ptx.compile_kernel(body, argument_types, capability), capability)
+
+    key = cache_key(body, f"{capability} {_toolchain()}", argument_types)
+    return cached_code("cuda", f"{body.__name__}-{key}", compile_it)
 
 
 @cache
 def _toolchain() -> str:
     return f"{version('numba-cuda')} {version('cuda-bindings')}"
-
-
-def _cache_folder() -> Path:
-    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "ctprep", "cuda")
 
 
 def pinned(size: int) -> Array:

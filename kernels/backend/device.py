@@ -38,7 +38,7 @@ class Device(Protocol):
 
 @cache
 def get_device(name: str) -> Device:
-    """The device called "cpu" or "cuda". This is where Numba, or CuPy, is first imported."""
+    """The device called "cpu" or "cuda". This is where LLVM, or CuPy, is first imported."""
     if name == "cuda":
         from .cuda import Cuda
 

@@ -3,7 +3,7 @@
 A kernel is run by a crew of teams, and a team is made of lanes. On the CPU a team is one call on one
 thread, and its single lane walks whole rows, which the compiler vectorises. On CUDA a team is a block and
 its lanes are threads, so the same rows are read coalesced. The functions below give the CPU meaning;
-`cpu.py` and `ptx.py` substitute their own where a device needs to.
+`native.py` and `ptx.py` substitute their own where a device needs to.
 """
 
 from collections.abc import Callable

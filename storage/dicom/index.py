@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -113,10 +113,10 @@ def _key(batch: Batch, modality: str) -> str:
 
 def _read_batch(batch: Batch, modality: str) -> dict[str, Any]:
     parts: dict[Part, int] = defaultdict(lambda: len(parts))
-    rows, lasting = [], True
+    rows, lasting, reader = [], True, cache(partial(_entry_reader, modality))
     for number, path in enumerate(batch):
         try:
-            entries = _read_file(path, modality)
+            entries = _read_file(path, reader)
         except OSError:
             entries, lasting = [plain_entry(_UNREADABLE, damaged=True)], False
         rows += [(number, parts[part], *own) for part, own in entries]
@@ -124,8 +124,14 @@ def _read_batch(batch: Batch, modality: str) -> dict[str, Any]:
     return {"parts": list(parts), "frames": frames, "lasting": lasting}
 
 
-def _read_file(path: str, modality: str) -> list[Entry]:
-    if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait for ever
+def _entry_reader(modality: str) -> Callable[[BinaryIO, str], list[Entry]]:
+    from .headers.entries import EntryReader  # pydicom is loaded only where there is DICOM
+
+    return EntryReader(modality).read
+
+
+def _read_file(path: str, reader: Callable[[], Callable[[BinaryIO, str], list[Entry]]]) -> list[Entry]:
+    if not os.path.isfile(path) and os.path.exists(path):  # opening a pipe would wait for ever
         return []
     with open(path, "rb") as file:
         start = file.read(132)
@@ -133,12 +139,12 @@ def _read_file(path: str, modality: str) -> list[Entry]:
         if not is_marked and start[:2] not in (b"\x02\0", b"\x08\0", b"\0\x08"):
             return []
         file.seek(0)
-        from .headers.entries import read_entries  # pydicom is loaded only where there is DICOM
         from .headers.tags import quietly
 
+        read = reader()
         try:
             with quietly():
-                return read_entries(file, os.path.dirname(path), modality)
+                return read(file, os.path.dirname(path))
         except Exception:  # pydicom raises all kinds on a damaged file
             return [plain_entry(_UNREADABLE, damaged=True)] if is_marked else []
 

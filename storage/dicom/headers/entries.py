@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from typing import BinaryIO
 
@@ -16,7 +16,8 @@ from ..parts import Encoding, Entry, Part, instance_key, plain_entry, signature
 from ..privacy import pseudonym
 from . import words
 from .encoding import encoding_of
-from .tags import Tags, read_tags
+from .repeats import HeaderReader
+from .tags import Extent, Tags, read_tags
 
 _KEYWORDS = tuple(
     """
@@ -30,6 +31,11 @@ _KEYWORDS = tuple(
     Manufacturer SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence
     """.split()  # noqa: SIM905
 )
+_OWN = (
+    *("SOPInstanceUID", "InstanceNumber", "AcquisitionNumber", "AcquisitionTime", "AcquisitionDateTime"),
+    *("ImagePositionPatient", "RescaleSlope", "RescaleIntercept"),
+)
+"""Only `_frames` may read these, but for whether there is a position: they do not shape a frame's `Part`."""
 _STORAGE = "1.2.840.10008.5.1.4.1.1."
 _CT_CLASSES = tuple(_STORAGE + end for end in ("2", "2.1", "2.2"))
 _DIRECTORY = "1.2.840.10008.1.3.10"
@@ -49,9 +55,26 @@ _phase, _is_virtual, _lacks_calcium, _energy, _regions, _filter = map(
 _maker, _kernel = map(lru_cache(256), (words.maker, words.kernel_name))
 
 
-def read_entries(file: BinaryIO, folder: str, wanted: str = "CT") -> list[Entry]:
-    """The frames in a DICOM file; one entry for an object without any, and none for a directory."""
-    tags, extent = read_tags(file, _KEYWORDS)
+class EntryReader:
+    """Reads files in turn. What a run of slices has in common is worked out once."""
+
+    def __init__(self, modality: str) -> None:
+        self._modality, self._headers = modality, HeaderReader(_KEYWORDS, _OWN)
+        self._parts: dict[Hashable, list[Part]] = {}
+
+    def read(self, file: BinaryIO, folder: str) -> list[Entry]:
+        """The frames in a DICOM file; one entry for an object without any, and none for a directory."""
+        tags, extent, likeness = self._headers.read(file)
+        key = likeness, folder, len(tags.numbers("ImagePositionPatient"))
+        if extent and (parts := self._parts.get(key)):
+            return list(_frames(file, tags, extent, parts))
+        entries = _entries(file, tags, extent, folder, self._modality)
+        if likeness and entries and entries[0][0].encoding:
+            self._parts[key] = [part for part, _ in entries]
+        return entries
+
+
+def _entries(file: BinaryIO, tags: Tags, extent: Extent | None, folder: str, wanted: str) -> list[Entry]:
     sop_class = tags.text("SOPClassUID") or tags.text("MediaStorageSOPClassUID")
     if sop_class == _DIRECTORY:
         return []
@@ -78,7 +101,7 @@ def read_entries(file: BinaryIO, folder: str, wanted: str = "CT") -> list[Entry]
         is_image = sop_class in _CT_CLASSES or bool(tags.numbers("Rows"))
         part = part._replace(objection=None if is_image else _excluded("holds no image"))
         return [plain_entry(part, uid, damaged=is_image)]
-    return list(_frames(file, tags, extent, part, uid, sop_class.startswith(_STORAGE + "7")))
+    return list(_frames(file, tags, extent, _parts(tags, part, sop_class.startswith(_STORAGE + "7"))))
 
 
 def _links(tags: Tags, series: str, space: str, folder: str) -> tuple[str, ...]:
@@ -96,19 +119,9 @@ def _excluded(what: str) -> tuple[str, Category]:
     return f"it {what}", "excluded_candidate"
 
 
-def _frames(
-    file: BinaryIO, tags: Tags, extent: tuple[int, int], part: Part, uid: int, is_capture: bool
-) -> Iterator[Entry]:
-    encoding, frames, (offset, declared) = encoding_of(tags), tags.frames(), extent
-    size, in_place = os.fstat(file.fileno()).st_size, encoding.syntax in pixels.IN_PLACE
-    offset = 0 if encoding.syntax == pixels.DEFLATED else offset
-    length = pixels.native_bytes(encoding) if in_place else size - offset
-    is_short = in_place and length > min(declared, size - offset)
-    damaged = is_short or not 0 < encoding.rows * encoding.columns <= _MAX_PIXELS
-    samples = [b""] * len(frames)
-    for n in range(0 if damaged else len(frames)):
-        file.seek(offset + (2 * n + 1) * length // (2 * len(frames)) // 4 * 4)
-        samples[n] = file.read(min(_SAMPLE_BYTES, length // (2 * len(frames))))
+def _parts(tags: Tags, part: Part, is_capture: bool) -> list[Part]:
+    """That of each frame."""
+    encoding, frames = encoding_of(tags), tags.frames()
     description, kernel = tags.text("SeriesDescription"), frames[0].text("ConvolutionKernel")
     injection = tags.seconds("ContrastBolusStartTime")
     part = part._replace(
@@ -119,8 +132,23 @@ def _frames(
         regions=_regions(description, tags.text("BodyPartExamined")),
         concatenation=_concatenation(tags),
     )
-    signed, skipped = signature(file, offset), tags.number("ConcatenationFrameOffsetNumber", 0)
-    parts = [_describe(part, frame, description, len(frames), is_capture) for frame in frames]
+    return [_describe(part, frame, description, len(frames), is_capture) for frame in frames]
+
+
+def _frames(file: BinaryIO, tags: Tags, extent: Extent, parts: list[Part]) -> Iterator[Entry]:
+    encoding, frames, (offset, declared) = parts[0].encoding, tags.frames(), extent
+    assert encoding is not None
+    size, in_place = os.fstat(file.fileno()).st_size, encoding.syntax in pixels.IN_PLACE
+    offset = 0 if encoding.syntax == pixels.DEFLATED else offset
+    length = pixels.native_bytes(encoding) if in_place else size - offset
+    is_short = in_place and length > min(declared, size - offset)
+    damaged = is_short or not 0 < encoding.rows * encoding.columns <= _MAX_PIXELS
+    samples = [b""] * len(frames)
+    for n in range(0 if damaged else len(frames)):
+        file.seek(offset + (2 * n + 1) * length // (2 * len(frames)) // 4 * 4)
+        samples[n] = file.read(min(_SAMPLE_BYTES, length // (2 * len(frames))))
+    uid, signed = instance_key(tags.text("SOPInstanceUID")), signature(file, offset)
+    skipped = tags.number("ConcatenationFrameOffsetNumber", 0)
     bare = not (damaged or parts[0].objection) and _is_bare(file, offset, length, encoding, samples)
     for n, frame in enumerate(frames):
         position = frame.numbers("ImagePositionPatient")

@@ -3,10 +3,9 @@
 import math
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
-from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,14 +14,11 @@ from pydicom.charset import convert_encodings, decode_bytes
 from pydicom.datadict import dictionary_VR
 from pydicom.filereader import read_partial
 from pydicom.tag import Tag
-from pydicom.valuerep import EXPLICIT_VR_LENGTH_32
 
-_PIXEL_DATA = 0x7FE00010
+PIXEL_DATA = 0x7FE00010
 _BINARY = {"US": "u2", "US or SS": "u2", "SS": "i2", "UL": "u4", "FL": "f4", "FD": "f8"}
 _tag = cache(Tag)
-_HEAD_BYTES = 1 << 15
-_UNDEFINED, _DELIMITER = 0xFFFFFFFF, b"\xfe\xff\xdd\xe0\0\0\0\0"
-_REMEMBERED = 251
+_UNDEFINED = 0xFFFFFFFF
 _MACROS = tuple(
     f"{name}Sequence"
     for name in """
@@ -31,7 +27,6 @@ _MACROS = tuple(
     UnassignedPerFrameConvertedAttributes CTXRayDetails
     """.split()  # noqa: SIM905
 )
-_last_sequences: dict[int, bytes] = {}
 
 Extent = tuple[int, int]
 
@@ -49,8 +44,13 @@ def _binary_type(keyword: str) -> str | None:
 
 
 @cache
-def _tags(keywords: tuple[str, ...]) -> list[Any]:
-    return [int(Tag(keyword)) for keyword in keywords]
+def _number(keyword: str) -> int:
+    return int(Tag(keyword))
+
+
+@cache
+def numbers_of(keywords: tuple[str, ...]) -> list[Any]:
+    return list(map(_number, keywords))
 
 
 class Tags:
@@ -68,8 +68,14 @@ class Tags:
             merged._elements |= tags._elements
         return merged
 
+    def with_elements(self, elements: Mapping[int, Any]) -> "Tags":
+        """A copy with pydicom's elements in the place of those that have the same tags."""
+        changed, known = self.over(), self._elements
+        changed._elements |= {tag: (known[tag][0], element) for tag, element in elements.items() if tag in known}
+        return changed
+
     def _element(self, keyword: str) -> Any:
-        return self._elements.get(_tags((keyword,))[0], (None, None))[1]
+        return self._elements.get(_number(keyword), (None, None))[1]
 
     def has(self, keyword: str) -> bool:
         return self._element(keyword) is not None
@@ -82,7 +88,7 @@ class Tags:
 
     def text(self, keyword: str) -> str:
         """In the character set of its data set, which an item of a sequence inherits."""
-        dataset, element = self._elements.get(_tags((keyword,))[0], (None, None))
+        dataset, element = self._elements.get(_number(keyword), (None, None))
         value = getattr(element, "value", None) or ""
         if dataset is None or not isinstance(value, bytes):
             return str(value)
@@ -114,7 +120,7 @@ class Tags:
         return 3600 * int(match[1]) + 60 * int(match[2]) + float(match[3] or 0) if match else math.nan
 
     def items(self, keyword: str) -> list["Tags"]:
-        dataset, _ = self._elements.get(_tags((keyword,))[0], (None, None))
+        dataset, _ = self._elements.get(_number(keyword), (None, None))
         return [] if dataset is None else [Tags(item) for item in dataset[_tag(keyword)].value or ()]
 
     def inside(self, *path: str) -> list["Tags"]:
@@ -135,7 +141,7 @@ class Tags:
 
 def read_start(path: Path | str, keywords: tuple[str, ...]) -> Tags:
     """Some values of a header. The file is read only as far as the last of them."""
-    wanted = _tags(keywords)
+    wanted = numbers_of(keywords)
     last = max(wanted)
     with open(path, "rb") as file:
         return Tags(read_partial(file, lambda tag, _vr, _length: tag > last, force=True, specific_tags=wanted))
@@ -143,46 +149,13 @@ def read_start(path: Path | str, keywords: tuple[str, ...]) -> Tags:
 
 def read_tags(file: BinaryIO, keywords: tuple[str, ...] | None = None) -> tuple[Tags, Extent | None]:
     """A file's header, and the offset and declared length of its pixel data if it has any."""
-    if keywords:
-        with suppress(Exception):  # a header longer than this, or a damaged one, is read from the file
-            if (found := _Pass(BytesIO(file.read(_HEAD_BYTES)), _tags(keywords)).read())[1]:
-                return found
-        file.seek(0)
-    return _Pass(file, keywords and _tags(keywords)).read()
+    found: list[tuple[str | None, int]] = []
 
+    def is_at_pixels(tag: Any, vr: str | None, length: int) -> bool:
+        if is_there := tag.real == PIXEL_DATA:
+            found.append((vr, length))
+        return is_there
 
-class _Pass:
-    """One pass of pydicom over a header, up to the pixel data.
-
-    pydicom parses a sequence of undefined length even if it is not wanted, which can take half of the time. Slices
-    repeat them, so where the same bytes were parsed in the file before, it is moved on to their delimiter.
-    """
-
-    def __init__(self, file: BinaryIO, wanted: Any) -> None:
-        self._file, self._wanted = file, wanted
-        self._head = file.getvalue() if wanted and isinstance(file, BytesIO) else b""
-        self._open: tuple[int, int] | None = None
-        self._pixels: tuple[str | None, int] | None = None
-
-    def read(self) -> tuple[Tags, Extent | None]:
-        dataset = read_partial(self._file, self._before, force=True, specific_tags=self._wanted)
-        extent = self._pixels and (self._file.tell() + (12 if self._pixels[0] else 8), self._pixels[1])
-        return Tags(dataset, dataset.file_meta), extent
-
-    def _before(self, tag: Any, vr: str | None, length: int) -> bool:
-        """Called where each element's value starts. True ends the pass."""
-        if self._open:
-            (number, start), self._open = self._open, None
-            value = self._head[start : self._file.tell() - (12 if vr in EXPLICIT_VR_LENGTH_32 else 8)]
-            if value.endswith(_DELIMITER):
-                _last_sequences[number % _REMEMBERED] = value
-        if tag.real == _PIXEL_DATA:
-            self._pixels = vr, length
-            return True
-        if length == _UNDEFINED and self._head and (number := tag.real) not in self._wanted:
-            start, known = self._file.tell(), _last_sequences.get(number % _REMEMBERED)
-            if known and self._head.startswith(known, start):
-                self._file.seek(start + len(known) - len(_DELIMITER))
-            else:
-                self._open = number, start
-        return False
+    dataset = read_partial(file, is_at_pixels, force=True, specific_tags=keywords and numbers_of(keywords))  # type: ignore
+    extent = (file.tell() + (12 if found[-1][0] else 8), found[-1][1]) if found else None
+    return Tags(dataset, dataset.file_meta), extent

@@ -36,14 +36,14 @@ def group_series(listing: Listing) -> tuple[dict[Key, Array], dict[str, str]]:
 
 def leaders(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     """For each name in the pairs, the one name that stands for all that are linked to it: the earliest."""
-    if not (pairs := list(pairs)):
-        return {}
-    from scipy.cluster.hierarchy import DisjointSet
-
-    sets, first = DisjointSet(name for pair in pairs for name in pair), {}
+    groups: dict[str, list[str]] = {}  # SciPy's DisjointSet would take a fifth of a second to import
     for pair in pairs:
-        sets.merge(*pair)
-    return {name: first.setdefault(sets[name], name) for name in sets}
+        smaller, larger = sorted((groups.setdefault(name, [name]) for name in pair), key=len)
+        if smaller is not larger:
+            larger += smaller
+            groups |= dict.fromkeys(smaller, larger)
+    first: dict[str, str] = {}
+    return {name: first.setdefault(group[0], name) for name, group in groups.items()}
 
 
 def _are_one(pieces: Sequence[Array], share_uid: bool) -> bool:

@@ -106,6 +106,8 @@ class Execution:
     """The voxel that the case's picture should go through."""
     voxels: str = ""
     """A digest of the scan's voxels. Cases that have the same one are kept in one split."""
+    planes: dict[int, Any] = field(default_factory=dict, compare=False, repr=False)
+    """By axis: the stored image's planes for the picture. A verifier that decodes them anyway may leave them here."""
 
 
 class Kind(Protocol[Inputs, Plan]):
@@ -361,7 +363,7 @@ class Flow:
                 signature, files = signature_of(columns, execution.signature, store), store.files
                 written = Fingerprint.of(files, stamp(files), execution.digests)
             with trail.stage("preview"):
-                picture = preview(store, execution.focus)
+                picture = preview(store, execution.focus, execution.planes)
             told = [note for option in choice.values() for note in inspection.notes.get(option, ())]
             notes = [*case.notes, *told, *(f"passed over {f}" for f in trail.failures), *execution.notes]
             state: State = "complete_fallback" if self.after_fallback else trail.state

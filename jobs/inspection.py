@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.channels.choosing import check_channels
-from ..engine.channels.kind import preparing
+from ..engine.channels.preparing import preparing
 from ..engine.flow import Flow
 from ..engine.options import checked, narrowed, takes
 from ..engine.outcome import Outcome

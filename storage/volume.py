@@ -18,6 +18,7 @@ LABEL_TOLERANCE = 0.05
 """Labels saved through a scale factor come back a little off their whole numbers."""
 
 Content = Literal["image", "labels"]
+NARROWEST: dict[Content, type] = {"image": np.int16, "labels": np.uint8}
 
 
 @dataclass(frozen=True)
@@ -82,13 +83,13 @@ class Collector:
     def __init__(self, shape: tuple[int, ...], content: Content, subject: str, like: Array | None = None) -> None:
         """With `like`, an array on a GPU, the volume is gathered there from blocks that are there."""
         self._shape, self._content, self._subject, self._like = shape, content, subject, like
-        self.array: Any = self._allocate(np.int16 if content == "image" else np.uint8)
+        self.array: Any = self._allocate(NARROWEST[content])
         self._filled = 0
 
     def _allocate(self, dtype: type) -> Any:
-        return (
-            allocate(self._shape, dtype) if self._like is None else np.zeros_like(self._like, dtype, shape=self._shape)
-        )
+        if self._like is None:
+            return allocate(self._shape, dtype, zeroed=False)
+        return np.zeros_like(self._like, dtype, shape=self._shape)
 
     def add(self, block: Array, slope: float = 1.0, intercept: float = 0.0) -> None:
         """Append stored values, in C order, as `block * slope + intercept`."""

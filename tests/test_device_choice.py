@@ -33,7 +33,7 @@ def test_auto_says_why_it_stays_on_the_cpu(gpu, inline, source, out, monkeypatch
 
 def test_auto_takes_the_gpu_only_within_a_measured_win(gpu, monkeypatch):
     monkeypatch.setattr(choice, "MEASURED_WINS", (choice.Win("prepare", ".nii.gz", 50, 16, "a card"),))
-    device, reason = choice.choose_device("prepare", cases(50), 16)
+    device, reason = choice.choose_device("prepare", cases(50), lambda: 16)
     assert (device, "a card was measured to be faster" in reason) == ("cuda", True)
     for job, cohort, cores in (
         ("prepare", cases(49), 16),
@@ -42,7 +42,7 @@ def test_auto_takes_the_gpu_only_within_a_measured_win(gpu, monkeypatch):
         ("prepare", cases(40) + cases(60, ".nrrd"), 4),
         ("liver", cases(50), 4),
     ):
-        assert choice.choose_device(job, cohort, cores)[0] == "cpu"
+        assert choice.choose_device(job, cohort, cores and cores.__int__)[0] == "cpu"
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_large_cases_start_first(source, out, monkeypatch):
 
 
 def test_slurms_grant_is_honoured(monkeypatch):
-    monkeypatch.setattr(resources, "CPU_COUNT", 64)
+    monkeypatch.setattr("dask.system.CPU_COUNT", 64)
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "4")
     assert Resources().team(100).processes == 4
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "1500")
@@ -121,3 +121,20 @@ def test_time_limits(text, seconds):
 def test_bad_time_limits(text):
     with pytest.raises(UsageError, match="--time-limit"):
         Resources.parse("cpu", None, None, None, text)
+
+
+def test_quick_items_go_in_groups_and_one_that_fails_takes_no_other_with_it():
+    def work(number):
+        if number == 40:
+            os.kill(os.getpid(), 9)
+        return 1 / (number - 70), distributed.get_worker().get_current_task()
+
+    with Runner(Resources(workers=2), Display(False)) as runner:
+        results = list(runner.map(work, range(100)))
+    assert sorted(number for number, _ in results) == list(range(100))
+    assert {n: type(r).__name__ for n, r in results if type(r) is not tuple} == {
+        40: "WorkerDied",
+        70: "ZeroDivisionError",
+    }
+    assert all(r[0] == 1 / (n - 70) for n, r in results if type(r) is tuple)
+    assert len({r[1] for _, r in results if type(r) is tuple}) < 90

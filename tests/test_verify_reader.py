@@ -19,14 +19,16 @@ pytestmark = pytest.mark.usefixtures("inline")
 
 
 def on_voxels(change, content="image"):
+    def faulty(real):
+        def read(source, header, kind, *rest):
+            array = real(source, header, kind, *rest)
+            return np.ascontiguousarray(change(array)) if kind == content and array is not None else array
+
+        return read
+
     def plant(monkeypatch):
-        real = streams.read_voxels
-
-        def read(stream, header, kind, *rest):
-            array = real(stream, header, kind, *rest)
-            return np.ascontiguousarray(change(array)) if kind == content else array
-
-        monkeypatch.setattr(streams, "read_voxels", read)
+        monkeypatch.setattr(streams, "read_voxels", faulty(streams.read_voxels))
+        monkeypatch.setattr(nifti, "_inflate_at_once", faulty(nifti._inflate_at_once))
 
     return plant
 

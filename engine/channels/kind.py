@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from ...storage.cases import Case, ChannelKind, Dataset, Scan
+from ...storage.cases import Case, ChannelKind, Scan
 from ...storage.decoder import Decoder
 from ...storage.errors import CaseError
 from ...storage.files import Digests
@@ -16,16 +16,14 @@ from ...storage.grid import Grid
 from ...storage.volume import Volume
 from ...storage.zarr.store import Channel, Store
 from ..flow import Execution, Inspection
-from ..hardware import Hardware
 from ..policy.guard import Choice
 from ..policy.series import candidates, chosen
 from ..prepare.execute import execute
 from ..prepare.inputs import Inputs
 from ..prepare.intensity import Knots
 from ..prepare.kind import Prepare
-from ..prepare.options import Options, Registration
+from ..prepare.options import Registration
 from ..prepare.plan import Plan
-from ..prepare.selection import Selection
 from ..prepare.verify import verify
 from ..register.alignment import Alignment, alignment_bytes, find_alignment
 from ..register.options import Freedom
@@ -193,12 +191,6 @@ class Stack(Prepare):
         source = inputs.subject, inputs.image, inputs.layers, replace(execution, digests=arrays)
         others = [(own, placed.image) for own, placed in _placed(plan, inputs)]
         return verify(plan, *source, store, inputs.crop_box, inputs.merged_sizes, others) | {"alignments": alignments}
-
-
-def preparing(dataset: Dataset, options: Options, hardware: Hardware, selection: Selection) -> Prepare:
-    """The steps for the cases of a data set, with or without channels. They have no recipe yet."""
-    given = dataset.structure_values(), hardware, options.preference, None, dataset.classes, selection
-    return Stack(*given, dataset.channels, options.transform) if dataset.channels else Prepare(*given)
 
 
 def _placed(plan: StackPlan, inputs: Stacked) -> list[tuple[Plan, Inputs]]:

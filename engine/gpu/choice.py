@@ -1,7 +1,7 @@
 """What `--device auto` picks. It takes a GPU only for work on which one has been timed and has won."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,13 +28,15 @@ MEASURED_WINS: tuple[Win, ...] = ()
 """`make gpu-check` prints an entry for each cohort that a GPU wins. Add only those."""
 
 
-def choose_device(job: str, cases: Sequence[Case], cores: int | None) -> tuple[Literal["cpu", "cuda"], str]:
-    """The device for a job, and a sentence that gives the reason. `cores` is None if the workers are elsewhere."""
-    if cores is None:
+def choose_device(
+    job: str, cases: Sequence[Case], count_cores: Callable[[], int] | None
+) -> tuple[Literal["cpu", "cuda"], str]:
+    """The device for a job, and the reason in a sentence. Workers that are elsewhere have no `count_cores`."""
+    if count_cores is None:
         return "cpu", "Using the CPU: the workers' hardware is not known here. --device cuda uses their GPUs."
     if not has_gpu_libraries():
         return "cpu", "Using the CPU: the GPU libraries are not installed."
-    counts = Counter(encoding_of(case.scans[0]) for case in cases if case.scans)
+    cores, counts = count_cores(), Counter(encoding_of(case.scans[0]) for case in cases if case.scans)
     encoding, count = counts.most_common(1)[0] if counts else ("other", 0)
     work = f"{job} on {count:,} {'' if encoding == 'other' else encoding + ' '}case{'s' * (count != 1)}"
     work += f" beside {cores} core{'s' * (cores != 1)}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...storage.errors import CaseError
 from ...storage.files import Digests, digest
-from ...storage.grid import ZYX_TO_LPS, Array, Box, Grid, corner, shape_of, within
+from ...storage.grid import ZYX_TO_LPS, Array, Box, Grid, corner, intersection, relative, shape_of, within
 from ...storage.volume import AIR_HU, Volume
 from ...storage.zarr.shards import Shards
 from ...storage.zarr.spill import slabs
@@ -18,6 +18,7 @@ from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution
 from ..hardware import each
 from ..volumes import reference
+from ..volumes.preview import plane_boxes
 from ..volumes.reference import require, verifying
 from ..volumes.sample import describe_source, gather
 from .plan import Plan
@@ -58,8 +59,12 @@ def verify(
             require(store.channels[number].knots == (knots and list(map(list, knots))), "the stored map differs")
             is_ct = number == 0 or plan.recipe.channels[number].kind == "ct"
             least = TOLERANCE_HU if is_ct or not knots else _TOLERANCE_OF_RANGE * (knots[-1][0] - knots[0][0])
-            check = partial(_image, own, volume, stored, grid, seed, least)
-            for read, samples, error, extremes in each(volume.array, check, stored.layout.slabs):
+            planes = plane_boxes(grid.shape, execution.focus) if number == 0 else []
+            execution.planes.update({axis: np.empty(shape_of(box), stored.dtype) for axis, box in enumerate(planes)})
+            check = partial(_image, own, volume, stored, grid, seed, least, planes)
+            for read, samples, error, extremes, cuts in each(volume.array, check, stored.layout.slabs):
+                for axis, box, voxels in cuts:
+                    execution.planes[axis][box] = voxels
                 digests |= read
                 findings["image_samples"] += samples
                 errors.append(error)
@@ -108,17 +113,20 @@ def _geometry(plan: Plan, store: Store, layer: str | None) -> Grid:
 
 
 def _image(
-    plan: Plan, source: Volume, image: Shards, grid: Grid, seed: int, least: float, slab: Box
-) -> tuple[Digests, int, float, tuple[float, float]]:
-    """Check one shard. Return its digest, the number of samples, their largest error, and their range."""
+    plan: Plan, source: Volume, image: Shards, grid: Grid, seed: int, least: float, planes: list[Box], slab: Box
+) -> tuple[Digests, int, float, tuple[float, float], list[tuple[int, Box, Array]]]:
+    """Check one shard. Return its digest, the number of samples, their largest error and range, and its `planes`."""
     rng, digests = np.random.default_rng([seed, slab[0].start]), Digests()
     method = plan.recipe.interpolation if plan.resampled else "linear"
     count = int(SAMPLES[method] // np.prod(np.ceil(np.divide(grid.shape, image.layout.chunk)))) + 1
-    points, values = [], []
+    points, values, cuts = [], [], []
     for box, chunk in image.chunks(slab, digests):
         at = (rng.random((count, 3)) * chunk.shape).astype(int)
-        points.append(at + corner(within(slab, box)))
+        points.append(at + corner(where := within(slab, box)))
         values.append(chunk[at[:, 0], at[:, 1], at[:, 2]])
+        for axis, plane in enumerate(planes):
+            if where[axis].start <= plane[axis].start < where[axis].stop and (cut := intersection(where, plane)):
+                cuts.append((axis, relative(plane, cut), chunk[relative(where, cut)].copy()))
     points, stored = np.concatenate(points), np.concatenate(values).astype(float)
     index = source.grid.index(grid.world(points))
     depth = reference.depth_inside(index, source.grid.shape)
@@ -145,6 +153,7 @@ def _image(
         int(decided.sum()),
         float(np.abs(stored - expected)[decided].max(initial=0)),
         (stored.min(), stored.max()),
+        cuts,
     )
 
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from ...storage.dicom.series import Series
 from ...storage.grid import Array
@@ -68,6 +67,8 @@ def sample_slices(series: Series) -> list[Array]:
 
 def shrink(plane: Array, spacing: Array) -> Array:
     """Average a slice down to pixels of `PIXEL_MM`, which also removes most of its noise."""
+    from PIL import Image
+
     size = np.maximum(np.round(np.multiply(plane.shape, spacing) / PIXEL_MM), 1).astype(int)
     return np.asarray(Image.fromarray(plane.astype(np.float32)).resize(tuple(size[::-1]), Image.Resampling.BOX))
 

@@ -19,7 +19,7 @@ from .sample import gather
 
 _CORNERS = np.array(list(product((0, 1), repeat=3)))
 _SPLINE_REACH = 10
-_RUN_BLOCK = 1 << 20
+_RUN_BLOCK = 1 << 18
 
 
 @dataclass(eq=False)

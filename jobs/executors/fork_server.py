@@ -33,12 +33,14 @@ def process_scratch() -> Path:
     return folder
 
 
-def start_fork_server(device: str = "cpu") -> None:
+def start_fork_server(device: str = "cpu", for_dicom: bool = False) -> None:
     """Start it, unless it runs. It loads the workers' libraries for a device while this process loads its own."""
     usual, tempfile.tempdir = tempfile.tempdir, str(process_scratch())
     try:
         util.get_temp_dir()  # where its socket will be
     finally:
         tempfile.tempdir = usual
-    multiprocessing.set_forkserver_preload([f"{__package__}.preload.{device}"])
+    multiprocessing.set_forkserver_preload(
+        [f"{__package__}.preload.{name}" for name in [device, *["dicom"] * for_dicom]]
+    )
     forkserver.ensure_running()

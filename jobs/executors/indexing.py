@@ -30,7 +30,7 @@ def unpacking_archives(out: Path | None, display: Display) -> AbstractContextMan
                 advance()
                 display.stop_if_cancelled()
 
-    return unpacking(out, usable_cores(), shown)
+    return unpacking(out, usable_cores, shown)
 
 
 def header_readers(runner: Runner) -> Spread:

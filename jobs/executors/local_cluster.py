@@ -11,8 +11,6 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-import dask.config
-
 from ...engine.gpu.install import count_gpus
 from .fork_server import process_scratch, start_fork_server
 from .resources import Resources, WorkerCounts
@@ -34,6 +32,7 @@ _SETTINGS = {
 @contextmanager
 def local_cluster(resources: Resources, team: WorkerCounts) -> Iterator[Any]:
     start_fork_server(resources.device)
+    import dask.config
     from distributed import LocalCluster
     from distributed.utils import silence_logging_cmgr
 

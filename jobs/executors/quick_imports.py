@@ -3,14 +3,14 @@
 import sys
 from importlib import import_module
 
-_SPARED = {"nibabel": "pydicom", "dask": "jinja2"}
+_SPARED = {"nibabel": ("pydicom",), "pydicom": ("requests", "tqdm"), "dask": ("jinja2",)}
 """Each would add some hundredths of a second. Whoever needs it can still import it afterwards."""
 
 
 def import_without_extras(module: str) -> None:
-    is_hidden = sys.modules.setdefault(_SPARED[module], None) is None  # type: ignore
+    hidden = [name for name in _SPARED[module] if sys.modules.setdefault(name, None) is None]  # type: ignore
     try:
         import_module(module)
     finally:
-        if is_hidden:
-            del sys.modules[_SPARED[module]]
+        for name in hidden:
+            del sys.modules[name]

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
-from dask.system import CPU_COUNT
-from dask.utils import parse_bytes, parse_timedelta
 
 from ...engine.gpu.choice import choose_device
 from ...engine.gpu.install import count_gpus
@@ -29,6 +27,8 @@ def _slurm(*names: str) -> int:
 
 
 def usable_cores() -> int:
+    from dask.system import CPU_COUNT  # a run of one case needs no Dask, which takes a tenth of a second to load
+
     return min(CPU_COUNT, _slurm("CPUS_PER_TASK", "CPUS_ON_NODE") or CPU_COUNT)
 
 
@@ -70,10 +70,7 @@ class Resources:
         scheduler: str | None,
         time_limit: float | str | None = None,
     ) -> "Resources":
-        try:
-            limit = None if memory_limit is None else parse_bytes(memory_limit)
-        except ValueError:
-            raise UsageError(f"{memory_limit!r} is not an amount of memory. Write it like 4GB or 700MB.") from None
+        limit = None if memory_limit is None else _bytes(memory_limit)
         if limit is not None and limit < PROCESS_BYTES:
             raise UsageError(
                 f"A worker needs at least {PROCESS_BYTES // 10**6}MB. Raise --memory-limit, with its unit."
@@ -88,7 +85,7 @@ class Resources:
         """With `--device auto` settled, and the reason if it was. With `is_remote`, the cases run on other nodes."""
         if self.device != "auto":
             return self, ""
-        device, reason = choose_device(job, cases, None if is_remote or self.scheduler else usable_cores())
+        device, reason = choose_device(job, cases, None if is_remote or self.scheduler else usable_cores)
         return replace(self, device=device), reason
 
     @property
@@ -104,7 +101,17 @@ class Resources:
         return WorkerCounts(processes, max(1, cores // processes), -(-processes // gpus) if gpus else 0)
 
 
+def _bytes(given: int | str) -> int:
+    from dask.utils import parse_bytes
+
+    with suppress(ValueError):
+        return parse_bytes(given)
+    raise UsageError(f"{given!r} is not an amount of memory. Write it like 4GB or 700MB.")
+
+
 def _seconds(given: float | str) -> float:
+    from dask.utils import parse_timedelta
+
     with suppress(ValueError, LookupError):
         if 0 < (seconds := parse_timedelta(re.sub(r"mins?$", "m", str(given)))) <= 1e7:
             return float(seconds)

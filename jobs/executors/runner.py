@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from heapq import nlargest
+from itertools import islice
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -17,10 +18,12 @@ from ...storage.errors import UsageError
 from ..progress import Display
 from .local_cluster import check_alive, local_cluster
 from .resources import DEFAULT_SECONDS, Resources, WorkerCounts, usable_cores, usable_memory
-from .worker import MESSAGE, OVERDUE, WorkerDied, on_worker
+from .worker import MESSAGE, OVERDUE, WorkerDied, in_turn
 
 _QUEUED_PER_THREAD = 2
 _LOOK_SECONDS = 0.5
+_GROUP_SECONDS, _LARGEST_GROUP = 0.25, 8
+"""Dask's own work on a task is a third of a tiny case's, so quick items go in groups that take up to this long."""
 _CONNECT_SECONDS = 10
 
 
@@ -64,32 +67,37 @@ class Runner(ExitStack):
             yield from ((item, in_process(self._settings, work, item, self.display.once)) for item in items)
         elif items:
             self._ensure(resources.team(max(len(items), splits * (resources.workers or usable_cores()))))
-            yield from self._without_blame(work, list(zip(items, peaks or [0] * len(items), strict=True)))
+            may_group = bool(self._team) and resources.device == "cpu" and not splits
+            yield from self._without_blame(work, list(zip(items, peaks or [0] * len(items), strict=True)), may_group)
 
     def _without_blame(
-        self, work: Callable[[Item], Result], tasks: list[tuple[Item, int]]
+        self, work: Callable[[Item], Result], tasks: list[tuple[Item, int]], may_group: bool
     ) -> Iterator[tuple[Item, Result | Exception]]:
         """A dying worker takes innocent tasks with it. They run again, and only one that dies alone is blamed."""
         for alone in (False, False, True, True):
             suspects = []
-            for task, result in self._stream(work, deque(tasks), alone):
+            for task, result in self._stream(work, deque(tasks), alone, may_group):
                 suspects.append(task) if isinstance(result, WorkerDied) else (yield task[0], result)
-            tasks = suspects
+            tasks, may_group = suspects, False
         yield from ((item, WorkerDied()) for item, _ in tasks)
 
     def _stream(
-        self, work: Callable[[Item], Result], waiting: deque[tuple[Item, int]], alone: bool
+        self, work: Callable[[Item], Result], waiting: deque[tuple[Item, int]], alone: bool, may_group: bool
     ) -> Iterator[tuple[tuple[Item, int], Result | Exception]]:
-        running: dict[str, tuple[Any, tuple[Item, int]]] = {}
-        slots = self._slots() if waiting else 0
+        """If anything stops a group, all its members count as having lost their worker, and so run again singly."""
+        running: dict[str, tuple[Any, list[tuple[Item, int]]]] = {}
+        slots, lately = self._slots() if waiting else 0, deque([_GROUP_SECONDS], _LARGEST_GROUP)
         while waiting or running:
             self.display.stop_if_cancelled()
             while waiting and len(running) < (1 if alone else _QUEUED_PER_THREAD * slots):
-                if running and not self._fit([waiting[0][1], *(peak for _, (_, peak) in running.values())], slots):
+                most = min(_LARGEST_GROUP, len(waiting) // (_QUEUED_PER_THREAD * slots)) if may_group else 1
+                group = list(islice(waiting, max(1, min(most, int(_GROUP_SECONDS / max(lately))))))
+                groups = [group, *(own for _, own in running.values())]
+                if running and not self._fit([max(peak for _, peak in own) for own in groups], slots):
                     break
-                task = waiting.popleft()
-                call, key = partial(on_worker, self._settings, work, task[0]), f"ctprep-{uuid.uuid4().hex}"
-                running[key] = self._client.submit(call, key=key), task
+                call = partial(in_turn, self._settings, work, [waiting.popleft()[0] for _ in group])
+                key = f"ctprep-{uuid.uuid4().hex}"
+                running[key] = self._client.submit(call, key=key), group
                 running[key][0].add_done_callback(lambda future: self._events.put((future.key, False)))
             try:
                 key, is_overdue = self._events.get(timeout=_LOOK_SECONDS)
@@ -98,8 +106,12 @@ class Runner(ExitStack):
             if not key or len(waiting) % 32 == 1:  # a cluster can grow, or die
                 slots = self._slots()
             if key in running:
-                future, task = running.pop(key)
-                yield task, self._result(future, is_overdue)
+                future, group = running.pop(key)
+                if isinstance(result := self._result(future, is_overdue), Exception):
+                    yield from ((task, WorkerDied() if len(group) > 1 else result) for task in group)
+                else:
+                    lately.append(result[1])
+                    yield from zip(group, result[0], strict=True)
 
     def _slots(self) -> int:
         if self._team:

@@ -1,6 +1,6 @@
 """Run one task on a Dask worker, which it may share with others."""
 
-import asyncio
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -114,11 +114,25 @@ def on_worker(settings: TaskSettings, work: Callable[[Item], Result], item: Item
             worker.loop.add_callback(_restart, worker, worker.get_current_task())
 
 
+def in_turn(
+    settings: TaskSettings, work: Callable[[Item], Result], items: Sequence[Item]
+) -> tuple[list[Result], float]:
+    """Run several tasks as one of Dask's. Returns their results, and the seconds that the slowest took."""
+    results, slowest = [], 0.0
+    for item in items:
+        start = time.perf_counter()
+        results.append(on_worker(settings, work, item))
+        slowest = max(slowest, time.perf_counter() - start)
+    return results, slowest
+
+
 async def _restart(worker: Any, key: str) -> None:
     """Start no other task, and close once the result of `key` has been fetched.
 
     Were it lost, Dask would run its case on a GPU again, and a case that always breaks one would never end.
     """
+    import asyncio
+
     from distributed import Status
 
     if worker.status == Status.running:

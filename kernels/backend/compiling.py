@@ -1,4 +1,4 @@
-"""What compiling for the CPU and for CUDA share: the disk cache of compiled kernels, and telling the user about the wait."""
+"""What compiling for the CPU and for CUDA share: the disk cache, and telling the user about the wait."""
 
 import hashlib
 import json

@@ -44,7 +44,7 @@ class View:
 @dataclass
 class _Scratch:
     home: Callable[[], Path]
-    threads: int
+    threads: Callable[[], int]
     progress: Progress
     unpacked: dict[Path, Path | CaseError] = field(default_factory=dict)
     views: dict[Path, View] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class _Scratch:
     def unpack(self, archives: Iterable[Path]) -> None:
         if new := [archive for archive in dict.fromkeys(archives) if archive not in self.unpacked]:
             self.home()
-            pool = ThreadPoolExecutor(self.threads)
+            pool = ThreadPoolExecutor(self.threads())
             try:
                 list(self.progress(pool.map(self._unpack, new), len(new)))
             finally:
@@ -83,7 +83,9 @@ _current: ContextVar[_Scratch | None] = ContextVar("archives", default=None)
 
 
 @contextmanager
-def unpacking(out: Path | None = None, threads: int = 1, progress: Progress = lambda items, _: items) -> Iterator[None]:
+def unpacking(
+    out: Path | None = None, threads: Callable[[], int] = lambda: 1, progress: Progress = lambda items, _: items
+) -> Iterator[None]:
     """Within this block, `opened` and `view_of` unpack archives. Nothing is written until one is met.
 
     With `out`, the files go to a folder in it and stay until `remove_unpacked`. Without, they go to the system's

@@ -10,6 +10,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 from isal import igzip, igzip_threaded
 from nibabel.affines import apply_affine
@@ -21,12 +22,13 @@ from ..decoder import Decoder, current_decoder
 from ..errors import CaseError, Doubt
 from ..files import Digests, digest, replacing
 from ..grid import LPS_TO_RAS, Array, Grid
-from ..volume import Collector, Content, Spots, Volume, check_grid
-from ..zarr.spill import SLAB_VOXELS
+from ..volume import NARROWEST, Collector, Content, Spots, Volume, check_grid
+from ..zarr.spill import SLAB_VOXELS, is_spilling
 from . import streams
 from .streams import Header, Probe, damaged
 
 FORM_TOLERANCE_MM = 0.1
+_LONGEST_HEADER = 1 << 20
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
 
 
@@ -56,25 +58,53 @@ def read_header(path: Path, subject: str, orientation: str | None = None) -> tup
 def read_volume(path: Path, subject: str, content: Content, digests: Digests, orientation: str | None = None) -> Volume:
     with _open(path, subject, orientation) as opened:
         probe, decoder = _probe(opened.fields), current_decoder()
-        if decoder and (array := _inflate_on_gpu(decoder, path, opened, content, subject, probe, digests)) is not None:
-            return Volume(array, opened.header.grid, _spots(opened.fields, probe))
-        array = streams.read_voxels(opened.stream, opened.header, content, subject, probe, opened.stream.tell())
-        streams.drain(opened.stream)
-        digests[path] = streams.digest_of(opened.file)
+        array = _inflate_on_gpu(decoder, path, opened, content, subject, probe, digests) if decoder else None
+        if array is None and (array := _inflate_at_once(path, opened, content, probe, digests)) is None:
+            array = streams.read_voxels(opened.stream, opened.header, content, subject, probe, opened.stream.tell())
+            streams.drain(opened.stream)
+            digests[path] = streams.digest_of(opened.file)
         return Volume(array, opened.header.grid, _spots(opened.fields, probe))
+
+
+def _extent(opened: _Opened) -> tuple[int, int, int] | None:
+    """If a file can be inflated whole: where its voxels start and end once it is, and its size."""
+    dtype, start = opened.header.dtype, opened.stream.tell()
+    end, size = start + opened.header.grid.voxels * dtype.itemsize, os.fstat(opened.file.fileno()).st_size
+    if opened.stream is opened.file or not dtype.isnative or dtype.itemsize > 8 or start % dtype.itemsize:
+        return None
+    return (start, end, size) if size <= end + end // 8 + 1024 else None  # no honest file grows more than that
+
+
+def _inflate_at_once(path: Path, opened: _Opened, content: Content, probe: Probe, digests: Digests) -> Array | None:
+    """The voxels of a file that stores them as they are to be held, by libdeflate, which cannot stream but is quicker.
+
+    None for any other file, or a damaged one. `probe` and `digests` are filled in.
+    """
+    header = opened.header
+    if header.dtype != NARROWEST[content] or header.is_scaled or is_spilling() or not (extent := _extent(opened)):
+        return None
+    start, end, size = extent
+    data = os.pread(opened.file.fileno(), size, 0)
+    if len(data) != size or int.from_bytes(data[-4:], "little") != end % 2**32 or start > _LONGEST_HEADER:
+        return None
+    file = np.empty(end, np.uint8)
+    try:
+        if len(imagecodecs.gzip_decode(data, out=file.data)) != end:
+            return None
+    except RuntimeError:
+        return None
+    probe.see(0, file)
+    digests[path] = digest(data)
+    return file[start:].view(header.dtype).reshape(header.grid.shape)
 
 
 def _inflate_on_gpu(
     decoder: Decoder, path: Path, opened: _Opened, content: Content, subject: str, probe: Probe, digests: Digests
 ) -> Array | None:
     """The voxels on the GPU, or None if the host must read them. `probe` and `digests` are filled in."""
-    header, start = opened.header, opened.stream.tell()
-    end, descriptor = start + header.grid.voxels * header.dtype.itemsize, opened.file.fileno()
-    size = os.fstat(descriptor).st_size
-    if opened.stream is opened.file or not header.dtype.isnative or header.dtype.itemsize > 8:
+    if not (extent := _extent(opened)):
         return None
-    if start % header.dtype.itemsize or size > end + end // 8 + 1024:  # no honest file grows more than that
-        return None
+    header, descriptor, (start, end, size) = opened.header, opened.file.fileno(), extent
     data = decoder.buffer(size)
     if os.preadv(descriptor, [data.data], 0) != size or (file := decoder.inflate(data, end)) is None or len(file) < end:
         return None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 
@@ -48,6 +49,11 @@ class VolumeFile:
         return reader_of(self.path).files_of(self.path)
 
     def header(self) -> tuple[Grid, tuple[str, ...]]:
+        return self._header
+
+    @cached_property
+    def _header(self) -> tuple[Grid, tuple[str, ...]]:
+        """Read once. If the file changes afterwards, reading its voxels fails."""
         return reader_of(self.path).read_header(self.path, self.subject, self.orientation)
 
     def read_as(self, content: Content, digests: Digests) -> Volume:

@@ -164,7 +164,7 @@ def write_shard(
         if part.size == 0:
             return ()
         chunk = (np.empty if part.shape == layout.chunk else np.zeros)(layout.chunk, array.dtype)
-        chunk[: part.shape[0], : part.shape[1], : part.shape[2]] = part
+        _copy(part, chunk[whole(part.shape)])
         if layout.is_sparse and not chunk.max():
             return ()
         data = _blosc.blosc_encode(chunk, 1, compressor="lz4", shuffle=int(layout.is_shuffled), numthreads=1)
@@ -179,6 +179,13 @@ def write_shard(
         return _write_chunks(file, chunks, len(boxes))
     with ThreadPoolExecutor(threads) as pool:
         return _write_chunks(file, (pool.map if threads > 1 else map)(encode, boxes), len(boxes))
+
+
+def _copy(source: Array, target: Array) -> None:
+    """Short rows are copied in two thirds of the time if NumPy takes each for one item."""
+    if source.strides[2] == target.strides[2] == source.itemsize and source.dtype == target.dtype:
+        source, target = (array.view((np.void, source.itemsize * source.shape[2])) for array in (source, target))
+    target[...] = source
 
 
 def _write_chunks(file: Path, chunks: Iterable[tuple[bytes | memoryview, ...]], count: int) -> Digests:
@@ -231,7 +238,7 @@ class Shards:
         """One shard's voxels. `out` must hold zeros."""
         out = np.zeros(shape_of(slab), self.dtype) if out is None else out
         for box, chunk in self.chunks(slab, digests):
-            out[box] = chunk
+            _copy(chunk, out[box])
         return out
 
     def __getitem__(self, box: Box) -> Array:

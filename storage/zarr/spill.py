@@ -105,14 +105,18 @@ def spilling(folder: Path | None) -> Iterator[None]:
         _folder.reset(token)
 
 
+def is_spilling() -> bool:
+    return _folder.get() is not None
+
+
 def folder_of(array: Any) -> Path | None:
     return array.path.parent if isinstance(array, Spill) else None
 
 
-def allocate(shape: tuple[int, ...], dtype: Any) -> Any:
-    """A volume of zeros: an array, or a `Spill` while `spilling`."""
+def allocate(shape: tuple[int, ...], dtype: Any, zeroed: bool = True) -> Any:
+    """A new volume: an array, or a `Spill` while `spilling`."""
     folder = _folder.get()
-    return np.zeros(shape, dtype) if folder is None else Spill.zeros(folder, shape, dtype)
+    return (np.zeros if zeroed else np.empty)(shape, dtype) if folder is None else Spill.zeros(folder, shape, dtype)
 
 
 def keep(array: Array) -> Any:

@@ -13,12 +13,13 @@ from ..quick_imports import import_without_extras
 
 @contextmanager
 def preloading() -> Iterator[None]:
-    """Set this process up and load what every worker needs. The block adds one device's libraries."""
+    """Set this process up and load what every worker needs. The block adds to that."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the run itself stops its workers
     keep_freed_memory()
     gc.disable()
     import_without_extras("nibabel")
+    import_without_extras("dask")
     yield
     for module in ("distributed.nanny", "...kinds.prepare"):
         import_module(module, __package__)

@@ -19,7 +19,10 @@ SUITES = (
 )
 SUITES += ("deformable", "planning", "scale", "training", "scoring", "policies", "nnunet", "variety", "report")
 SUITES += ("clicks",)
-SUITES += ("questions",)
+SUITES += (
+    "workspace",
+    "questions",
+)
 PACKAGES = ("ctprep", "numba", "numpy", "distributed", "SimpleITK", "torch", "nnunetv2", "dcm2niix")
 PACKAGES += (
     "edt",

@@ -16,12 +16,12 @@ CASES = 20_000
 _PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
-def multiply(out):
-    """Make one real case stand for many, each with measurements of its own."""
+def multiply(out, keep=0):
+    """Make one real case stand for many, each with measurements of its own. The first `keep` stay as they are."""
     run, rng = json.loads((out / "run.json").read_text()), np.random.default_rng(0)
     first = run["cases"][0]
-    run["cases"] = []
-    for n in range(CASES):
+    run["cases"] = run["cases"][:keep]
+    for n in range(CASES - keep):
         own = {"liver_ml": rng.normal(1500, 300), "tumor_ml": rng.exponential(20), "lesions": int(rng.integers(30))}
         run["cases"].append(first | {"case": (name := f"study-{n:012x}"), "columns": first["columns"] | own})
         (out / f"cases/{name}.ome.zarr").symlink_to(f"{first['case']}.ome.zarr")

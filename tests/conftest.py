@@ -50,18 +50,23 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def visit(tmp_path_factory):
-    """Open a file in headless Chromium. A script error, a dialog or a request to elsewhere fails the test."""
+def chromium():
     from helpers import needs
 
     playwright, browser = needs("playwright.sync_api"), shutil.which("chromium") or shutil.which("chromium-browser")
     if not browser and not os.environ.get("CI"):
         pytest.skip("Chromium is not installed")
-    trouble, own = [], ("data:", tmp_path_factory.getbasetemp().as_uri())
     with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=browser).new_page(viewport={"width": 1400, "height": 900})
-        page.on("pageerror", trouble.append)
-        page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda r: r.is_navigation_request() or r.url.startswith(own) or trouble.append(r.url))
-        yield lambda path: (page.goto(path.as_uri()), page)[1]
+        yield driver.chromium.launch(executable_path=browser)
+
+
+@pytest.fixture
+def visit(chromium, tmp_path_factory):
+    """Open a file in headless Chromium. A script error, a dialog or a request to elsewhere fails the test."""
+    trouble, own = [], ("data:", tmp_path_factory.getbasetemp().as_uri())
+    page = chromium.new_page(viewport={"width": 1400, "height": 900})
+    page.on("pageerror", trouble.append)
+    page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
+    page.on("request", lambda r: r.is_navigation_request() or r.url.startswith(own) or trouble.append(r.url))
+    yield lambda path: (page.goto(path.as_uri()), page)[1]
     assert not trouble

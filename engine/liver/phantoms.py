@@ -9,7 +9,7 @@ from ..volumes.phantoms import phantom
 from ..volumes.strokes import stroke
 
 _SHAPE, _SPACING = np.array([96, 208, 272]), np.array([1.6, 1.25, 1.25])
-_VESSEL_HU, _LESION_HU = 75, -50
+_VESSEL_HU, _LESION_HU, _BRIGHT_HU = 75, -50, 145
 _GAP_MM = 3.0
 _TREES = {"portal": ((-2, 6, -30), (-0.9, -0.25, 0.35), 5.5), "hepatic": ((-22, 22, 46), (-0.55, -0.45, -0.6), 5.0)}
 """Each root in LPS millimetres, the direction of its trunk, and its radius."""
@@ -34,7 +34,7 @@ def liver_phantom(seed: int) -> tuple[Grid, Array, dict[str, Array]]:
             vessel |= drawn([start, stop], own) & (masks["liver"] | (n == 0))
             if n == 3:
                 gaps = _slab(grid, (start + stop) / 2, stop - start, own + 2)
-        image[vessel] += _VESSEL_HU
+        image[vessel & (image < _BRIGHT_HU)] += _VESSEL_HU
         vessel &= ~gaps
     middle = grid.world(np.argwhere(masks["liver"]).mean(axis=0))[0]
     places = [((-40, -18, 6), 13), ((-8, 22, -34), 7), ((4, -40, 8), 6)]

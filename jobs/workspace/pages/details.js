@@ -26,7 +26,7 @@ function lesionCard(lesion) {
     lesion.picture && el("img", { src: `${fileOf(lesion.picture)}?${state.case.seal}`, loading: "lazy", alt: "" }),
     el("div", {}, el("b", {}, `Lesion ${lesion.lesion}`), ` · ${shown(lesion.volume_ml)} mL`,
       el("small", {}, facts.filter(Boolean).join(" · ")),
-      el("small", {}, distances.map((name) => `${name} ${shown(lesion[`${name}_distance_mm`], 1)} mm`).join(" · ")),
+      el("small", {}, distances.map((name) => [name, shown(lesion[`${name}_distance_mm`], 1), "mm"].join("\u00a0")).join(" · ")),
       lesion.review && el("small", {}, `⚠ ${lesion.review}`)),
     small("Delete", () => suggest([{ op: "delete_lesion", lesion: lesion.lesion }]), { ariaLabel: `Delete lesion ${lesion.lesion}` }));
   made.dataset.lesion = lesion.lesion;

@@ -14,7 +14,7 @@ const editable = () => (hasResult() ? state.case.structures.filter((own) => own.
 const radius = () => $("radius").valueAsNumber;
 
 /** Requests reach the server in the order in which the user made them, and each goes to the case that was open. */
-function inTurn(work) {
+async function inTurn(work) {
   const own = state.case, done = queue.then(() => work(own));
   queue = done.catch(() => {});
   return done;

@@ -96,6 +96,7 @@ const load = latest(async () => {
   for (const mesh of meshes) mesh.userData.structure = own.structures[mesh.name - 1]?.name;
   refill(anatomy, ...meshes);
   if (!loaded) frame();
+  cross.position.set(...worldOf(state.cursor));
   loaded = own;
   pane.ariaBusy = false;
   showWanted();

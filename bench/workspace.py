@@ -48,20 +48,20 @@ _PIXEL = """async (voxel) => {
 }"""
 _CONTROL_POINT = """async () => {
   const { scene, camera, canvas } = await import('./scene.js'), box = canvas.getBoundingClientRect(), found = [];
-  scene.traverse((own) => own.userData.i === 1 && own.userData.j === 1 && found.push(own.position.clone().project(camera)));
+  scene.traverse((own) => own.userData.i === 1 && own.userData.j === 1 && found.push(own.position.clone()));
+  found[0].project(camera);
   return [box.left + (box.width * (1 + found[0].x)) / 2, box.top + (box.height * (1 - found[0].y)) / 2];
 }"""
 
 
 @contextmanager
 def opened(browser, folder):
-    """A page on a new server. The server has had a few seconds, as it has while a user finds the browser."""
+    """A page on a new server, opened as soon as that prints its address."""
     words = [CTPREP, "serve", folder, "--port", "0", "--no-browser"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
         try:
             address = re.search(r"http\S+", server.stdout.readline())[0]
             (page := browser.new_page(viewport={"width": 1500, "height": 900})).add_init_script(_NOTE_ACTS)
-            time.sleep(3)
             page.goto(address, wait_until="commit")
             page.wait_for_selector("#axial canvas")
             yield page
@@ -150,6 +150,7 @@ def many_cases(browser, out, times):
     with opened(browser, many) as page:
         times["20,000 cases: first picture"].append(until(page, _PLANES))
         at_rest(page)
+        time.sleep(8)
         assert page.inner_text("#name") == real.case
         stroke(page, 0)
         times["20,000 cases: new measurements after a save"].append(save(page, 1))
@@ -170,6 +171,7 @@ def run():
         browser = driver.chromium.launch(executable_path=shutil.which("chromium") or shutil.which("chromium-browser"))
         with opened(browser, out) as page:
             times["First picture, from a new server"].append(until(page, _PLANES))
+            time.sleep(8)  # as a user looks at the case, while the server loads its kernels
             for number in range(len(cohort)):
                 if number:
                     at_rest(page)

@@ -189,7 +189,7 @@ def test_two_tabs_cannot_overwrite_each_other(measured, out):
         first.save("a")
         with pytest.raises(Refused, match="409: Nothing was saved, since version 1"):
             second.save("a")
-        with pytest.raises(Refused, match="409: .*numbers may have changed"):
+        with pytest.raises(Refused, match=r"409: .*numbers may have changed"):
             second.edit("a", {"op": "delete_lesion", "lesion": 2}, seal=seen)
         assert second.save("a") == 2
     painted = np.any([within(case.shape, case.spacing, place, 3) for place in places], axis=0)
@@ -281,7 +281,8 @@ def test_a_prepared_case_gets_new_maps_and_its_raw_export_the_correction(source,
     assert jobs.verify(out, progress=False) == {}
     assert [o.resumed for o in prepare(source, out, spacing=1.5, distances=[2], instances=[2]).outcomes] == [True] * 2
 
-    assert jobs.export(out, raw := tmp_path / "Dataset001_Raw", "nnunet-raw", progress=False) == {}
+    raw = tmp_path / "Dataset001_Raw"
+    assert jobs.export(out, raw, "nnunet-raw", progress=False) == {}
     image = nib.as_closest_canonical(nib.load(raw / "labelsTr/a.nii.gz"))
     exported, given = np.asarray(image.dataobj), scan()[1]
     centre = np.diag([-1, -1, 1]) @ (case.affine @ [*spot, 1])[:3]

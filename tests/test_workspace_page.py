@@ -21,7 +21,8 @@ PIXEL_OF = """async ([number, voxel]) => {
 }"""
 CONTROL_POINT = """async () => {
   const { scene, camera, canvas } = await import("./scene.js"), box = canvas.getBoundingClientRect(), found = [];
-  scene.traverse((own) => own.userData.i === 1 && own.userData.j === 1 && found.push(own.position.clone().project(camera)));
+  scene.traverse((own) => own.userData.i === 1 && own.userData.j === 1 && found.push(own.position.clone()));
+  found[0].project(camera);
   return [box.left + (box.width * (1 + found[0].x)) / 2, box.top + (box.height * (1 - found[0].y)) / 2];
 }"""
 YELLOW_CENTRE = """(id) => {
@@ -63,8 +64,8 @@ def command(*words, **options):
     with start(*words, **options) as process:
         said = ""
         while not (address := re.search(r"Open (http\S+)", said)):
-            assert (line := process.stdout.readline()), said
-            said += line
+            said += (line := process.stdout.readline())
+            assert line, said
         yield process, address[1]
 
 

@@ -1,5 +1,8 @@
 """`serve`."""
 
+import os
+import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +10,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from .common import show
+
+_HEAD_START_SECONDS = 2
+"""For the first picture, before the kernels are loaded."""
 
 
 def serve(
@@ -29,19 +35,21 @@ def serve(
 
 def serve_until_stopped(folder: Path, browser: bool, **options: Any) -> None:
     from ..workspace.serving import serve
+    from ..workspace.warming import warm_up
 
     with serve(folder, **options) as server, suppress(KeyboardInterrupt):
         tunnel = f"ssh -N -L {server.port}:127.0.0.1:{server.port} USER@THIS_MACHINE"
         show([f"Open {server.url}", f"From another machine, first run: {tunnel}", "Stop with Ctrl-C."])
         if browser:
             _open_browser(server.url)
+        time.sleep(_HEAD_START_SECONDS)
+        with suppress(OSError):
+            warm_up()
         server.wait()
 
 
 def _open_browser(url: str) -> None:
     """Through a private file, since every user of the machine can read a program's arguments."""
-    import os
-    import sys
     import webbrowser
 
     from ..executors.fork_server import process_scratch

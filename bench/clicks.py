@@ -20,7 +20,7 @@ from . import data
 
 CLICKS = 5
 TUNING_SEED, HELD_OUT_SEED = 1, 2
-"""The method's constants were chosen on lesions planted with the first seed, which have other shapes than the rest."""
+"""The method's constants were chosen on lesions planted with the first seed. The second has the other shapes."""
 REAL = {
     "liver_31": ("msd_liver_small/imagesTr/liver_31.nii.gz", "msd_liver_small/labelsTr/liver_31.nii.gz", 2),
     "liver_45": ("msd_liver_small/imagesTr/liver_45.nii.gz", "msd_liver_small/labelsTr/liver_45.nii.gz", 2),

@@ -162,7 +162,7 @@ class _Scan:
     def _read(self, box: Box) -> Array:
         """It reads ahead, so that the next sizes need no read of their own."""
         if self._held is None or intersection(self._held[0], box) != box:
-            low, size = corner(box) * self.spacing, shape_of(box) * self.spacing
+            low, size = corner(box) * self.spacing, self.spacing * shape_of(box)
             ahead = np.maximum((100 if size.max() < 100 else 210) - size, 0) / 2
             wider = self.between(low - ahead, low + size + ahead)
             self._held = wider, np.asarray(self.image[wider])
@@ -321,7 +321,7 @@ def _settle(surface: Array, gain: Array) -> Array:
 def _merit(surface: Array, size: float, values: Array, edges: Array, own: Array, tones: _Tones) -> float:
     """How much a surface looks like a lesion's.
 
-    The factors, with those of `_fit_to_clicks`, were fitted to rank the sizes by their Dice on planted lesions.
+    The factors were fitted to rank the sizes by their Dice, on planted lesions and a few organs.
     """
     steps = np.rint((surface - _STEPS[0]) / _STEP).astype(int)
 
@@ -342,11 +342,16 @@ def _merit(surface: Array, size: float, values: Array, edges: Array, own: Array,
 
 
 def _fit_to_clicks(centre: Array, radii: Array, inside: Array, outside: Array) -> float:
-    """A negative click near the first speaks against a large lesion, and so does a later click near its middle."""
+    """Clicks far on the wrong side speak against a surface.
+
+    So do a negative click near the first, and a later positive one near the middle, which suggest a smaller lesion.
+    """
+    reach = [radii[((points - centre) @ _directions().T).argmax(axis=1)] for points in (inside, outside)]
+    beyond = np.concatenate([_lengths(inside - centre) / reach[0] - 1, 1 - _lengths(outside - centre) / reach[1]])
     radius = np.exp(np.log(radii).mean())
     denied = np.log(np.maximum(radius / np.maximum(_lengths(outside - inside[0]), 1), 1)).sum()
     needless = np.maximum(0.6 - _lengths(inside[1:] - centre) / radius, 0).sum()
-    return float(-1.3 * denied - 3.7 * min(needless, 1))
+    return float(-10 * np.maximum(beyond - 0.25, 0).sum() - 1.3 * denied - 3.7 * min(needless, 1))
 
 
 def _voxels(scan: _Scan, lesion: _Lesion, outside: Array) -> tuple[Box, Array]:
@@ -379,8 +384,9 @@ def _bend(field: _View, points: Array, sides: Array, radius: float) -> None:
     coupling, pushes = kernel * sides * sides[:, None] + 0.6 * np.eye(len(points)), np.zeros(len(points))
     for n in list(range(len(points))) * 4:
         pushes[n] = max(pushes[n] + (short[n] - coupling[n] @ pushes) / coupling[n, n], 0)
+    depth += max(sides @ pushes, -0.15)  # a click deep inside must not eat the far side
     for n in np.flatnonzero(pushes):
-        depth += sides[n] * pushes[n] * (1 + field.bell(points[n], radius / 2))
+        depth += sides[n] * pushes[n] * field.bell(points[n], radius / 2)
     for n in list(range(len(points))) * 2:
         if (lack := 0.08 - sides[n] * field.at(points[n : n + 1])[0]) > 0:
             depth += sides[n] * lack * field.bell(points[n], 0.3 * radius)

@@ -18,6 +18,8 @@ from .clicks import Click, Image, clicked_voxels, joined
 _MARGIN_MM = 80
 """How far beyond the positive clicks the model looks, and follows a lesion."""
 _WINDOW_HU = 400
+_SIDE = 512
+"""The side of the model's input, as in MedSAM2. It was trained at 1024, which takes several times as long."""
 _MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)[:, :, None, None]
 """Of the red, green and blue that the model was trained on."""
 
@@ -41,7 +43,8 @@ class Sam2:
             "or give a folder that holds the model's config.json and model.safetensors."
         )
         try:
-            model, report = model.from_pretrained(str(name_or_folder), use_safetensors=True, output_loading_info=True)
+            config = _resized(transformers.Sam2VideoConfig.from_pretrained(name := str(name_or_folder)))
+            model, report = model.from_pretrained(name, config=config, use_safetensors=True, output_loading_info=True)
         except Exception as error:  # the hub, safetensors and torch each have their own
             cause = str(error).partition("\n")[0]
             raise UsageError(f"The weights of {name_or_folder} could not be loaded ({cause}). {remedy}") from None
@@ -67,9 +70,9 @@ class Sam2:
 
     def _track(self, hu: Array, inside: Array, outside: Array) -> Array:
         """Segment the slices that have a positive click, then follow the lesion from each until it ends."""
-        torch, size = self._torch, self._model.config.image_size
+        torch = self._torch
         session = self._session(inference_device=self._device, inference_state_device=self._device, dtype=torch.float32)
-        session.processed_frames = _Frames(hu, _level(hu, inside[0]), size, torch)
+        session.processed_frames = _Frames(hu, _level(hu, inside[0]), torch)
         lesion, mask, done = session.obj_id_to_idx(0), np.zeros(hu.shape, bool), set()
 
         def segment(z: int, reverse: bool = False) -> bool:
@@ -77,7 +80,7 @@ class Sam2:
             if len(points := np.vstack(clicked)):
                 if not len(clicked[0]):  # a negative click corrects what was carried into its slice
                     self._model(session, frame_idx=z, reverse=reverse)
-                places = ((points[:, 1:] + 0.5) * size / hu.shape[1:])[:, ::-1].astype(np.float32)
+                places = ((points[:, 1:] + 0.5) * _SIDE / hu.shape[1:])[:, ::-1].astype(np.float32)
                 labels = np.repeat(np.array([1, 0], np.int32), list(map(len, clicked)))
                 prompt = {
                     "point_coords": torch.tensor(places)[None, None],
@@ -101,6 +104,13 @@ class Sam2:
         return mask
 
 
+def _resized(config: Any) -> Any:
+    config.image_size = config.prompt_encoder_config.image_size = _SIDE
+    config.vision_config.backbone_feature_sizes = [[_SIDE // stride] * 2 for stride in (4, 8, 16)]
+    config.memory_attention_rope_feat_sizes = [_SIDE // 16] * 2
+    return config
+
+
 def _level(hu: Array, voxel: Array) -> float:
     """The middle of the window: the intensity about the first click."""
     z, y, x = voxel
@@ -108,14 +118,14 @@ def _level(hu: Array, voxel: Array) -> float:
 
 
 class _Frames:
-    """Slices as the model's input. Each is made when it is asked for, since one takes 12 MB."""
+    """Slices as the model's input. Each is made when it is asked for, since few are."""
 
-    def __init__(self, hu: Array, level: float, size: int, torch: Any) -> None:
-        self.hu, self.level, self.size, self.torch = hu, level, size, torch
+    def __init__(self, hu: Array, level: float, torch: Any) -> None:
+        self.hu, self.level, self.torch = hu, level, torch
 
     def __len__(self) -> int:
         return len(self.hu)
 
     def __getitem__(self, z: int) -> Any:
         grey = np.clip((np.nan_to_num(self.hu[z].astype(np.float32)) - self.level) / _WINDOW_HU + 0.5, 0, 1)
-        return self.torch.from_numpy((resample(grey, (self.size, self.size)) - _MEAN) / _DEVIATION)
+        return self.torch.from_numpy((resample(grey, (_SIDE, _SIDE)) - _MEAN) / _DEVIATION)

@@ -37,7 +37,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = sorted(path for name in ("engine", "jobs", "kernels", "storage") for path in (ROOT / name).rglob("*.py"))
 OUTSIDE = re.compile(
-    r"--(scheduler|llm-url|segmenter)|\b(scheduler|llm_url|segmenter)=|\b(cuda|cupy|bench)\b|submit\((?!.*dry_run=True)",
+    r"ctprep (serve|mcp)|--(serve|scheduler|llm-url|segmenter)|"
+    r"\b(scheduler|llm_url|segmenter)=|\b(cuda|cupy|bench)\b|submit\((?!.*dry_run=True)",
     re.DOTALL,
 )
 PLACEHOLDER = re.compile(r"(?<![\w$-])(?:INPUT|OUT|FIXED|MOVING|FOLDER)\b|\[(?:options|--)")

@@ -1,4 +1,4 @@
-"""Run the tutorial as it is written, and draw its pictures from the results: python docs/scripts/pictures.py
+"""Run the tutorial as it is written, and draw the manual's pictures: python docs/scripts/pictures.py
 
 It needs the `dev` and `torch` extras, the real scans of the tests, and Chromium on the PATH.
 """
@@ -19,7 +19,8 @@ import highdicom
 import matplotlib.pyplot as plt
 import nibabel as nib
 import numpy as np
-from ctprep.jobs import open_cohort
+from ctprep.jobs import open_cohort, serve
+from ctprep.jobs.workspace.demo import make_demo
 from markdown_it import MarkdownIt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -30,6 +31,7 @@ from playwright.sync_api import sync_playwright
 DOCS = Path(__file__).resolve().parents[1]
 COLOURS = {1: "#e69f00", 2: "#f0308c", 3: "#56b4e9", 4: "#009e73"}
 WINDOW_HU = (-200, 300)
+CENTRE_OF_SCENE = (850, 300)
 SCANS = Path("ctprep-demo/phantoms")
 
 
@@ -60,9 +62,9 @@ def show(axes: Axes, title: str, image: np.ndarray, labels: np.ndarray | None = 
     axes.axis("off")
 
 
-def save(name: str, png: bytes) -> None:
+def save(name: str, png: bytes, colours: int = 64) -> None:
     """With a palette, which keeps the files small."""
-    picture = Image.open(io.BytesIO(png)).convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE, kmeans=2)
+    picture = Image.open(io.BytesIO(png)).convert("RGB").quantize(colours, Image.Quantize.MAXCOVERAGE, kmeans=2)
     picture.save(DOCS / "images" / f"{name}.png", optimize=True)
 
 
@@ -128,6 +130,20 @@ def photograph_report() -> bytes:
         return page.screenshot()
 
 
+def photograph_workspace() -> bytes:
+    make_demo(folder := Path("demo"))
+    with serve(folder, port=0) as server, sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium") or shutil.which("chromium-browser"))
+        page = browser.new_page(viewport={"width": 1400, "height": 760})
+        page.goto(f"{server.url}#case=phantom_3&tab=plan")
+        page.get_by_role("button", name="Confirm").click()
+        page.get_by_label("Step of the cutting order").fill("120")
+        page.mouse.move(*CENTRE_OF_SCENE)
+        page.mouse.wheel(0, 300)
+        page.wait_for_timeout(3000)
+        return page.screenshot()
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         sys.path.append(str(DOCS.parent / "tests"))
@@ -138,3 +154,4 @@ if __name__ == "__main__":
         save("restored", rendered(draw_restored()))
         save("seg", rendered(draw_seg()))
         save("report", photograph_report())
+        save("workspace", photograph_workspace(), 256)

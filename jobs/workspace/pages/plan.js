@@ -9,7 +9,7 @@ import { hasResult, isBusy, on, state, tell } from "./state.js";
 
 const PLAY_SECONDS = 12;
 const drafts = new Map(); // by case: the unsaved `cuts`, those `before` and `after` it, and the plan's `stamp`
-let plan = null, chosen = "", held = 0, measured = null, isDragging = false, playing = null;
+let plan = null, chosen = "", held = 0, measured = null, isDragging = false, playing = null, decided = null;
 
 const path = (rest = "") => casePath(state.case.name, `/plan${rest}`);
 const isShown = () => state.tab === "plan" && plan?.state === "current" && plan.name === state.case?.name;
@@ -17,6 +17,9 @@ const draft = () => (drafts.get(plan.name)?.cuts ? drafts.get(plan.name) : null)
 const saved = () => plan.surfaces.find((own) => own.surface === chosen);
 const cuts = () => draft()?.cuts ?? saved().patches;
 const bare = (some) => some.map(({ corners, heights }) => ({ corners, heights }));
+
+/** A plan that has just become void needs no message of its own: the panel is about to say so. */
+const unlessVoid = (error) => (error.status === 409 ? null : Promise.reject(error));
 
 const load = latest(async () => {
   if (state.tab !== "plan" || !hasResult()) return draw();
@@ -30,14 +33,14 @@ const measure = latest(async () => {
   if (!isShown()) return;
   const asked = cuts(), own = plan;
   if (measured?.cuts !== asked) {
-    const answer = await post(path("/measure"), { cuts: bare(asked) });
-    if (own !== plan || !isShown()) return;
+    const answer = await post(path("/measure"), { cuts: bare(asked) }).catch(unlessVoid);
+    if (!answer || own !== plan || !isShown()) return;
     measured = { ...answer, cuts: asked };
     drawFigures();
     drawScene();
   }
   if (isDragging || asked !== cuts()) return;
-  showRegions(path(`/regions/${measured.key}`));
+  showRegions(path(`/regions/${measured.key}`)).catch(unlessVoid);
   showInPlanes(measured.key);
 });
 
@@ -76,6 +79,7 @@ export const undo = () => turn("before", "after");
 export const redo = () => turn("after", "before");
 
 async function decide(rest, body) {
+  decided = plan.name;
   try {
     await post(path(rest), body);
   } finally {
@@ -187,7 +191,7 @@ function player({ steps, minutes, blood_ml, blood_note }) {
   };
   slider.oninput = show;
   return [el("h3", {}, "Cutting order"), tiles([["Simulated time", minutes, "min", 1], ["Simulated blood", blood_ml, "mL", 1]]),
-    blood_note && el("p.dim", {}, blood_note), el("div.row", {}, button, slider), el("p", { id: "step" }, text)];
+    el("div.row", {}, button, slider), el("p", { id: "step" }, text), blood_note && folded("blood", "Why no blood loss is given", el("p.dim", {}, blood_note))];
 }
 
 function withoutPlan() {
@@ -198,7 +202,7 @@ function withoutPlan() {
   };
   if (!["liver", "plan"].includes(state.cohort?.job)) return el("p.dim", {}, "Resections are planned on the results of 'ctprep liver'.");
   return isOwn && [
-    plan.state === "void" && el("p.warning", {}, "The masks or the surface have changed. The earlier plan, its confirmation and its cutting order are void."),
+    plan.state === "void" && decided !== plan.name && el("p.warning", {}, "The masks or the surface have changed. The earlier plan, its confirmation and its cutting order are void."),
     plan.state === "refused" && el("p.problem", {}, `This case cannot be planned. ${plan.reason}`),
     plan.state === "absent" && el("p.dim", {}, "This case has no plan yet."),
     el("p", {}, el("button.primary", { onclick: make, disabled: isWorking }, isWorking ? "Planning…" : "Plan this case")),
@@ -255,6 +259,7 @@ onDrag((row, column, movesAll) => {
   isDragging = false;
   draw();
 });
+on("status", () => state.status.tasks.length || (decided = null));
 on("case tab status", load);
 on("draft", draw);
 addEventListener("beforeunload", (event) => [...drafts.values()].some((own) => own.cuts) && event.preventDefault());

@@ -20,6 +20,7 @@ from endpoints import GOOD, serving
 from helpers import ctprep, prepare, save
 from packaging.requirements import Requirement
 from packaging.version import Version
+from served import ball, served
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -33,10 +34,10 @@ def demo(tmp_path_factory):
     return folder
 
 
-def test_each_dependency_is_at_its_lower_bound():
+@pytest.mark.parametrize("extra", ["", "torch", "monai", pytest.param("serve", id="workspace")])
+def test_each_dependency_is_at_its_lower_bound(extra):
     for needed in map(Requirement, importlib.metadata.requires("ctprep")):
-        is_installed = not needed.marker or any(needed.marker.evaluate({"extra": name}) for name in ("torch", "monai"))
-        if is_installed and needed.name != "torch":
+        if (needed.marker.evaluate({"extra": extra}) if needed.marker else not extra) and needed.name != "torch":
             bounds = [Version(clause.version).release for clause in needed.specifier if clause.operator == ">="]
             found = Version(importlib.metadata.version(needed.name)).release
             assert [found[: len(bound)] for bound in bounds] == bounds != [], needed
@@ -44,7 +45,7 @@ def test_each_dependency_is_at_its_lower_bound():
 
 def test_every_module_imports():
     for module in pkgutil.walk_packages(package.__path__, "ctprep."):
-        if not any(word in module.name for word in ("cuda", "__main__", "preload")):
+        if not any(word in module.name for word in ("cuda", "__main__", "preload", "server")):
             importlib.import_module(module.name)
 
 
@@ -105,3 +106,13 @@ def test_a_scan_is_segmented_by_a_bundle_and_measured(source, out, tmp_path, inl
 def test_a_language_model_is_asked():
     with serving() as endpoint:
         assert LanguageModel.at(endpoint.url, "Tiny").choose({}, {"geometry": ("fixed",)}, None) == GOOD
+
+
+def test_the_workspace_serves_its_page_and_saves_an_edit(tmp_path):
+    importlib.import_module("ctprep.jobs.workspace.mcp_server")
+    livers.write(tmp_path / "in/a", livers.phantom())
+    with served(livers.liver(tmp_path / "in", tmp_path / "out", review=False).path) as client:
+        three = client.raw("GET", "/three.js")[1]
+        assert all(name in three[-1000:] for name in (b"THREE", b"GLTFLoader", b"OrbitControls"))
+        client.edit("a", ball("tumor", (8, 18, 10), 3))
+        assert (client.save("a"), client.get("cases/a")["columns"]["lesions"]) == (1, 3)

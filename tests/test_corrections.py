@@ -306,6 +306,15 @@ def test_erasing_a_class_uncovers_the_one_beneath(source, out):
     assert np.array_equal(jobs.open_cohort(out)[0].labels[:], liver)
 
 
+def test_a_piece_that_is_deleted_from_a_label_map_leaves_no_hole(source, out):
+    add_case(source, "a")
+    old = prepare(source, out, spacing="native", intensity="hu")[0].labels[:]
+    with served(out) as client:
+        client.edit("a", {"op": "delete_piece", "structure": "3", "voxel": np.argwhere(old == 3)[0].tolist()})
+        client.save("a")
+    assert np.array_equal(jobs.open_cohort(out)[0].labels[:], np.where(old == 3, 1, old))
+
+
 def test_rejected_cases_leave_exports_and_splits_and_nobody_changes_fold(source, out, tmp_path):
     for seed in range(6):
         add_case(source, f"c{seed}", seed=seed)

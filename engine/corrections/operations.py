@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
+from ...kernels import ball_dilation
 from ...kernels.masks.bits import Bits
 from ...kernels.masks.components import Components
 from ...kernels.vessels.bridging import KEPT_APART
 from ...storage.errors import UsageError
-from ...storage.grid import Array, Box, Grid
+from ...storage.grid import Array, Box, Grid, placed, widened
 from ...storage.zarr.shards import read_array
 from ..liver.structures import LESION_LAYER
 from ..segmenting.clicks import Click
@@ -59,7 +60,7 @@ class DeletePiece(_Operation):
         structure = now.case.structure(self.structure)
         if not (piece := _pieces(now, structure, _inside(now.case.grid, [self.voxel]))):
             raise UsageError(f"There is no {structure.name} at this place. Click inside it, or choose another mask.")
-        return Step(f"Delete a piece of {structure.name}", list(_erased(now, structure, *piece)), focus=self.voxel)
+        return Step(f"Delete a piece of {structure.name}", list(_dissolved(now, structure, *piece)), focus=self.voxel)
 
 
 class DeleteLesion(_Operation):
@@ -109,7 +110,7 @@ class Clicks(_Operation):
         if not signs.any():
             raise UsageError("A negative click only says what to leave out. Click inside the lesion first.")
         replaced = _pieces(now, structure, voxels[signs], voxels[~signs]) if not signs.all() else None
-        changes = [*(_erased(now, structure, *replaced) if replaced else ())]
+        changes = [*(_dissolved(now, structure, *replaced) if replaced else ())]
         box, mask = segment(case.pictures[0], case.grid.spacing, self.clicks)
         changes += _painted(structure, box, mask)
         title = f"{'Redraw' if replaced else 'Segment'} {mask.sum() * case.grid.voxel_ml:,.1f} mL of {structure.name}"
@@ -191,10 +192,19 @@ def _painted(structure: Structure, box: Box, where: Array) -> Iterator[Change]:
     return (Change(layer, box, where, structure.value) for layer in structure.layers if where.any())
 
 
-def _erased(now: Edited, structure: Structure, box: Box, where: Array) -> Iterator[Change]:
+def _dissolved(now: Edited, structure: Structure, box: Box, where: Array) -> Iterator[Change]:
+    """Erase a whole piece. In a shared label map it becomes what most surrounds it, so that it leaves no hole."""
+    around, main = widened(box, 1, now.case.grid.shape), structure.layers[0]
+    piece = placed(where, box, around)
+    commonest = int(np.bincount(now.layer(main, around)[ball_dilation(piece, 1) & ~piece], minlength=1).argmax())
+    has_no_other_layer = any(own.value == commonest and own.layers == (main,) for own in now.case.structures)
+    return _erased(now, structure, box, where, commonest if has_no_other_layer else 0)
+
+
+def _erased(now: Edited, structure: Structure, box: Box, where: Array, fill: int = 0) -> Iterator[Change]:
     """Where the structure covered another in a shared label map, that one shows again."""
     for layer in structure.layers:
-        under = np.zeros(where.shape, np.uint16)
+        under = np.full(where.shape, fill if layer == structure.layers[0] else 0, np.uint16)
         for other in now.case.structures:
             if other != structure and other.layers[0] == layer != other.layers[-1]:
                 under[now.layer(other.layers[-1], box) == other.value] = other.value

@@ -188,6 +188,7 @@ if __name__ == "__main__":
     if "--sam2" in sys.argv:
         from ctprep.engine.segmenting.sam2 import Sam2
 
+        del sys.path[0]  # the project's root, whose `kernels` would hide the package that transformers imports
         table("Real tumours, SAM 2", real(), Sam2("facebook/sam2.1-hiera-tiny"))
     else:
         run()

@@ -1,6 +1,7 @@
 """Clicks, on drawn lesions whose voxels are known and on the real tumours."""
 
 import sys
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -12,6 +13,7 @@ from ctprep.storage.grid import placed, shape_of, whole, widened
 from helpers import SHARED, needs, needs_shared
 from scipy import ndimage
 
+ROOT = Path(__file__).resolve().parents[1]
 SPACING = (2.5, 1.0, 1.0)
 SHAPE = (32, 96, 112)
 
@@ -167,14 +169,19 @@ def test_sam2_names_its_extra(monkeypatch):
         Sam2("facebook/sam2.1-hiera-tiny")
 
 
-def test_sam2_says_what_a_folder_of_weights_holds(tmp_path):
+@pytest.fixture
+def transformers(monkeypatch):
+    """It imports a package called `kernels`, which our folder hides if the project's root is on the path."""
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if Path(path).resolve() != ROOT])
     needs("transformers")
+
+
+def test_sam2_says_what_a_folder_of_weights_holds(transformers, tmp_path):
     with pytest.raises(UsageError, match=r"model\.safetensors"):
         Sam2(tmp_path)
 
 
-def test_sam2_carries_a_click_into_the_next_slices():
-    needs("transformers")
+def test_sam2_carries_a_click_into_the_next_slices(transformers):
     sam2, shape = Sam2("facebook/sam2.1-hiera-tiny"), (3, 64, 96)
     lesion, other = ellipsoid((1, 24, 66), (8, 10, 14), shape), ellipsoid((1, 44, 20), 9, shape)
     image = liver(lesion | other, -70)

@@ -18,7 +18,7 @@ SUITES = (
     "registration",
 )
 SUITES += ("deformable", "planning", "scale", "training", "scoring", "policies", "nnunet", "variety", "report")
-SUITES += ("clicks",)
+SUITES += ("clicks", "long_scans")
 SUITES += (
     "workspace",
     "questions",

@@ -243,7 +243,7 @@ def test_a_replay_has_the_same_transforms_and_refuses_a_changed_fixed_scan(scans
 
 
 def test_a_pair_that_exceeds_the_memory_limit_is_refused_before_it_is_read(scans, out):
-    assert "of memory, and the limit is" in refusal(register(*scans, out, spacing=0.3, memory_limit="1GB"))
+    assert "of memory, and the limit is" in refusal(register(*scans, out, memory_limit="310MB"))
 
 
 def test_the_plan_is_data_and_the_kind_travels(scans, out, monkeypatch):

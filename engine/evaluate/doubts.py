@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...storage.errors import Doubt
+from ...storage.zarr.spill import split
+from ..volumes.sample import lattice
 from .classes import ScoredClass
 from .inputs import Inputs
 
@@ -25,8 +27,11 @@ def doubts(inputs: Inputs, classes: Sequence[ScoredClass], dice: Sequence[float]
 def _rival(inputs: Inputs, scored: ScoredClass) -> str:
     """Names another number of the prediction that matches this class well, if one does."""
     box, sizes = inputs.truth.regions.box(np.array(scored.truth)), inputs.prediction.regions.sizes
-    beneath = inputs.prediction.host[box][np.isin(inputs.truth.host[box], scored.truth, kind="sort")]
-    dice = 2 * np.bincount(beneath, minlength=len(sizes)) / (len(beneath) + sizes)
+    beneath = np.zeros_like(sizes)
+    for slab in split(box):
+        is_own = np.isin(inputs.truth.host[slab], scored.truth, kind="sort")
+        beneath += np.bincount(inputs.prediction.host[slab][is_own], minlength=len(sizes))
+    dice = 2 * beneath / (beneath.sum() + sizes)
     dice[[0, *scored.predicted]] = 0
     return f"the true {scored.name} matches the predicted {dice.argmax()}" if dice.max() > _GOOD_DICE else ""
 
@@ -34,10 +39,12 @@ def _rival(inputs: Inputs, scored: ScoredClass) -> str:
 def _mirrored(inputs: Inputs) -> str:
     """The direction in which a mirror image of the prediction has a much higher Dice, if there is one."""
     step = max(1, round((inputs.grid.voxels / _SAMPLED_VOXELS) ** (1 / 3)))
-    true = inputs.truth.host[::step, ::step, ::step] != 0
+    true = lattice(inputs.truth.host, (np.s_[::step],) * 3) != 0
 
     def dice(axes: tuple[int, ...]) -> float:
-        predicted = np.flip(inputs.prediction.host, axes)[::step, ::step, ::step] != 0
+        predicted = (
+            lattice(inputs.prediction.host, tuple(np.s_[:: -step if n in axes else step] for n in range(3))) != 0
+        )
         return float(
             2 * np.count_nonzero(true & predicted) / max(np.count_nonzero(true) + np.count_nonzero(predicted), 1)
         )

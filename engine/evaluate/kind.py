@@ -1,5 +1,6 @@
 """The steps of `evaluate` for one case, which `Flow` runs."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
@@ -11,21 +12,23 @@ from pydantic import BaseModel
 from ...storage.cases import Case
 from ...storage.errors import Doubt
 from ...storage.files import Digests
-from ...storage.grid import Box, whole
+from ...storage.grid import whole
+from ...storage.zarr.spill import spilling
 from ...storage.zarr.store import MAIN_LAYER, Store
 from ..flow import Execution, Inspection
-from ..hardware import Hardware
+from ..hardware import CASE_RESOURCES, Hardware
 from ..options import settings
 from ..policy.guard import Catalog, Choice
-from ..volumes.reference import read_back_file, read_back_layer, require, verifying
+from ..volumes.reference import read_back_file, require, verifying
 from .classes import Classes, ScoredClass
 from .doubts import doubts
-from .inputs import Inputs, load, peak_bytes, speckle_bytes
+from .inputs import Inputs, load
+from .memory import peak_bytes, verifying_bytes
 from .options import Options
 from .picture import ERROR_CLASSES, ERROR_COLOURS, PICTURE_FILE, PICTURED_CLASSES, draw, error_map
 from .scores import Masks, Score, score
 from .sides import LabelMap
-from .verify import numbered_runs, verify_class
+from .verify import numbered_runs, stored_errors, verify_class
 
 
 class Plan(BaseModel):
@@ -41,8 +44,6 @@ class Scored(Execution):
     """An execution, with the distances that its verifier checks."""
 
     scores: tuple[Score, ...] = ()
-    box: Box = ()
-    """Around the stored errors."""
 
 
 def maps_of(case: Case) -> tuple[LabelMap, ...]:
@@ -70,18 +71,23 @@ class Evaluate:
     def files(self, case: Case, choice: Choice) -> list[Path]:
         return case.files
 
+    def peak(self, maps: Sequence[LabelMap]) -> tuple[int, bool]:
+        """The memory that a case needs unless its maps are noisy, and whether they are spilled."""
+        return self.hardware.fit(*peak_bytes(maps, self.hardware.uses_gpu))
+
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
-        self.hardware.admit(peak_bytes(maps := maps_of(case)), maps[0].subject)
-        inputs = load(maps, self.classes.ignored, self.options.resample, self.hardware.device, digests)
-        if extra := speckle_bytes(inputs):
-            self.hardware.admit(peak_bytes(maps) + extra, maps[-1].subject)
-        return inputs
+        peak, is_spilled = self.peak(maps := maps_of(case))
+        self.hardware.admit(peak, maps[0].subject)
+        with spilling(CASE_RESOURCES.get().scratch() if is_spilled else None):
+            return load(maps, self.classes.ignored, self.options.resample, self.hardware.device, digests)
 
     def resolve(self, inputs: Inputs) -> Plan:
         classes = self.classes.of_case(inputs.truth.numbers, inputs.prediction.numbers, inputs.maps[-1].subject)
         return Plan(classes=classes, tolerance_mm=self.options.tolerance, lesion_overlap=self.options.lesion_overlap)
 
     def execute(self, plan: Plan, inputs: Inputs, store: Store) -> Execution:
+        if (peak := verifying_bytes(inputs, plan.classes)) > self.peak(inputs.maps)[0]:
+            self.hardware.admit(peak, inputs.maps[-1].subject)
         scores = tuple(score(scored, inputs, plan.tolerance_mm, plan.lesion_overlap) for scored in plan.classes)
         rows, digests = [own.row for own in scores], Digests()
         notes = [*inputs.notes, *doubts(inputs, plan.classes, [row["dice"] for row in rows])]
@@ -90,7 +96,8 @@ class Evaluate:
         columns: dict[str, Any] = {"classes": len(rows)}
         store.declare_no_image(inputs.grid)
         if worst:
-            box, errors, focus = error_map(Masks.of(worst[0][0], inputs))
+            with spilling(inputs.folder):
+                box, errors, focus = error_map(Masks.of(worst[0][0], inputs))
             columns |= {f"mean_{key}": round(fmean(row[key] for row in rows), 6) for key in ("dice", "surface_dice")}
             columns |= {"worst_class": worst[0][1]["class"], "worst_dice": worst[0][1]["dice"]}
             store.attach(PICTURE_FILE, draw(inputs, worst), digests)
@@ -99,7 +106,8 @@ class Evaluate:
         threads = self.hardware.threads
         store.write_layer(MAIN_LAYER, inputs.grid, errors, ERROR_CLASSES, digests, threads, box, ERROR_COLOURS)
         signature = {row["class"]: [row["dice"], row["lesions_found"]] for row in rows}
-        return Scored({"scores": rows}, columns, tuple(notes), digests, signature, focus, scores=scores, box=box)
+        record = {"scores": rows, "in_slabs": bool(inputs.folder)}
+        return Scored(record, columns, tuple(notes), digests, signature, focus, scores=scores)
 
     def verify(self, plan: Plan, inputs: Inputs, execution: Execution, store: Store) -> dict[str, Any]:
         assert isinstance(execution, Scored)
@@ -107,9 +115,8 @@ class Evaluate:
         with verifying(inputs.maps[-1].subject):
             for scored, own in zip(plan.classes, execution.scores, strict=True):
                 verify_class(scored, own, sides, inputs.grid, plan.tolerance_mm, plan.lesion_overlap)
-            errors = read_back_layer(store, MAIN_LAYER, inputs.grid, execution.box, execution.digests)
+            missed, extra, both = stored_errors(store, inputs.grid, execution.digests)
             if plan.classes:
-                missed, extra, both = (np.count_nonzero(errors == value) for value in ERROR_CLASSES)
                 is_same = abs(2 * both / (2 * both + missed + extra) - execution.columns["worst_dice"]) < 1e-6
                 require(is_same, "the stored map of errors has another Dice")
                 read_back_file(store, PICTURE_FILE, execution.digests)

@@ -11,6 +11,7 @@ from ...kernels.backend.vocabulary import Array
 from ...storage.grid import Box, Grid, corner, whole
 from ...storage.volume import Volume
 from ...storage.zarr.shards import Shards
+from ...storage.zarr.spill import allocate, split
 from ...storage.zarr.store import Store
 from .classes import ScoredClass
 from .inputs import Inputs
@@ -30,10 +31,12 @@ _HU_WINDOW = (-150, 250)
 
 def error_map(masks: Masks) -> tuple[Box, Array, tuple[int, ...]]:
     """The masks' box, the values of `ERROR_CLASSES` in it, and a voxel of the grid that shows them well."""
-    truth, predicted = (bits.on_host().unpack().view(np.uint8) for bits in (masks.truth, masks.predicted))
-    errors = truth + predicted + predicted
-    plane = max(range(len(errors)), key=lambda z: int(np.count_nonzero(errors[z])))
-    held = np.argwhere(errors[plane])
+    sides, errors = (masks.truth.on_host(), masks.predicted.on_host()), allocate(masks.truth.shape, np.uint8)
+    for slab in split(whole(errors.shape)):
+        truth, predicted = (bits.crop(slab).unpack().view(np.uint8) for bits in sides)
+        errors[slab] = truth + predicted + predicted
+    plane = int(np.bitwise_count(sides[0].words | sides[1].words).sum(axis=(1, 2)).argmax())
+    held = np.argwhere(errors[plane : plane + 1][0])
     return masks.box, errors, tuple((corner(masks.box) + np.append(plane, held[len(held) // 2])).tolist())
 
 
@@ -80,8 +83,11 @@ def _worst_slice(masks: Masks, grid: Grid) -> int:
     axis, truth, predicted = grid.axes_along()[0][0], masks.truth.on_host(), masks.predicted.on_host()
     wrong = truth.words ^ predicted.words
     words = wrong if wrong.any() else truth.words
-    voxels = np.unpackbits(words.view(np.uint8), 2, bitorder="little") if axis == 2 else np.bitwise_count(words)
-    return int(corner(masks.box)[axis] + voxels.sum(axis=tuple({0, 1, 2} - {axis})).argmax())
+    if axis == 2:
+        counts = sum(np.unpackbits(plane.view(np.uint8), 1, bitorder="little").sum(axis=0) for plane in words)
+    else:
+        counts = np.bitwise_count(words).sum(axis=(1 - axis, 2))
+    return int(corner(masks.box)[axis] + np.argmax(counts))
 
 
 def _background(inputs: Inputs, cut: Box) -> Array:

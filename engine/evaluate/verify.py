@@ -6,17 +6,23 @@ the voxels that set the HD95 and for a sample of the others.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from ...storage.files import Digests
 from ...storage.grid import Array, Grid
+from ...storage.zarr.shards import Shards
+from ...storage.zarr.spill import slabs
+from ...storage.zarr.store import MAIN_LAYER, Store
 from ..volumes.reference import require
 from .classes import ScoredClass
+from .picture import ERROR_CLASSES
 from .scores import AT_THE_TOLERANCE, PERCENTILE, Score
 
 _SAMPLES = 6
-_BLOCK = 1 << 20
+_BLOCK, _RUNS = 1 << 20, 1 << 16
 _ROUNDING = 2e-6
 _SKEW = 2e-3
 """Axes that count as perpendicular can change a distance by this share."""
@@ -57,15 +63,30 @@ class Runs:
         if not (count := len(self.starts)):
             return np.zeros(0, int)
         shifts = np.array([[self.row], [self.plane - self.row], [self.plane], [self.plane + self.row]])
-        first = np.searchsorted(self.stops, self.starts + shifts).T.ravel()
-        touched = np.searchsorted(self.starts, self.stops + shifts, "right").T.ravel() - first
-        ends = np.append(0, np.cumsum(touched))
-        others = np.repeat(first - ends[:-1], touched) + np.arange(ends[-1])
-        links = np.ones(len(others)), others.astype(np.int32), ends[::4].astype(np.int32)
+        others, counts = [], [np.zeros(1, int)]
+        for at in range(0, count, _RUNS):
+            first = np.searchsorted(self.stops, self.starts[at : at + _RUNS] + shifts).T.ravel()
+            touched = np.searchsorted(self.starts, self.stops[at : at + _RUNS] + shifts, "right").T.ravel() - first
+            ends = np.append(0, np.cumsum(touched))
+            others.append((np.repeat(first - ends[:-1], touched) + np.arange(ends[-1])).astype(np.int32))
+            counts.append(np.diff(ends[::4]))
+        ends = np.cumsum(np.concatenate(counts), dtype=np.int32)
+        links = np.ones(ends[-1]), np.concatenate(others), ends
         return csgraph.connected_components(csr_array(links, (count, count)), directed=False)[1]
 
+    def between(self, low: int, high: int) -> "Runs":
+        """The runs that start in a range of positions."""
+        own = slice(*np.searchsorted(self.starts, [low, high]))
+        return Runs(self.starts[own], self.stops[own], self.row, self.plane)
+
     def surface(self) -> "Runs":
-        """The voxels that lack one of their six neighbours."""
+        """The voxels that lack one of their six neighbours. They are found some planes at a time."""
+        cuts = pairwise([*np.unique(self.starts[::_RUNS] // self.plane) * self.plane, self.stops[-1]])
+        parts = [self.between(a - self.plane, b + self.plane)._exposed().between(a, b) for a, b in cuts]
+        starts, stops = np.concatenate([part.starts for part in parts]), np.concatenate([part.stops for part in parts])
+        return Runs(starts, stops, self.row, self.plane)
+
+    def _exposed(self) -> "Runs":
         inner = self.starts + 1, np.maximum(self.stops - 1, self.starts + 1)
         shifts = (0, -self.row, self.row, -self.plane, self.plane)
         events = np.concatenate([*(edge + shift for shift in shifts for edge in (self.starts, self.stops)), *inner])
@@ -81,19 +102,33 @@ class Runs:
 
 def numbered_runs(labels: Array) -> tuple[Runs, Array]:
     """The runs of every number but 0, and the number of each."""
-    flat, (_, height, width) = labels.reshape(-1), labels.shape
-    found, block = [], max(_BLOCK // width, 1) * width
-    for start in range(0, flat.size, block):
-        part = flat[start : start + block]
-        begins = np.empty(len(part), bool)
-        np.not_equal(part[1:], part[:-1], out=begins[1:])
-        begins[::width] = True
-        found.append(np.flatnonzero(begins) + start)
-    edges = np.concatenate([*found, [flat.size]])
-    numbers = flat[edges[:-1]]
-    starts, stops = edges[:-1][numbers != 0], edges[1:][numbers != 0]
-    padding = starts // width + starts // (width * height) * (width + 1)
-    return Runs(starts + padding, stops + padding, width + 1, (height + 1) * (width + 1)), numbers[numbers != 0]
+    (_, height, width), found = labels.shape, []
+    block = max(_BLOCK // width, 1) * width
+    for slab in slabs(labels):
+        flat = labels[slab].reshape(-1)
+        for start in range(0, flat.size, block):
+            part = flat[start : start + block]
+            begins = np.ones(len(part) + 1, bool)
+            np.not_equal(part[1:], part[:-1], out=begins[1:-1])
+            begins[::width] = True
+            edges = np.flatnonzero(begins)
+            own = np.flatnonzero(numbers := part[edges[:-1]])
+            starts = edges[own] + (start + slab[0].start * height * width)
+            starts += starts // width + starts // (width * height) * (width + 1)
+            found.append((starts, starts + (edges[own + 1] - edges[own]), numbers[own]))
+    starts, stops, numbers = map(np.concatenate, zip(*found, strict=True))
+    return Runs(starts, stops, width + 1, (height + 1) * (width + 1)), numbers
+
+
+def stored_errors(store: Store, grid: Grid, digests: Digests) -> list[int]:
+    """Read and hash the stored map of errors, and count the voxels of each of its classes."""
+    require(store.grid(MAIN_LAYER) == grid, "the map of errors is not on the truth's grid")
+    shards, counts = Shards(store.array_path(MAIN_LAYER)), np.zeros(len(ERROR_CLASSES), int)
+    for slab in shards.layout.slabs:
+        for _, chunk in shards.chunks(slab, digests):
+            require(chunk.max() <= max(ERROR_CLASSES), "the map of errors has other classes")
+            counts += [np.count_nonzero(chunk == value) for value in ERROR_CLASSES]
+    return counts.tolist()
 
 
 def verify_class(
@@ -148,9 +183,9 @@ def _check_distances(name: str, own: Runs, other: Runs, sample: Array, given: Ar
     ):
         bound = claimed if claimed < np.inf else reach
         planes = int(bound * (1 + _SKEW) / plane_gap)
-        near = slice(*np.searchsorted(other.starts, (point[0] + np.array([-planes, planes + 1])) * other.plane))
-        apart = (point - other.index(other.starts[near])) @ steps.T
-        into = np.clip(np.rint(apart @ along / (along @ along)), 0, other.stops[near] - other.starts[near] - 1)
+        near = other.between((point[0] - planes) * other.plane, (point[0] + planes + 1) * other.plane)
+        apart = (point - other.index(near.starts)) @ steps.T
+        into = np.clip(np.rint(apart @ along / (along @ along)), 0, near.stops - near.starts - 1)
         apart -= into[:, None] * along
         exact = np.sqrt(np.einsum("ij,ij->i", apart, apart).min(initial=np.inf))
         is_right = exact >= bound * (1 - _SKEW) and (claimed == np.inf or exact <= claimed * (1 + _SKEW))

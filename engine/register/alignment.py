@@ -18,7 +18,7 @@ from .nonrigid.refine import affine, deformable
 from .nonrigid.round_trip import RoundTrip
 from .options import Freedom, Metric
 from .poses import degrees
-from .pyramids import FEWEST_POINTS, FULL, MIDDLE, Pair
+from .pyramids import FEWEST_POINTS, FULL, MIDDLE, Pair, level_bytes
 from .rigid.alignment import align
 
 _SCORE_POINTS, _SCORE_BINS, _SCORE_SEED = 20_000, 32, 7
@@ -86,13 +86,14 @@ class Alignment(BaseModel):
         return notes
 
 
-def alignment_bytes(fixed: Grid, moving: Grid, freedom: Freedom) -> int:
+def alignment_bytes(fixed: Grid, moving: Grid, freedom: Freedom, is_spilled: bool = False) -> int:
     """The memory that finding and verifying an alignment takes, besides the two scans themselves.
 
     A rigid one may need a rough deformation as evidence, which has an eighth of the voxels.
     """
-    copies = sum((2 if grid.slices is None else 18) * grid.voxels for grid in (fixed, moving))
-    return _POINTS_BYTES + copies + int(_LATTICE_BYTES * most_voxels(fixed) / (8 if freedom == "rigid" else 1))
+    copies = sum(sum(level_bytes(grid, is_spilled)) for grid in (fixed, moving))
+    voxels = max(most_voxels(fixed), most_voxels(moving))  # the verifier also registers in reverse
+    return _POINTS_BYTES + copies + int(_LATTICE_BYTES * voxels / (8 if freedom == "rigid" else 1))
 
 
 def find_alignment(

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from ...kernels.backend.device import Device
 from ...kernels.backend.vocabulary import Array
 from ...kernels.masks.body import BODY_HU
@@ -20,6 +18,7 @@ from ...storage.volume import Volume
 from ..prepare.intensity import Knots
 from ..quality.reading import read_scan
 from ..volumes.masks import gather
+from ..volumes.sample import extremes
 from .pairing import notes_in_role
 from .pyramids import Pair, value_range
 from .rigid.optimiser import Climb
@@ -32,7 +31,7 @@ _OTHER_SCAN = "Check that this is the scan you meant, and export it again."
 
 @dataclass
 class Scans:
-    """A fixed and a moving scan in memory, in HU, with what is computed from both."""
+    """A fixed and a moving scan, in HU and in memory or spilled, with what is computed from both."""
 
     subjects: tuple[str, str]
     fixed: Volume
@@ -90,11 +89,13 @@ class Inputs(Scans):
         digests: Digests,
         threads: int,
     ) -> "Inputs":
+        """While `spilling`, `threads` must be 1."""
         notes = [
             note for role, scan in zip(ROLES, scans, strict=True) for note in notes_in_role(role, scan.header()[1])
         ]
-        with ThreadPoolExecutor(min(threads, 2)) as pool:
-            read = pool.map(lambda role, scan: _read(role, scan, digests, -(-threads // 2)), ROLES, scans)
+        with ThreadPoolExecutor(2) as pool:
+            each = pool.map if threads > 1 else map
+            read = each(lambda role, scan: _read(role, scan, digests, -(-threads // 2)), ROLES, scans)
         (fixed, on_fixed), (moving, on_moving) = read
         notes += [*on_fixed, *on_moving]
         with _blaming("moving"):
@@ -124,7 +125,7 @@ def _read(role: str, scan: Scan, digests: Digests, threads: int) -> tuple[Volume
             checked = read_scan(scan, digests, threads)
             return checked.volume, list(notes_in_role(role, checked.notes))
         volume = scan.read(digests, threads)  # checked when it was prepared, and perhaps windowed since
-        if _blankness(*value_range(volume.array)) and (how := _blankness(np.min(volume.array), np.max(volume.array))):
+        if _blankness(*value_range(volume.array)) and (how := _blankness(*extremes(volume.array))):
             raise CaseError(scan.subject, f"it is blank: {how}", _OTHER_SCAN)
     return volume, []
 

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ...storage.cases import Case
+from ...storage.cases import Case, Scan
 from ...storage.discovery.pairs import PairCase
 from ...storage.files import Digests
+from ...storage.zarr.spill import spilling
 from ...storage.zarr.store import Store
 from ..flow import Execution, Inspection
-from ..hardware import Hardware
+from ..hardware import CASE_RESOURCES, Hardware
 from ..options import settings
 from ..policy.guard import Choice
 from .execute import execute
@@ -42,11 +43,18 @@ class Register:
         assert isinstance(case, PairCase)
         return Case(case.name, chosen_scans(case, choice)).files
 
+    def peak(self, scans: tuple[Scan, Scan]) -> tuple[int, bool]:
+        """The memory that a pair needs, and whether it is spilled."""
+        return self.hardware.fit(*peak_bytes(scans, self.options))
+
     def load(self, case: Case, choice: Choice, digests: Digests) -> Inputs:
         assert isinstance(case, PairCase)
         scans, hardware = chosen_scans(case, choice), self.hardware
-        hardware.admit(peak_bytes(scans, self.options), scans[1].subject)
-        return Inputs.load(scans, case.classes, self.structures, hardware.device, digests, hardware.threads)
+        peak, is_spilled = self.peak(scans)
+        hardware.admit(peak, scans[1].subject)
+        device, threads = hardware.device, hardware.threads
+        with spilling(CASE_RESOURCES.get().scratch() if is_spilled else None):
+            return Inputs.load(scans, case.classes, self.structures, device, digests, 1 if is_spilled else threads)
 
     def resolve(self, inputs: Inputs) -> Plan:
         is_different = self.options.patients == "auto" and self.has_template

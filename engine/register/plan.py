@@ -10,6 +10,7 @@ from ..prepare.recipe import Recipe
 from .alignment import Alignment, alignment_bytes, find_alignment
 from .inputs import Inputs
 from .options import Options
+from .pyramids import level_bytes
 
 
 class Plan(Alignment):
@@ -31,14 +32,23 @@ class Plan(Alignment):
         return self.moved.model_copy(update={"source": self.transform.place(self.moving_grid)})
 
 
-def peak_bytes(scans: tuple[Scan, Scan], options: Options) -> int:
-    """A worker's memory: the moving scan and its result as in `prepare`, the fixed scan, and working copies."""
+def peak_bytes(scans: tuple[Scan, Scan], options: Options) -> tuple[int, int]:
+    """A worker's memory with both scans in memory, and with them spilled.
+
+    In memory, the worst scans are float32, with 16-bit labels that are being turned or a spline's coefficients.
+    Aligning does not overlap with reading or resampling, which take what they do in `prepare`.
+    """
     fixed, moving = (scan.header()[0] for scan in scans)
-    copies = alignment_bytes(fixed, moving, options.transform)
-    copies += scans[0].traits.held_bytes * fixed.voxels + scans[1].traits.held_bytes * moving.voxels
-    copies += 4 * moving.voxels * (options.interpolation == "cubic")
-    target = resampling.uncropped(fixed, options.spacing)
-    return PROCESS_BYTES + 4 * fixed.voxels + 6 * moving.voxels + 5 * target.voxels + copies
+    slabs = min(resampling.peak_bytes(scans[1], resampling.uncropped(fixed, options.spacing))) - PROCESS_BYTES
+    slabs += scans[0].traits.held_bytes * fixed.voxels
+
+    def working(is_spilled: bool) -> int:
+        levels = sum(level_bytes(grid, is_spilled)[0] for grid in (fixed, moving))
+        return PROCESS_BYTES + max(levels + slabs, alignment_bytes(fixed, moving, options.transform, is_spilled))
+
+    return working(False) + 4 * fixed.voxels + (10 if options.interpolation == "cubic" else 8) * moving.voxels, working(
+        True
+    )
 
 
 def resolve(inputs: Inputs, options: Options, structures: dict[str, int]) -> Plan:

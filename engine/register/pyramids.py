@@ -1,6 +1,7 @@
 """Image pyramids and body masks of two scans, and the sample points at which they are compared."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Literal
 
@@ -16,13 +17,16 @@ from ...kernels.registration.points import BOTH_BODIES, Lattice, Points, scatter
 from ...kernels.registration.pyramid import Level, Window
 from ...storage.grid import Grid
 from ...storage.volume import AIR_HU, Volume
-from ..volumes.geometry import sampling
+from ..volumes.resampling import resampled
+from ..volumes.sample import lattice
 from .poses import move
 
 WINDOW_HU = (AIR_HU, 1000)
 """Values are clipped to this, so that padding counts as air and metal as bone."""
 FULL, MIDDLE, COARSE = range(3)
 """The levels. `FULL` is the scan itself, and `MIDDLE` has half the spacing of `COARSE`."""
+MOST_VOXELS = 2**26
+"""Of a larger scan, `FULL` has only some voxels. That bounds the memory of aligning, whatever the limit."""
 FEWEST_POINTS = 200
 _COARSE_VOXELS = 28
 """The smaller field of view has about this number, cubed, of coarse voxels."""
@@ -126,10 +130,10 @@ class Pair:
         low, high = lows.max(axis=0), highs.min(axis=0)
         if where == "either":  # along the patient, the shorter body ends where its scan does
             low[:2], high[:2] = lows.min(axis=0)[:2], highs.max(axis=0)[:2]
-        lattice = Lattice.of(low, high, 3 * count // 2)
+        cells = Lattice.of(low, high, 3 * count // 2)
         fixed, moving = ((scan.levels[level], scan.body) for scan in (self.fixed, self.moving))
-        points, bodies = scatter(lattice, fixed, moving, pose, self.window, _RIM_VOXELS[level], seed)
-        shared = float(np.count_nonzero(to_host(bodies) == BOTH_BODIES) * lattice.cell_ml)
+        points, bodies = scatter(cells, fixed, moving, pose, self.window, _RIM_VOXELS[level], seed)
+        shared = float(np.count_nonzero(to_host(bodies) == BOTH_BODIES) * cells.cell_ml)
         kept = points.only(bodies == BOTH_BODIES if where == "both" else bodies > 0)
         return Sample(kept, shared)
 
@@ -144,9 +148,7 @@ def grid_of(level: Level) -> Grid:
 
 def value_range(array: Array) -> Window:
     """The lowest and highest value among some 30,000 evenly spread voxels."""
-    some = np.ascontiguousarray(
-        array[tuple(slice(None, None, n // cut + 1) for n, cut in zip(array.shape, (16, 16, 128), strict=True))]
-    )
+    some = lattice(array, tuple(np.s_[:: n // cut + 1] for n, cut in zip(array.shape, (16, 16, 128), strict=True)))
     return float(some.min()), float(some.max())
 
 
@@ -161,13 +163,44 @@ def shrink(level: Level, spacing_mm: float, window: Window) -> Level:
     return level.shrink(np.rint(wanted / strides).astype(int).tolist(), window, strides[:2].tolist())
 
 
+def level_bytes(scan: Grid, is_spilled: bool) -> tuple[int, int]:
+    """Going by a header: the memory of the `FULL` level beyond the scan's own, and that of its smoothed copies."""
+    voxels = _thinned(_evened(scan))[0].voxels
+    if scan.slices is None and voxels < scan.voxels:
+        return 2 * voxels, 2 * voxels
+    return 4 * voxels * (is_spilled or scan.slices is not None), 2 * voxels
+
+
+def _evened(grid: Grid) -> Grid:
+    if grid.slices is None:
+        return grid
+    span, steps = grid.slices[-1] - grid.slices[0], grid.steps
+    count = min(round(span / np.percentile(np.diff(grid.slices), 25)), 4 * grid.shape[0]) + 1
+    steps[:, 0] *= span / (count - 1)
+    return Grid.of((count, *grid.shape[1:]), steps, grid.world([0, 0, 0])[0])
+
+
+def _thinned(grid: Grid) -> tuple[Grid, list[int]]:
+    """Every few voxels along the finest axes, so that at most `MOST_VOXELS` are left; and those strides."""
+    strides, shape = np.ones(3, int), np.array(grid.shape)
+    while (-(-shape // strides)).prod() > MOST_VOXELS:
+        strides[np.where(shape // (strides + 1) < _FEWEST_VOXELS, np.inf, strides * grid.spacing).argmin()] += 1
+    return Grid.of(-(-shape // strides), grid.steps * strides, grid.origin), strides.tolist()
+
+
 def _as_level(scan: Volume, device: Device) -> Level:
-    """A scan on the device. Uneven slices are interpolated to an even step; shear needs no correction."""
-    array, grid = device.xp.ascontiguousarray(device.xp.asarray(scan.array)), scan.grid
-    if grid.slices is not None:
-        span, steps = grid.slices[-1] - grid.slices[0], grid.steps
-        count = min(round(span / np.percentile(np.diff(grid.slices), 25)), 4 * grid.shape[0]) + 1
-        steps[:, 0] *= span / (count - 1)
-        grid = Grid.of((count, *grid.shape[1:]), steps, grid.world([0, 0, 0])[0])
-        array = sample_image(array, sampling(scan.grid, grid), outside=AIR_HU)
+    """A scan on the device. Uneven slices are interpolated to an even step; shear needs no correction.
+
+    Averaging a large scan, in place of skipping voxels, would lower its noise, and the verifier compares the
+    correlation of these levels with that of the sources.
+    """
+    (grid, (a, b, c)), xp = _thinned(_evened(scan.grid)), device.xp
+    if scan.grid.slices is not None:
+        return Level(resampled(scan, grid, partial(sample_image, outside=AIR_HU), device), grid.matrix)
+    if grid.shape == scan.grid.shape:
+        return Level(xp.ascontiguousarray(xp.asarray(scan.array[:])), grid.matrix)
+    array = xp.empty(grid.shape, np.int16)
+    for z in range(grid.shape[0]):
+        plane = xp.asarray(scan.array[a * z : a * z + 1][0, ::b, ::c])
+        array[z] = plane if plane.dtype == np.int16 else plane.clip(-32768, 32767).round()
     return Level(array, grid.matrix)

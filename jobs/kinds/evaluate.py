@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ...engine.evaluate.classes import match_classes
-from ...engine.evaluate.inputs import peak_bytes
 from ...engine.evaluate.intervals import STATISTICS, SUMMARY_COLUMNS, summarise
 from ...engine.evaluate.kind import Evaluate, maps_of
 from ...engine.evaluate.options import Options
@@ -47,12 +46,12 @@ class EvaluateJob(Job[EvaluateArguments]):
         return Dataset(dataset.cases, notes=(*dataset.notes, *notes))
 
     def freeze(self, batch: Batch) -> Flow:
-        kind = Evaluate(narrowed(self.arguments, Options), self.classes, batch.resources.hardware)
-        return Flow(kind, POLICIES["auto"], CORRECT_ONLY)
+        self.kind = Evaluate(narrowed(self.arguments, Options), self.classes, batch.resources.hardware)
+        return Flow(self.kind, POLICIES["auto"], CORRECT_ONLY)
 
     def peak(self, case: Case) -> tuple[int, bool]:
         try:
-            return 0 if case.problem else peak_bytes(maps_of(case)), False
+            return 0 if case.problem else self.kind.peak(maps_of(case))[0], False
         except (CaseError, OSError):
             return 0, False
 

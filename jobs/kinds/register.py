@@ -15,7 +15,6 @@ from ...engine.register.kind import Register
 from ...engine.register.options import Options
 from ...engine.register.pairing import every_phase, first_choice
 from ...engine.register.pictures import ROUGHLY
-from ...engine.register.plan import peak_bytes
 from ...engine.stored.case import StoredCase
 from ...storage.cases import Case, Dataset, number_structures
 from ...storage.discovery.pairs import PairCase, pair_up, read_pairs
@@ -64,12 +63,12 @@ class RegisterJob(Job[RegisterArguments]):
         if self.original or (batch.rerun.earlier and not self.arguments.overwrite):
             known = (self.original or Cohort(self.out)).classes  # new structures must not renumber these
         structures = number_structures(dataset.structure_values(), {**known, **dataset.classes}, dataset.map_values)
-        kind = Register(self.options, structures, batch.resources.hardware, self.has_template)
-        return Flow(kind, POLICIES["auto"], CORRECT_ONLY)
+        self.kind = Register(self.options, structures, batch.resources.hardware, self.has_template)
+        return Flow(self.kind, POLICIES["auto"], CORRECT_ONLY)
 
     def peak(self, case: Case) -> tuple[int, bool]:
         scans = isinstance(case, PairCase) and first_choice(case, self.options)
-        return peak_bytes(scans, self.options) if scans else 0, False
+        return self.kind.peak(scans) if scans else (0, False)
 
     def before_cases(self, batch: Batch) -> None:
         """A transform is retired before its case can change, and so is one that the user has changed."""

@@ -3,10 +3,16 @@
 import numpy as np
 import pytest
 from ctprep import jobs, kernels
+from ctprep.engine.evaluate.kind import Evaluate
+from ctprep.storage.zarr import spill
 from helpers import needs, save, scan, table
 
 
-def test_cuda_gives_the_cpus_scores(tmp_path, inline):
+@pytest.mark.parametrize("is_spilled", [False, True])
+def test_cuda_gives_the_cpus_scores(tmp_path, inline, monkeypatch, is_spilled):
+    if is_spilled:
+        monkeypatch.setattr(spill, "SLAB_VOXELS", 30_000)
+        monkeypatch.setattr(Evaluate, "peak", lambda *_: (4 * 10**8, True))
     truth = scan(shape=(90, 70, 20))[1]
     predicted = np.roll(np.where(truth == 3, 4, truth), 2, axis=0)
     predicted[:12, :12, :5] = 2  # far enough to need the distance transform

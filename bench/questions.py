@@ -125,10 +125,12 @@ def rounds_to(value, text):
     return abs(abs(value) - float(text.replace(",", ""))) <= 0.5001 * 10 ** -len(text.partition(".")[2])
 
 
-def is_right(answer, expected):
+def is_right(answer, kind, expected):
     values = [part for part in answer.parts if part.field and part.text != "not measured"]
     if not expected:
         return not values
+    if kind != "cohort" and not all(call.case for call in answer.calls if call.result):
+        return False  # a count of cases may equal a count of lesions by chance
 
     def is_shown(value):
         if isinstance(value, str):
@@ -167,7 +169,7 @@ def run(file="questions.txt"):
         answer = agent.ask(question, case)
         seconds.append(time.perf_counter() - start)
         asked[kind] += 1
-        right[kind] += (verdict := is_right(answer, expected))
+        right[kind] += (verdict := is_right(answer, kind, expected))
         invented += ungrounded(answer, skills)
         calls = [(call.skill, call.parameters) for call in answer.calls]
         print("right" if verdict else "WRONG", question, expected, calls, repr(answer.text[:200]), file=sys.stderr)

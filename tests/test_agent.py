@@ -198,6 +198,24 @@ def test_the_prompt_opens_alike_and_its_examples_keep_to_the_schema(agent, endpo
         assert fourth.is_valid({"calls": [{"skill": "tumor_vessel_distance", **given, "show": []}]}) == is_offered
 
 
+@pytest.mark.parametrize(
+    ("question", "may_edit", "may_query"),
+    [
+        (f"How many lesions has {FULL}?", False, False),
+        (f"How much larger is {FULL} than the average?", False, True),
+        (f"Delete lesion 2 of {FULL}. What is left?", True, False),
+        ("Supprime la lésion 2.", True, True),
+    ],
+)
+def test_the_first_round_offers_what_fits_the_question_and_later_ones_all(
+    agent, endpoint, question, may_edit, may_query
+):
+    agent([LIVER | {"show": []}], [GIVE_UP]).ask(question, FULL)
+    schemas = (json.dumps(request["response_format"]) for request in endpoint.requests)
+    offered = [("segmentation_modification" in schema, "rank_cases" in schema) for schema in schemas]
+    assert offered == [(may_edit, may_query), (True, True)]
+
+
 def test_cohort_answers_say_what_was_counted(agent):
     where = [{"column": "liver_ml", "op": ">", "value": 30}]
     calls = [

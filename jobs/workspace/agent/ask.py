@@ -14,6 +14,7 @@ from ..skills.registry import Skills
 from .aliases import Aliases
 from .answers import Answer, Call, Part
 from .calling import Ended, carry_out
+from .narrowing import fitting
 from .prompt import MOST_CALLS, REASONS, Message, compact, opening, response_format
 from .wording import Line, lines
 
@@ -70,7 +71,8 @@ class Agent:
         ended: list[Ended] = []
         tried: list[Any] = []
         for _ in range(MOST_ROUNDS):
-            asked = _next_calls(self._model, messages, response_format(skills, columns, [*aliases.cases], said))
+            offered = skills if tried else fitting(skills, said)
+            asked = _next_calls(self._model, messages, response_format(offered, columns, [*aliases.cases], said))
             reasons = [str(call.get("reason")) for call in asked if call.get("skill") == DECLINE]
             wanted = [call for call in asked if call.get("skill") != DECLINE]
             if wanted and not reasons and all(call in tried for call in wanted):

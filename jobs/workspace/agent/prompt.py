@@ -99,7 +99,8 @@ def _call_schema(skill: Skill, columns: Sequence[str], cases: Sequence[str], sai
     first: Schema = {"skill": {"const": skill.name}}
     first |= {"case": {"enum": [*cases]}} if skill.scope == "case" and len(cases) > 1 else {}
     show = {"type": "array", "items": {"enum": fields}, "maxItems": len(fields)}
-    return _object(first | offered | {"show": show}, [*first, *own.get("required", ()), "show"])
+    required = [*first, *own.get("required", ())]  # llama.cpp puts these first, so "show" must not be one
+    return _object(first | offered | {"show": show}, required)
 
 
 def _plain(schema: Schema) -> Schema:

@@ -5,12 +5,14 @@ replaces passes through `.replaced` to `retired/`. So after a kill or a power cu
 result or its new one, and nothing that was ever committed lies where a later run would delete it.
 """
 
+import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -19,8 +21,14 @@ from ..storage.zarr.store import Store
 from .records import BrokenRecords, CaseRecords
 
 _SUFFIX = ".ome.zarr"
-_SYNC_THREADS = 8
+_SYNC_THREADS = 32
 """Syncs that wait together share one journal commit, which makes a store's about three times quicker."""
+
+
+@cache
+def _syncing(process: int) -> ThreadPoolExecutor:
+    """One pool a process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(_SYNC_THREADS)
 
 
 @dataclass(frozen=True)
@@ -84,8 +92,8 @@ class ResultsFolder:
 
     def _commit(self, new: Path, case: str) -> None:
         target = self.store(case).path
-        with ThreadPoolExecutor(_SYNC_THREADS) as pool:
-            list(pool.map(sync, [*new.rglob("*"), new]))
+        paths = [os.path.join(folder, name) for folder, _, names in os.walk(new) for name in (*names, "")]
+        list(_syncing(os.getpid()).map(sync, paths))
         target.parent.mkdir(exist_ok=True)
         self._settle(aside := self._replaced / target.name)
         if not target.exists():

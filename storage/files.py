@@ -156,4 +156,5 @@ def write_json(path: Path, value: Any, durable: bool = False) -> None:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    with io.FileIO(path) as file:
+        return json.loads(file.readall())

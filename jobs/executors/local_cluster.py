@@ -17,6 +17,9 @@ from .resources import Resources, WorkerCounts
 
 _SETTINGS = {
     "distributed.admin.low-level-log-length": 100,
+    "distributed.admin.tick.interval": "1s",  # it only measures the event loop's lag, for a dashboard
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.scheduler.active-memory-manager.start": False,
     "distributed.scheduler.allowed-failures": 0,
     "distributed.scheduler.worker-ttl": None,
     "distributed.scheduler.http.routes": [],

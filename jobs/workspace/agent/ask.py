@@ -107,7 +107,7 @@ class Agent:
             context += [f"The open case is {opened}."] if opened else []
         said = "\n".join([*context, aliases.hide(question.strip(), cases, classes)])
         said = said.encode(errors="replace").decode()  # a command line may hold bytes that are no text
-        return said.replace(*aliases.cases, "this case") if len(aliases.cases) == 1 else said, aliases
+        return said.replace(next(iter(aliases.cases)), "this case") if len(aliases.cases) == 1 else said, aliases
 
     def _classes(self, cases: Iterable[str]) -> Iterable[str]:
         for name in cases:

@@ -10,7 +10,7 @@ import SimpleITK as sitk
 from anatomy import moved, patient, rigid
 from ctprep import jobs
 from ctprep.engine.prepare import execute
-from ctprep.engine.stored.patches import PatchReader
+from ctprep.engine.stored.patches import Patch, PatchReader
 from ctprep.jobs import UsageError
 from helpers import AFFINE, contents, needs_shared, prepare, save, scan, shared_study
 
@@ -46,7 +46,7 @@ def test_nnunets_channels_are_all_taken_and_each_is_scaled_by_its_kind(source, o
     for stored in (pet, tracer):
         np.testing.assert_allclose(stored, (PET - PET.mean()) / PET.std(), atol=1e-4)
     np.testing.assert_array_equal(mask, LABELS % 2)
-    padded = PatchReader.of(case, False, np.uint8).read((slice(-1, 3), slice(0, 4), slice(0, 4)))[1]["image"]
+    padded = PatchReader.of(case, False, np.uint8).read(Patch(np.s_[-1:3, 0:4, 0:4]))[1]["image"]
     np.testing.assert_array_equal(padded[:, 1:], case.image[:, :3, :4, :4])
     np.testing.assert_allclose(padded[:, 0, 0, 0], case.image[:].min(axis=(1, 2, 3)), atol=1e-6)
 

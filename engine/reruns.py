@@ -17,6 +17,7 @@ from typing import Any
 from ..storage.cases import Case, Dataset
 from ..storage.errors import UsageError
 from ..storage.files import replacing
+from .corrections.verdicts import VERDICTS_FILE
 from .flow import Flow
 from .options import parameters
 from .outcome import Outcome
@@ -121,6 +122,8 @@ class Rerun:
                 self._copies[name] = self.folder.retired_path(name)
                 with replacing(self._copies[name], private=name == SOURCES_FILE) as temporary:
                     shutil.copyfile(root / name, temporary)
+        if self._copies and self.has_other_input and (root / VERDICTS_FILE).exists():  # they were on other scans
+            self._copies[VERDICTS_FILE] = (root / VERDICTS_FILE).rename(self.folder.retired_path("verdicts.jsonl"))
         self.roster.write(root)
         write_sources(root, self.inputs, cases)
 
@@ -183,6 +186,8 @@ class Rerun:
 
     def _undo(self) -> None:
         self._copies.pop(RUN_FILE).unlink()
+        if VERDICTS_FILE in self._copies:
+            self._copies[VERDICTS_FILE].replace(self.folder.root / VERDICTS_FILE)
         for name in (SOURCES_FILE, ROSTER_FILE):
             if name in self._copies:
                 self._copies[name].replace(self.folder.root / name)

@@ -180,6 +180,40 @@ def test_every_version_can_be_brought_back(measured, out):
         assert [version["number"] for version in client.get("cases/a")["versions"]] == list(range(1, 8))
 
 
+def test_going_back_removes_a_mask_that_was_never_supplied(source, out):
+    livers.write(source / "a", {name: livers.phantom()[name] for name in ("liver", "tumor")})
+    livers.liver(source, out)
+    delivered = contents(out)
+    with served(out) as client:
+        client.edit("a", ball("portal", SPOT, 3))
+        client.save("a")
+        assert client.get("cases/a")["columns"]["portal_ml"] > 0
+        client.edit("a", {"op": "restore", "version": 0})
+        client.save("a")
+    assert contents(out) == delivered
+
+
+def test_nothing_is_saved_on_top_of_versions_that_were_moved_away(measured, source, out, tmp_path):
+    with served(out) as client:
+        client.edit("a", ball("tumor", SPOT, 3))
+        client.save("a")
+        (out / "edits/a/versions").rename(tmp_path / "away")
+        client.edit("a", ball("tumor", (12, 18, 45), 3))
+        with pytest.raises(Refused, match="no longer among its saved versions"):
+            client.save("a")
+        livers.liver(source, out)
+        assert (client.save("a"), client.get("cases/a")["columns"]["lesions"]) == (1, 3)
+
+
+def test_a_rejection_reaches_the_plan_and_no_other_input_s_namesake(measured, source, out, tmp_path):
+    with served(out) as client:
+        client.post("cases/a/verdict", verdict="rejected")
+    assert jobs.plan(out, tmp_path / "planned", progress=False).rejected == {"a"}
+    livers.write(tmp_path / "other/a", livers.phantom())
+    assert livers.liver(tmp_path / "other", out, overwrite=True).rejected == set()
+    assert "rejected" in (out / "retired/verdicts.jsonl").read_text()
+
+
 def test_two_tabs_cannot_overwrite_each_other(measured, out):
     case, places = measured["a"], (SPOT, (12, 18, 45))
     with served(out) as first:
@@ -233,6 +267,7 @@ def test_a_save_while_another_run_holds_the_folder_waits(measured, out):
         (ball("tumor", SPOT, 51), "radius_mm"),
         ({"op": "delete_piece", "structure": "tumor", "voxel": SPOT}, "no tumor at this place"),
         ({"op": "delete_lesion", "lesion": 0}, "no lesion 0"),
+        ({"op": "link", "link": 1, "accept": False}, "left this gap open"),
         ({"op": "restore", "version": 1}, "no version 1"),
         ({"op": "clicks", "structure": "tumor", "clicks": [{"voxel": SPOT, "positive": False}]}, "inside the lesion"),
     ],
@@ -293,17 +328,44 @@ def test_a_prepared_case_gets_new_maps_and_its_raw_export_the_correction(source,
     assert np.array_equal(exported[untouched], given[untouched])
 
 
-def test_erasing_a_class_uncovers_the_one_beneath(source, out):
+def overlapping(source, out):
     image, labels = scan()
     save(source / "a/ct.nii.gz", image)
     for name, mask in {"liver": np.isin(labels, (1, 3)), "tumor": labels == 3}.items():
         save(source / f"a/segmentations/{name}.nii.gz", mask.astype(np.uint8))
-    case = prepare(source, out, spacing="native", intensity="hu")[0]
+    return prepare(source, out, spacing="native", intensity="hu")[0]
+
+
+def test_erasing_a_class_uncovers_the_one_beneath(source, out):
+    case = overlapping(source, out)
     liver, voxel = case.mask("liver"), np.argwhere(case.mask("tumor"))[0].tolist()
     with served(out) as client:
         client.edit(case.name, {"op": "delete_piece", "structure": "tumor", "voxel": voxel})
         client.save(case.name)
     assert np.array_equal(jobs.open_cohort(out)[0].labels[:], liver)
+
+
+def test_painting_an_organ_spares_the_tumour_that_lies_over_it(source, out):
+    case = overlapping(source, out)
+    liver, tumour = case.mask("liver"), case.mask("tumor")
+    with served(out) as client:
+        client.edit(case.name, ball("liver", voxel := np.argwhere(tumour)[0].tolist(), 8.75))
+        client.save(case.name)
+    assert np.array_equal(case.mask("tumor"), tumour)
+    assert np.array_equal(case.mask("liver"), liver | within(case.shape, case.spacing, voxel, 8.75))
+
+
+def test_a_case_without_labels_can_be_given_the_classes_of_the_others(source, out, tmp_path):
+    add_case(source, "a")
+    save(source / "imagesTs/b.nii.gz", scan(1)[0])
+    case = prepare(source, out, spacing=1.5)["b"]
+    with served(out) as client:
+        client.edit("b", ball("3", (9, 9, 9), 4))
+        client.save("b")
+    assert np.array_equal(case.labels[:], 3 * within(case.shape, case.spacing, (9, 9, 9), 4))
+    assert jobs.export(out, tmp_path / "Dataset001_Raw", "nnunet-raw", progress=False) == {}
+    exported = np.asarray(nib.load(tmp_path / "Dataset001_Raw/labelsTs/b.nii.gz").dataobj)
+    assert (exported == 3).sum() * np.linalg.det(AFFINE) == pytest.approx(4 / 3 * np.pi * 4**3, rel=0.2)
 
 
 def test_a_piece_that_is_deleted_from_a_label_map_leaves_no_hole(source, out):

@@ -13,6 +13,7 @@ import psutil
 import pytest
 from ctprep import jobs
 from ctprep.engine.liver.kind import Liver
+from ctprep.jobs import single_case
 from helpers import save, table, wait_for
 from served import Client, Refused, ball, served
 
@@ -123,6 +124,9 @@ def test_a_shared_copy_can_be_seen_and_not_changed(template, tmp_path):
         assert client.get(f"cases/{name}/meshes").startswith(b"glTF")
         with pytest.raises(Refused, match="not a mask that can be edited"):
             client.edit(name, ball("tumor", (5, 5, 5), 2))
+        for path, body in ((f"cases/{name}/plan", {}), ("jobs", {"job": "plan"})):
+            with pytest.raises(Refused, match="Serve th"):
+                client.post(path, **body)
 
 
 def upload(client, name, files, labels=""):
@@ -266,6 +270,20 @@ def test_a_save_of_masks_voids_the_confirmation_and_its_sequence(planned, out):
     planned.save("a")
     assert "nothing to plan" in planned.get("cases/a/plan")["reason"]
     assert (table(out / "planned/plans.csv"), jobs.verify(out / "planned", progress=False)) == ([], {})
+
+
+def test_a_crash_between_a_plan_and_its_rows_is_seen_and_mended(planned, out, monkeypatch):
+    with monkeypatch.context() as crash:
+        crash.setattr(single_case._Listing, "put", lambda *_: None)
+        planned.post("cases/a/plan/confirm", surface="best", stamp=planned.get("cases/a/plan")["stamp"], force=True)
+        planned.settle()
+    assert "has not finished" in jobs.verify(out / "planned", progress=False)["a"]
+    with served(out) as again:
+        assert again.settle() == {}
+    assert (table(out / "planned/plans.csv")[0]["sequence"], jobs.verify(out / "planned", progress=False)) == (
+        "done",
+        {},
+    )
 
 
 def test_a_folder_of_plans_shows_the_masks_and_changes_only_surfaces(planned, out):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...storage.errors import CaseError
+from ...storage.errors import CaseError, Doubt
 from ...storage.files import Digests, Fingerprint, stamp
 from ...storage.zarr.store import Store
 from ..records import CaseRecords, signature_of
@@ -57,7 +57,7 @@ class Corrector(ABC):
     def apply(self, old: Store, records: CaseRecords, corrections: Corrections, new: Store) -> CaseRecords:
         """Write the corrected case into `new`, and return its records. `old` may have earlier corrections."""
         applied, subject = Applied.of(records), old.path.name
-        if applied != corrections.until(applied.version).stamp:
+        if not corrections.lead_to(records):
             remedy = "Run the command that made it again."
             raise CaseError(subject, "it has corrections that are no longer among its saved ones", remedy)
         if not records.execution.output.matches(old.files):
@@ -69,5 +69,6 @@ class Corrector(ABC):
         signature = signature_of(records.verification.signature, done.signature, new)
         verification = {**done.verification, "signature": signature, "picture": preview(new, done.focus)}
         run = {"columns": {**records.run.columns, **done.columns, VERSION_COLUMN: corrections.number}}
-        run |= {"notes": done.notes, "review": [note for note in records.run.review if note in done.notes]}
+        review = [note for note in done.notes if note in records.run.review or isinstance(note, Doubt)]
+        run |= {"notes": list(map(str, done.notes)), "review": list(map(str, review))}
         return records.changed(execution=execution, verification=verification, run=run)

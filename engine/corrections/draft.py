@@ -75,6 +75,9 @@ class Edited:
     def save(self, note: str) -> int | None:
         """Save a new version and return its number, or None if nothing differs from the last one."""
         case, names = self.case, dict.fromkeys(change.layer for step in self.steps for change in step.changes)
+        if not case.corrections.lead_to(case.records):
+            cause = "Nothing was saved, since this case has corrections that are no longer among its saved versions."
+            raise UsageError(f"{cause} Put those back, or run the cohort again, and then save.")
         layers = {name: self.layer(name) for name in names}
         layers = {name: new for name, new in layers.items() if not np.array_equal(new, Edited(case, ()).layer(name))}
         if not layers and self.links == case.corrections.links:

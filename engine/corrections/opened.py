@@ -9,6 +9,7 @@ import numpy as np
 
 from ...storage.errors import UsageError
 from ...storage.grid import Array, Box, Grid, shape_of
+from ...storage.volume import Volume
 from ...storage.zarr.shards import Shards, read_array
 from ...storage.zarr.store import MAIN_LAYER, Channel, Store
 from ..liver.review.meshes import COLOURS, LINKS
@@ -96,11 +97,25 @@ class _Links:
         return np.logical_or.reduce([after[box] > before[box] for before, after in self.pairs]).view(np.uint8)
 
 
+@dataclass(frozen=True)
+class _Turned:
+    """An array whose axes a plug-in's job has not stored as superior, posterior and left, seen as if it had."""
+
+    volume: Volume
+    shape: tuple[int, ...]
+
+    def __getitem__(self, box: Box) -> Array:
+        return np.ascontiguousarray(self.volume.turned(box))
+
+
 def _read(store: Store, corrections: Corrections, corrector: Corrector | None) -> OpenCase:
-    (records, seal), grid = CaseRecords.read(store), store.grid()
+    (records, seal), own_grid = CaseRecords.read(store), store.grid()
+    is_upright = own_grid.axes_along() == ([0, 1, 2], [False] * 3)
+    grid, corrector = (own_grid, corrector) if is_upright else (own_grid.reorient(), None)
 
     def voxels(path: Path, channel: int = 0) -> Voxels:
-        return read_array(path, {}, channel) if grid.voxels <= MOST_HELD_VOXELS else Shards(path, channel)
+        stored = read_array(path, {}, channel) if grid.voxels <= MOST_HELD_VOXELS else Shards(path, channel)
+        return stored if grid == own_grid else _Turned(Volume(stored, own_grid), grid.shape)  # type: ignore
 
     pictures = [Picture(voxels(store.array_path(), n), channel) for n, channel in enumerate(store.channels)]
     layers: dict[str, Any] = {name: voxels(store.array_path(name)) for name in store.layers}

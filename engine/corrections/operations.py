@@ -46,7 +46,9 @@ class Brush(_Operation):
         grid, structure = now.case.grid, now.case.structure(self.structure)
         box, where = stroke(grid, _inside(grid, self.points), self.radius_mm, self.flat_along)
         title = f"{'Erase' if self.erase else 'Paint'} {structure.name}"
-        return Step(title, list(_erased(now, structure, box, where) if self.erase else _painted(structure, box, where)))
+        return Step(
+            title, list(_erased(now, structure, box, where) if self.erase else _painted(now, structure, box, where))
+        )
 
 
 class DeletePiece(_Operation):
@@ -87,9 +89,11 @@ class DecideLink(_Operation):
         """Where the rules refused a link that the user accepts, a tube is painted into the vessel's own mask."""
         grid, row = now.case.grid, _numbered(now.case.results.get("links", ()), self.link, f"link {self.link}")
         start, stop, changes = voxel_of(grid, row, "start"), voxel_of(grid, row, "stop"), ()
-        if self.accept and not row["accepted"] and row["reason"] != KEPT_APART:
+        if not row["accepted"] and row["reason"] != KEPT_APART:
+            if not self.accept:
+                raise UsageError("The rules left this gap open. If you have joined it, undo that or erase the tube.")
             radius = min(row["start_radius_mm"], row["stop_radius_mm"])
-            changes = _painted(now.case.structure(row["vessel"]), *stroke(grid, np.array([start, stop]), radius))
+            changes = _painted(now, now.case.structure(row["vessel"]), *stroke(grid, np.array([start, stop]), radius))
         decision = LinkDecision(vessel=row["vessel"], start=start, stop=stop, accept=self.accept)
         title = f"{'Accept' if self.accept else 'Reject'} a link in {row['vessel']}"
         return Step(title, list(changes), [decision], focus=start)
@@ -112,7 +116,7 @@ class Clicks(_Operation):
         replaced = _pieces(now, structure, voxels[signs], voxels[~signs]) if not signs.all() else None
         changes = [*(_dissolved(now, structure, *replaced) if replaced else ())]
         box, mask = segment(case.pictures[0], case.grid.spacing, self.clicks)
-        changes += _painted(structure, box, mask)
+        changes += _painted(now, structure, box, mask)
         title = f"{'Redraw' if replaced else 'Segment'} {mask.sum() * case.grid.voxel_ml:,.1f} mL of {structure.name}"
         return Step(title, changes, focus=self.clicks[0].voxel)
 
@@ -129,7 +133,9 @@ class Restore(_Operation):
             raise UsageError(f"There is no version {self.version}. The latest is {saved.number}.")
         paths = saved.originals | (then := saved.until(self.version)).layers
         for layer in now.case.editable:
-            old = read_array(paths[layer], {}) if layer in paths else Edited(now.case, ()).layer(layer)
+            old = Edited(now.case, ()).layer(layer)
+            if layer in saved.layers:
+                old = read_array(paths[layer], {}) if layer in paths else np.zeros_like(old)
             if (differs := Bits.of(old != now.layer(layer))).any():
                 box, where = _cropped(differs)
                 changes.append(Change(layer, box, where, old[box].copy()))
@@ -188,8 +194,11 @@ def _pieces(now: Edited, structure: Structure, *groups: Array) -> tuple[Box, Arr
     return _cropped(pieces.select(np.array(sorted(found)))) if found else None
 
 
-def _painted(structure: Structure, box: Box, where: Array) -> Iterator[Change]:
-    return (Change(layer, box, where, structure.value) for layer in structure.layers if where.any())
+def _painted(now: Edited, structure: Structure, box: Box, where: Array) -> Iterator[Change]:
+    """A structure that has a second layer can lie under others, so in the first it takes only empty voxels."""
+    for layer in structure.layers if where.any() else ():
+        free = where if layer == structure.layers[-1] else where & (now.layer(layer, box) == 0)
+        yield Change(layer, box, free, structure.value)
 
 
 def _dissolved(now: Edited, structure: Structure, box: Box, where: Array) -> Iterator[Change]:

@@ -80,6 +80,10 @@ class Corrections:
             raise self._damaged() from None
         return Applied(version=self.number, digest=digest_json(digests) if digests else "")
 
+    def lead_to(self, records: CaseRecords) -> bool:
+        """Whether a stored case has just the first few of these, or none."""
+        return (applied := Applied.of(records)) == self.until(applied.version).stamp
+
     def check(self, base: str | None) -> None:
         """Raise CaseError if a version is damaged, or if they were made on other masks than those with this digest."""
         if self.stamp.version and not all(version.is_intact() for version in self.versions):
@@ -96,7 +100,7 @@ class Corrections:
 
     @property
     def originals(self) -> dict[str, Path]:
-        """The array of each of `layers` before its first change."""
+        """The array of each of `layers` before its first change, unless the case had no such layer."""
         stores = [Store(version.path / _ORIGINALS) for version in self.versions]
         return {name: store.array_path(name) for store in stores for name in store.layers}
 
@@ -125,8 +129,8 @@ class Corrections:
             before = Store(draft.path / _ORIGINALS)
             for name, array in layers.items():
                 _add_layer(draft.masks, store, name, array)
-                if name not in known:
-                    _add_layer(before, store, name, store.read(name).array if name in store.layers else array * 0)
+                if name not in known and name in store.layers:
+                    _add_layer(before, store, name, store.read(name).array)
             if list(links) != self.links:
                 write_json(draft.path / _LINKS_FILE, [decision.model_dump() for decision in links])
         return self.number + 1

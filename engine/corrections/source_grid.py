@@ -21,7 +21,8 @@ def corrected_on(source: Grid, prepared: Grid, corrections: Corrections) -> Call
 
     if MAIN_LAYER not in corrections.layers:
         return lambda _, labels: labels
-    after, before = (read_array(paths[MAIN_LAYER], {}) for paths in (corrections.layers, corrections.originals))
+    after, original = read_array(corrections.layers[MAIN_LAYER], {}), corrections.originals.get(MAIN_LAYER)
+    before = read_array(original, {}) if original else np.zeros_like(after)
     if (box := Bits.of(after != before).box(_REACH_VOXELS)) is None:
         return lambda _, labels: labels
     is_near, region = maximum_filter(after[box] != before[box], 2 * _REACH_VOXELS + 1), covering(source, prepared, box)

@@ -30,7 +30,7 @@ def read_verdicts(root: Path) -> dict[str, VerdictRecord]:
     """The standing verdict on each case that has one."""
     try:
         *lines, _ = (root / VERDICTS_FILE).read_bytes().split(b"\n")  # a crash may have cut the last one short
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return {}
     records = {}
     for number, line in enumerate(lines, 1):

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...kernels.masks.bits import Bits
+from ...storage.errors import Doubt
 from ...storage.grid import corner, whole, widened
 from ...storage.zarr.shards import read_array
 from ...storage.zarr.store import Store
 from ..corrections.applying import Corrected, Corrector, Structure
 from ..corrections.saved import Corrections
 from ..hardware import Hardware
-from ..records import CaseRecords
+from ..records import CaseRecords, versions
 from ..volumes.geometry import union
 from .execute import execute, is_remark_on_masks
 from .inputs import ALL_HU, MARGIN_VOXELS, Inputs
@@ -21,6 +22,8 @@ from .plan import peak_bytes, resolve
 from .review.meshes import COLOURS
 from .structures import VALUES
 from .verify import verify
+
+_OTHER_RULES = "another release made it, and this one measured its corrections: its links may differ for that alone"
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,16 @@ class LiverCorrector(Corrector):
         checked = verify(plan, inputs, done, new)
         counts = {key: checked[key] for key in ("masks", "links", "lesions")}
         notes = [*(note for note in records.run.notes if not is_remark_on_masks(note)), *done.notes]
+        if not records.decision.key.startswith(f"{versions()['ctprep']} ") and _OTHER_RULES not in notes:
+            notes.append(Doubt(_OTHER_RULES))
         return Corrected(done.record, done.columns, notes, done.signature, done.digests, done.focus, counts)
 
     def _inputs(self, store: Store, records: CaseRecords, corrections: Corrections) -> Inputs:
         grid, paths = store.grid(), {name: store.array_path(name) for name in store.layers} | corrections.layers
         self.hardware.admit(peak_bytes(grid), store.path.name)
         bits = {name: Bits.of(read_array(paths[name], {})) for name in VALUES if name in paths}
+        added = corrections.layers.keys() - corrections.originals.keys()
+        bits = {name: mask for name, mask in bits.items() if name not in added or mask.any()}
         boxes = [box for mask in bits.values() if (box := mask.box())]
         box = widened(union(boxes or [whole((1, 1, 1))]), MARGIN_VOXELS, grid.shape)
         masks = {name: np.ascontiguousarray(mask.crop(box).unpack()) for name, mask in bits.items()}

@@ -2,7 +2,8 @@
 
 import shutil
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +30,12 @@ from .verify_derived import verify_derived
 class LabelCorrector(Corrector):
     recipe: Recipe
     hardware: Hardware
+    seen: Mapping[int, str] = field(default_factory=dict)
+    """Classes of other cases, which the recipe does not list if they have no names."""
 
     def _names(self, store: Store) -> dict[int, str]:
         own = {value: name for layer in store.layers for value, name in store.classes(layer).items()}
-        return dict(sorted((self.recipe.classes | own).items())) or {1: "1"}
+        return dict(sorted(({**self.seen} | self.recipe.classes | own).items())) or {1: "1"}
 
     def structures(self, store: Store) -> list[Structure]:
         """The cohort's classes. One that others cover also has a layer of its own."""

@@ -50,6 +50,9 @@ from ..results.cohort import Cohort
 from ..results.summary import counted
 from ..spec import JobSpec
 
+_CASES_FOR_CLASSES = 100
+"""About this many cases are asked which unnamed classes a user may paint."""
+
 
 class PrepareJob(Job[PrepareArguments]):
     Arguments = PrepareArguments
@@ -210,7 +213,13 @@ class PrepareJob(Job[PrepareArguments]):
 
     @staticmethod
     def corrector(cohort: Cohort, hardware: Hardware) -> LabelCorrector | None:
-        return LabelCorrector(Recipe.model_validate(cohort.recipe), hardware) if cohort.recipe else None
+        if not cohort.recipe:
+            return None
+        recipe, seen = Recipe.model_validate(cohort.recipe), {}
+        for case in () if recipe.classes else list(cohort)[:: len(cohort) // _CASES_FOR_CLASSES + 1]:
+            with suppress(OSError, ValueError, LookupError):  # `verify` is the one to report damage
+                seen |= case.classes
+        return LabelCorrector(recipe, hardware, seen)
 
     @staticmethod
     def summary(cohort: Cohort) -> Iterator[str]:

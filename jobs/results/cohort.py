@@ -15,6 +15,7 @@ from ...engine.outcome import Outcome
 from ...engine.records import unlink
 from ...engine.reruns import RUN_FILE
 from ...engine.results_folder import ResultsFolder
+from ...engine.roster import recorded_inputs
 from ...engine.stored.case import StoredCase
 from ...storage.errors import UsageError
 from ...storage.files import read_json, replacing
@@ -157,8 +158,12 @@ class Cohort:
 
     @property
     def rejected(self) -> set[str]:
-        """The names of the cases that a reviewer has rejected in the [workspace](workspace.md#reviewing)."""
-        return {name for name, record in read_verdicts(self.path).items() if record.verdict == "rejected"}
+        """The names of the cases that a reviewer has rejected in the [workspace](workspace.md#reviewing).
+
+        A plan is rejected with the case that it was made from.
+        """
+        folders = [self.path, *map(Path, recorded_inputs(self.path).values() if self.job == "plan" else ())]
+        return {name for root in folders for name, own in read_verdicts(root).items() if own.verdict == "rejected"}
 
     def without_rejected(self) -> "Cohort":
         """The same cohort, but iterating over only the complete cases that no reviewer has rejected."""

@@ -43,13 +43,16 @@ def kind_of(cohort: Cohort) -> "type[Job[Any]] | None":
 
 
 def unapplied(cohort: Cohort) -> dict[str, str]:
-    """The cases whose last saved corrections are not in their stores, each with the words for that."""
+    """The cases whose rows are behind what a user has saved, each with the words for that."""
+    remedy = "Open the folder with 'ctprep serve', or run its command again"
+    halted = (o.case for o in cohort.outcomes if o.is_complete and not o.seal and not o.attempt)
+    found = dict.fromkeys(halted, f"its update has not finished. {remedy}")
     edited = [name for path in cohort.path.glob(f"{EDITS}/*/versions") if (name := path.parent.name) in cohort]
     if not edited or not ((job := kind_of(cohort)) and job.corrector(cohort, Hardware())):
-        return {}
+        return found
     applied = {outcome.case: outcome.columns.get(VERSION_COLUMN, 0) for outcome in cohort.outcomes}
-    words = "its saved corrections have not been applied. Open the folder with 'ctprep serve', or run its command again"
-    return {name: words for name in edited if Corrections.read(cohort.path, name).number > applied[name]}
+    words = f"its saved corrections have not been applied. {remedy}"
+    return found | {name: words for name in edited if Corrections.read(cohort.path, name).number > applied[name]}
 
 
 def summarise(cohort: Cohort) -> Iterator[str]:

@@ -12,6 +12,7 @@ from ...engine.corrections.showing import plane
 from ...engine.corrections.verdicts import VerdictRecord
 from ...engine.outcome import Outcome
 from ...kernels.masks.bits import Bits
+from ...kernels.vessels.bridging import KEPT_APART
 from ...storage.grid import whole
 from ...storage.zarr.store import MAIN_LAYER
 from .folders import Workspace
@@ -34,6 +35,7 @@ def case_list(workspace: Workspace) -> dict[str, Any]:
         "folder": workspace.root.name,
         "job": workspace.job,
         "takes_uploads": workspace.takes_uploads,
+        "is_changeable": workspace.is_changeable,
         "segmenter": None if cohort is None else cohort.options.get("segmenter"),
         "cases": rows,
     }
@@ -87,7 +89,9 @@ def contents(case: OpenCase) -> dict[str, Any]:
         "columns": {key: value for key, value in case.records.run.columns.items() if key != "review"},
         "lesions": [row | {"voxel": _lesion_voxel(case, row)} for row in lesions[:_MOST_ROWS] if "centre_l_mm" in row],
         "links": [
-            row | {"link": n, "start": voxel_of(grid, row, "start"), "stop": voxel_of(grid, row, "stop")}
+            row
+            | {"link": n, "is_by_rule": row["accepted"] or row["reason"] == KEPT_APART}
+            | {"start": voxel_of(grid, row, "start"), "stop": voxel_of(grid, row, "stop")}
             for n, row in made_first[:_MOST_ROWS]
         ],
         "counts": {"lesions": len(lesions), "links": len(links)},

@@ -15,7 +15,7 @@ from ...engine.roster import recorded_inputs
 from ...engine.stored.case import StoredCase
 from ...storage.errors import UsageError
 from ...storage.files import digest
-from ...storage.output_folder import is_ours
+from ...storage.output_folder import is_ours, made_by
 from ..results.cohort import Cohort
 
 UPLOADS, MEASURED, PLANNED = "uploads", "measured", "planned"
@@ -87,6 +87,11 @@ class Workspace:
     def job(self) -> str:
         """The kind of job that made the results, or will."""
         return "liver" if (cohort := self.cohort) is None else cohort.job
+
+    @property
+    def is_changeable(self) -> bool:
+        """Whether jobs may be run on it and its masks corrected. An export, such as a copy to share, is only shown."""
+        return self.takes_uploads or made_by(self.root) == self.job
 
     @property
     def plans(self) -> Cohort | None:

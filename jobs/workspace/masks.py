@@ -14,7 +14,6 @@ from ...engine.hardware import Hardware
 from ...storage.errors import CaseError, UsageError
 from ...storage.files import stamp
 from ...storage.grid import Grid
-from ...storage.output_folder import made_by
 from ...storage.zarr.store import Store
 from ...storage.zarr.versions import EDITS
 from ..results.summary import kind_of, unapplied
@@ -46,7 +45,7 @@ class Masks:
     def _read_case(self, store: Store, _stamp: str, corrections: Corrections) -> OpenCase:
         """An export to share, or the input of the plans that were opened, can be seen and not changed."""
         cohort, root = self._workspace.cohort, store.path.parents[1]
-        job = kind_of(cohort) if cohort is not None and cohort.path == root and made_by(root) == cohort.job else None
+        job = kind_of(cohort) if cohort is not None and cohort.path == root and self._workspace.is_changeable else None
         corrector = job.corrector(cohort, Hardware()) if job and cohort is not None else None
         return OpenCase.read(store, corrections if corrector else corrections.until(0), corrector)
 
@@ -57,6 +56,10 @@ class Masks:
         if not draft.steps:
             draft.version = case.corrections.number
         return draft, Edited(case, draft.steps)
+
+    def unsaved(self, tab: str) -> list[str]:
+        """The cases in which a tab has unsaved edits."""
+        return [name for (name, own, _), draft in list(self._drafts.items()) if own == tab and draft.steps]
 
     def edit(self, name: str, tab: str, operations: Sequence[Operation], is_candidate: bool, seal: str) -> None:
         """Add an edit or show a candidate. `seal` is that of the result whose lesions and links the tab lists."""
@@ -100,23 +103,28 @@ class Masks:
     def plan(self, name: str) -> None:
         """Queue the planning of a case."""
         workspace, root = self._workspace, self._workspace.plans_folder
+        if not workspace.is_changeable or workspace.job not in ("liver", "plan"):
+            raise UsageError("Planning starts from the output of 'ctprep liver'. Serve that folder.")
+        if workspace.scanned(name).path.parents[1] == root:
+            raise UsageError("The output of 'ctprep liver' that these plans were made from is gone. Put it back.")
         self._activity.add("Planning", name, lambda: plan_case(workspace.scanned(name), root), root)
 
     def catch_up(self) -> None:
         """Finish what a crash left undone: saves that were not measured, and plans of masks that have changed."""
         workspace, cohort = self._workspace, self._workspace.cohort
-        if cohort is None or cohort.job == "plan":
+        if cohort is None or not workspace.is_changeable:
             return
-        waiting = unapplied(cohort)
+        waiting = {} if cohort.job == "plan" else unapplied(cohort)
         for name in waiting:
             self.update(name)
-        for name in _edited(workspace.results_folder) | _edited(workspace.plans_folder):
+        halted = {} if workspace.plans is None else unapplied(workspace.plans)
+        for name in {*halted, *_edited(workspace.results_folder), *_edited(workspace.plans_folder)}:
             outcome = workspace.plan_outcome(name)
             is_planned = name in cohort and outcome and outcome.is_complete and not outcome.attempt
             with suppress(OSError, ValueError, LookupError, CaseError):  # damage is reported when the case is opened
-                if name not in waiting and is_planned and not workspace.planned(name):
+                if name not in waiting and is_planned and (name in halted or not workspace.planned(name)):
                     self.plan(name)
 
 
 def _edited(root: Path) -> set[str]:
-    return {path.parent.name for path in root.glob(f"{EDITS}/*/versions")}
+    return {path.name for path in root.glob(f"{EDITS}/*")}

@@ -2,7 +2,11 @@
 
 export class Refusal extends Error {}
 
-const TAB = (sessionStorage.tab ??= crypto.randomUUID());
+// The tab's name is stored only while no page is up, so a reload keeps it and a duplicate of the tab does not.
+const TAB = sessionStorage.tab ?? crypto.randomUUID();
+addEventListener("pageshow", () => sessionStorage.removeItem("tab"));
+addEventListener("pagehide", () => (sessionStorage.tab = TAB));
+sessionStorage.removeItem("tab");
 const GONE = "The server does not answer. Start 'ctprep serve' again, and open the address that it prints.";
 
 export const casePath = (name, rest = "") => `api/cases/${encodeURIComponent(name)}${rest}`;

@@ -56,6 +56,7 @@ export async function judge(verdict, goesOn) {
   if (!hasResult() || state.case.name !== wanted) return;
   const { name, seal } = state.case;
   if (verdict === "accepted" && state.case.draft.steps.length) return toast("This case has unsaved edits. Save or undo them first.");
+  if (verdict === "accepted" && state.case.saved_version > state.case.measured_version) return toast("This case's new measurements are not in yet. Accept it once they are.");
   if (goesOn) step(1);
   await post(casePath(name, "/verdict"), { verdict, seal });
   await poll();
@@ -75,7 +76,7 @@ function filterRows() {
 function drawRows() {
   const first = Math.floor($("cases").scrollTop / ROW), count = Math.ceil($("cases").clientHeight / ROW) + 1;
   fill($("rows"), listed.slice(first, first + count).map((row, n) => {
-    const mark = STATES[row.state] ?? (row.verdict ? [row.verdict, VERDICTS[row.verdict][1]] : row.flags && ["review", "warn"]);
+    const mark = (state.status.unsaved.includes(row.name) ? ["unsaved", "warn"] : STATES[row.state]) ?? (row.verdict ? [row.verdict, VERDICTS[row.verdict][1]] : row.flags && ["review", "warn"]);
     const made = el("div", { role: "option", ariaSelected: row.name === wanted, title: row.name, onpointerdown: () => openCase(row.name) },
       el("b", {}, row.name), mark ? chip(...mark) : el("span"), el("small", {}, row.summary));
     made.style.top = `${(first + n) * ROW}px`;
@@ -128,7 +129,7 @@ export const poll = latest(async () => {
     if (isNews) tell("status");
   } catch (error) {
     if (!(error instanceof Refusal)) throw error;
-    state.status = { tasks: [], problems: { "": error.message } };
+    state.status = { ...state.status, tasks: [], problems: { "": error.message } };
     tell("status");
   } finally {
     const [task] = state.status.tasks;
@@ -142,16 +143,18 @@ export async function startJob(job, options) {
 }
 
 on("cohort", () => {
-  const { folder, job, takes_uploads } = state.cohort;
+  const { folder, job, takes_uploads, is_changeable } = state.cohort;
   $("folder").textContent = `${folder} · ${job}`;
   document.title = `${folder} · ctprep`;
   $("open-upload").hidden = !takes_uploads;
-  $("plan-all").hidden = job !== "liver";
+  $("resume").hidden = !is_changeable;
+  $("plan-all").hidden = !is_changeable || job !== "liver";
   filterRows();
   if (wanted === null && rows.length) openCase((rows.find((row) => !(row.state in STATES)) ?? rows[0]).name);
 });
 on("cohort case draft status", drawHeading);
 on("cohort status", drawActivity);
+on("status", drawRows);
 $("search").oninput = $("filter").onchange = filterRows;
 $("cases").onscroll = drawRows;
 new ResizeObserver(drawRows).observe($("cases"));

@@ -45,7 +45,7 @@ function linkCard(link) {
     closeUp(link.start, 60);
   };
   return card(show, el("div", {}, el("b", {}, link.vessel), ` · gap ${shown(link.gap_mm, 1)} mm`, el("small", {}, link.accepted ? "joined" : link.reason)),
-    decide("Accept", true, "good"), (link.accepted || decided) && decide("Reject", false, "bad"));
+    decide("Accept", true, "good"), link.is_by_rule && decide("Reject", false, "bad"));
 }
 
 function maskSwitch({ name, colour }) {

@@ -7,7 +7,7 @@ import { closeUp, loadPlanes, tools } from "./planes.js";
 import { hasResult, on, state, tell } from "./state.js";
 
 const MOST_POINTS = 5000;
-const unsaved = new Set(), strokes = new Set();
+const strokes = new Set();
 let queue = Promise.resolve();
 
 const editable = () => (hasResult() ? state.case.structures.filter((own) => own.is_editable) : []);
@@ -22,7 +22,6 @@ async function inTurn(work) {
 
 const change = (path, body) => inTurn(async ({ name, seal }) => {
   const draft = await post(casePath(name, path), body && { ...body, seal });
-  unsaved[draft.steps.length ? "add" : "delete"](name);
   if (state.case.name !== name) return;
   state.case.draft = draft;
   tell("draft", "masks");
@@ -51,7 +50,6 @@ export const undo = () => (state.clicks.length > 1 ? segment(state.clicks.slice(
 export const save = () => state.case?.draft?.steps.length && inTurn(async ({ name }) => {
   try {
     await post(casePath(name, "/save"));
-    unsaved.delete(name);
     state.clicks = [];
   } finally {
     await Promise.all([reloadCase(), poll()]);
@@ -162,4 +160,4 @@ $("radius").oninput = () => {
   drawToolbar();
   tell("look");
 };
-addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());
+addEventListener("beforeunload", (event) => (state.status.unsaved.length || state.case?.draft?.steps.length) && event.preventDefault());

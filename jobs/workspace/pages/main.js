@@ -36,7 +36,7 @@ async function followAddress() {
   if (asked.propose) await masks.suggest(await new Response(asked.propose).json().catch(() => []));
 }
 
-const editor = () => (state.tab === "plan" && surfaces ? surfaces : { ...masks, redo: () => masks.act("redo") });
+const editor = () => (surfaces?.hasEdits() ? surfaces : { ...masks, redo: () => masks.act("redo") });
 const scroll = (by) => (hovered?.scroll ?? planes[0].keys.scroll)(by);
 const WITH_CONTROL = { z: (event) => editor()[event.shiftKey ? "redo" : "undo"](), y: () => editor().redo(), s: () => editor().save() };
 const ON_ANY_CASE = { j: () => step(1), k: () => step(-1), "?": () => $("help").showModal() };

@@ -75,6 +75,8 @@ function turn(from, to) {
   draw();
 }
 
+/** Whether the keys for undo, redo and save are meant for the surface, and not for the masks. */
+export const hasEdits = () => Boolean(isShown() && (draft() || (drafts.has(plan.name) && !state.case.draft.steps.length)));
 export const undo = () => turn("before", "after");
 export const redo = () => turn("after", "before");
 
@@ -200,7 +202,7 @@ function withoutPlan() {
     await post(path());
     await poll();
   };
-  if (!["liver", "plan"].includes(state.cohort?.job)) return el("p.dim", {}, "Resections are planned on the results of 'ctprep liver'.");
+  if (!["liver", "plan"].includes(state.cohort?.job) || !state.cohort.is_changeable) return el("p.dim", {}, "Resections are planned on the results of 'ctprep liver'.");
   return isOwn && [
     plan.state === "void" && decided !== plan.name && el("p.warning", {}, "The masks or the surface have changed. The earlier plan, its confirmation and its cutting order are void."),
     plan.state === "refused" && el("p.problem", {}, `This case cannot be planned. ${plan.reason}`),

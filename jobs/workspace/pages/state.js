@@ -2,7 +2,7 @@
 
 export const state = {
   cohort: null, // "cohort": the list of cases
-  status: { tasks: [], problems: {} }, // "status": what the server is working on
+  status: { tasks: [], problems: {}, unsaved: [] }, // "status": what the server is working on
   case: null, // "opened" for another case, then "case" for any news of it
   tab: "case", // "tab"
   cursor: [0, 0, 0], // "cursor": a voxel, as z, y, x

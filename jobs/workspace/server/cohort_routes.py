@@ -13,7 +13,7 @@ from ...spec import JobSpec
 from .. import describing
 from ..uploads import Ending, Role
 from .responses import as_json
-from .services import Served, Services
+from .services import Served, Services, Tab
 
 router = APIRouter(prefix="/api")
 
@@ -35,13 +35,15 @@ def cases(served: Served) -> Response:
 
 
 @router.get("/status")
-def status(served: Served) -> dict[str, Any]:
+def status(served: Served, tab: Tab = "") -> dict[str, Any]:
     """The stamp is taken last, so it covers all that any task which has left the list did."""
-    return served.activity.status | {"stamp": served.workspace.stamp}
+    return served.activity.status | {"unsaved": served.masks.unsaved(tab), "stamp": served.workspace.stamp}
 
 
 @router.post("/jobs")
 def start(served: Served, given: NewJob) -> None:
+    if not served.workspace.is_changeable:
+        raise UsageError("This folder is an export, and no job can run on it. Serve the folder that it was made from.")
     if given.job == "resume":
         served.activity.add_job("Running the cohort", lambda: _resumed(served, given.segmenter or served.segmenter))
     elif (workspace := served.workspace).job != "liver" or workspace.cohort is None:

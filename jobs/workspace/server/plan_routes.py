@@ -4,7 +4,6 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
 from ....engine.resection.bezier import Patch
-from ....storage.errors import UsageError
 from .responses import as_attachment, as_json, as_meshes
 from .services import Served
 
@@ -30,11 +29,6 @@ def describe(served: Served, name: str) -> Response:
 
 @router.post("")
 def plan(served: Served, name: str) -> None:
-    if served.workspace.scanned(name) == served.workspace.planned(name) or served.workspace.job not in (
-        "liver",
-        "plan",
-    ):
-        raise UsageError("Planning starts from the output of 'ctprep liver'. Serve that folder.")
     served.masks.plan(name)
 
 

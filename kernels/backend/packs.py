@@ -12,6 +12,7 @@ import numpy as np
 from .vocabulary import Array
 
 CPU_PACK = 32
+CELL_PACK = 8
 
 
 def load(array: Array, index: Any, count: Any) -> Any:
@@ -48,3 +49,17 @@ def least(pack: Any) -> Any:
 def most(pack: Any) -> Any:
     """The highest value of a pack that holds nothing negative."""
     return pack
+
+
+def blend_cells(source: Array, places: Array, x: Any, out: Array) -> Any:
+    """Interpolate a volume into `CELL_PACK` values from `out[x]`, at the fixed-point indices from `places[:, x]`.
+
+    Returns a uint64 with a bit for each value that is left to the caller, as all that are not between eight voxels
+    are. The volume has under 2³¹ voxels, and two or more along each axis.
+    """
+    return np.uint64(2**CELL_PACK - 1)
+
+
+def copy_cells(source: Array, places: Array, x: Any, out: Array) -> Any:
+    """As `blend_cells`, for labels. Where the eight voxels differ, the value is left to the caller too."""
+    return np.uint64(2**CELL_PACK - 1)

@@ -1,6 +1,6 @@
 """Image resampling. Reorientation, cropping, interpolation and the HU map are one pass.
 
-Where the axes of both grids align, `separable.py` applies one table of weights along each. The kernel here samples
+Where the axes of both grids align, `separable.py` applies one table of weights along each. The kernels here sample
 any other grid.
 """
 
@@ -10,15 +10,19 @@ from typing import Any
 import numpy as np
 
 from ..backend.device import Device, as_volume
-from ..backend.vocabulary import Array, Crew, kernel, lanes, share
+from ..backend.packs import CELL_PACK, blend_cells
+from ..backend.vocabulary import Array, Crew, cpu_kernel, kernel, lanes, lowest_bit, share, team
 from .intensity import IMAGE_TYPES, Knots, apply_ramps, is_fused, map_intensity, ramps
 from .sampling import (
     FRACTION,
     Sampling,
     coefficient_table,
     fraction,
+    is_inside,
     linear_table,
     locate,
+    place_row,
+    row_places,
     spline_table,
     start_row,
     trilinear,
@@ -102,9 +106,31 @@ def _sample_oblique(
     device: Device, source: Array, sampling: Sampling, order: int, knots: Knots | None, outside: float
 ) -> Array:
     out, teams = device.xp.empty(sampling.shape, np.float32), device.teams(sampling.shape[0] * sampling.shape[1])
-    position = sampling.fixed_point(device, teams)
-    device.launch(_oblique, teams, source, *position, order, np.float32(outside), ramps(knots), out)
+    position, rest = sampling.fixed_point(device, teams), (np.float32(outside), ramps(knots), out)
+    if order == 1 and (places := row_places(device, source, teams, out.shape[2])) is not None:
+        device.launch(_oblique_packs, teams, source, position, places, *rest)
+    else:
+        device.launch(_oblique, teams, source, *position, order, *rest)
     return out
+
+
+@cpu_kernel
+def _oblique_packs(crew: Crew, source: Array, position: Any, room: Array, outside: Any, curve: Any, out: Array) -> None:
+    """The last pack of a row overlaps the one before it."""
+    places = room[team(crew)]
+    for task in share(crew, out.shape[0] * out.shape[1]):
+        z, y = task // out.shape[1], task % out.shape[1]
+        row = out[z, y]
+        place_row(crew, position[0], position[1], position[2], z, y, places)
+        for start in range(0, row.size, CELL_PACK):
+            first = min(start, row.size - CELL_PACK)
+            left = blend_cells(source, places, first, row)
+            while left:
+                at, left = np.uint64(first + lowest_bit(left)), left & (left - np.uint64(1))
+                k, j, i = places[0, at], places[1, at], places[2, at]
+                row[at] = trilinear(source, k, j, i) if is_inside(source.shape, k, j, i) else outside
+        for x in lanes(row.size):
+            row[x] = apply_ramps(row[x], curve)
 
 
 @kernel
@@ -116,8 +142,8 @@ def _oblique(
         row = out[z, y]
         start_row(crew, warp, z, y)
         for x in lanes(row.size):
-            inside, k, j, i = locate(crew, matrix, slices, warp, source.shape, z, y, np.int64(x))
-            if not inside:
+            k, j, i = locate(crew, matrix, slices, warp, z, y, np.int64(x))
+            if not is_inside(source.shape, k, j, i):
                 row[x] = outside
             elif order == 1:
                 row[x] = trilinear(source, k, j, i)

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..backend.device import as_volume, device_of
-from ..backend.vocabulary import Array, Crew, bits_changed, kernel, lanes, share, sync, team
-from .sampling import FRACTION, Sampling, Shape, cell, linear_table, locate, start_row
+from ..backend.packs import CELL_PACK, copy_cells
+from ..backend.vocabulary import Array, Crew, bits_changed, cpu_kernel, kernel, lanes, lowest_bit, share, sync, team
+from .sampling import FRACTION, Sampling, Shape, cell, is_inside, linear_table, locate, place_row, row_places, start_row
 
 LABEL_TYPES = ("uint8", "int16", "uint16", "int32", "int64")
 _BLOCK = 256
@@ -71,7 +72,11 @@ def sample_labels(labels: Array, sampling: Sampling) -> Array:
         device.launch(_separable_labels, teams, source, *tables, stretch, mixed, cells, out.reshape(-1), strides)
     else:
         teams = device.teams(out.shape[0] * out.shape[1])
-        device.launch(_oblique_labels, teams, source, *sampling.fixed_point(device, teams), out)
+        position = sampling.fixed_point(device, teams)
+        if (places := row_places(device, source, teams, out.shape[2])) is not None:
+            device.launch(_oblique_label_packs, teams, source, position, places, out)
+        else:
+            device.launch(_oblique_labels, teams, source, *position, out)
     return out
 
 
@@ -142,22 +147,39 @@ def _mark_cells(a: Array, b: Array, c: Array, d: Array, start: int, count: int, 
 
 @kernel
 def _oblique_labels(crew: Crew, source: Array, matrix: Any, slices: Array, warp: Any, out: Array) -> None:
-    drop = FRACTION - _WEIGHT_BITS
     for task in share(crew, out.shape[0] * out.shape[1]):
         z, y = task // out.shape[1], task % out.shape[1]
         row = out[z, y]
         start_row(crew, warp, z, y)
         for x in lanes(row.size):
-            inside, k, j, i = locate(crew, matrix, slices, warp, source.shape, z, y, np.int64(x))
-            if not inside:
-                row[x] = 0
-                continue
-            z0, z1, dz = cell(k, source.shape[0])
-            y0, y1, dy = cell(j, source.shape[1])
-            x0, x1, dx = cell(i, source.shape[2])
-            a, b, c, d = source[z0, y0], source[z0, y1], source[z1, y0], source[z1, y1]
-            corners = (a[x0], a[x1], b[x0], b[x1], c[x0], c[x1], d[x0], d[x1])
-            row[x] = corners[0] if _agree(corners) else _vote(corners, dz >> drop, dy >> drop, dx >> drop)
+            k, j, i = locate(crew, matrix, slices, warp, z, y, np.int64(x))
+            row[x] = _label_at(source, k, j, i)
+
+
+@cpu_kernel
+def _oblique_label_packs(crew: Crew, source: Array, position: Any, room: Array, out: Array) -> None:
+    places = room[team(crew)]
+    for task in share(crew, out.shape[0] * out.shape[1]):
+        z, y = task // out.shape[1], task % out.shape[1]
+        row = out[z, y]
+        place_row(crew, position[0], position[1], position[2], z, y, places)
+        for start in range(0, row.size, CELL_PACK):
+            first = min(start, row.size - CELL_PACK)
+            left = copy_cells(source, places, first, row)
+            while left:
+                at, left = np.uint64(first + lowest_bit(left)), left & (left - np.uint64(1))
+                row[at] = _label_at(source, places[0, at], places[1, at], places[2, at])
+
+
+def _label_at(source: Array, k: Any, j: Any, i: Any) -> Any:
+    if not is_inside(source.shape, k, j, i):
+        return 0
+    z0, z1, dz = cell(k, source.shape[0])
+    y0, y1, dy = cell(j, source.shape[1])
+    x0, x1, dx = cell(i, source.shape[2])
+    a, b, c, d, drop = source[z0, y0], source[z0, y1], source[z1, y0], source[z1, y1], FRACTION - _WEIGHT_BITS
+    corners = (a[x0], a[x1], b[x0], b[x1], c[x0], c[x1], d[x0], d[x1])
+    return corners[0] if _agree(corners) else _vote(corners, dz >> drop, dy >> drop, dx >> drop)
 
 
 def _agree(c: Any) -> bool:

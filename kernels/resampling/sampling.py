@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..backend.device import Device
+from ..backend.packs import CELL_PACK
 from ..backend.vocabulary import Array, Crew, lanes, sync, team
 
 Shape = tuple[int, int, int]
@@ -107,6 +108,13 @@ class Sampling:
         return _fixed(self.matrix), xp.asarray(np.rint(slices * ONE).astype(np.int64)), warp
 
 
+def row_places(device: Device, source: Array, teams: int, width: int) -> Array | None:
+    """Room for `place_row`, or None where voxels are sampled one by one: on a GPU, and in very thin or huge arrays."""
+    if device.is_gpu or source.size >= 2**31 or min(source.shape) < 2 or width < CELL_PACK:
+        return None
+    return np.empty((teams, 3, width), np.int64)
+
+
 class ClampedSampling(Sampling):
     """A grid whose axes are the source's. Beyond the source's edge, however far, the edge's value holds."""
 
@@ -164,35 +172,67 @@ def start_row(crew: Crew, warp: Any, z: int, y: int) -> None:
         sync()
 
 
-def _offset(crew: Crew, warp: Any, axis: int, node: Any) -> Any:
-    kind, _, offsets, lines = warp
-    if kind == _WARPED_BY_ROWS:
-        first, second, part = cell(node[2], offsets.shape[3])
-        line = lines[team(crew), axis]
-        return np.int64(lerp(line[first], line[second], fraction(part)) * np.float32(ONE))
-    return np.int64(trilinear(offsets[axis], node[0], node[1], node[2]) * np.float32(ONE))
+def _shift(crew: Crew, warp: Any, z: int, y: int, x: Any, by_rows: bool) -> tuple[Any, Any, Any]:
+    _, to_node, offsets, lines = warp
+    k, j, i = _node(to_node, offsets.shape, z, y, x)
+    if by_rows:
+        (first, second, part), own = cell(i, offsets.shape[3]), lines[team(crew)]
+        t = fraction(part)
+        a, b = lerp(own[0, first], own[0, second], t), lerp(own[1, first], own[1, second], t)
+        c = lerp(own[2, first], own[2, second], t)
+    else:
+        a, b, c = trilinear(offsets[0], k, j, i), trilinear(offsets[1], k, j, i), trilinear(offsets[2], k, j, i)
+    return np.int64(a * np.float32(ONE)), np.int64(b * np.float32(ONE)), np.int64(c * np.float32(ONE))
 
 
-def locate(
-    crew: Crew, matrix: Any, slices: Array, warp: Any, shape: Any, z: int, y: int, x: Any
-) -> tuple[bool, Any, Any, Any]:
-    """Whether an output voxel is inside the source, and its fixed-point source index. `start_row` comes first."""
+def _among(slices: Array, k: Any) -> Any:
+    """From a position along uneven slices to an index."""
+    low, high = 0, slices.size - 1
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if slices[middle] <= k:
+            low = middle
+        else:
+            high = middle
+    part = np.float32(k - slices[low]) / np.float32(slices[high] - slices[low])
+    return low * ONE + np.int64(part * np.float32(ONE))
+
+
+def locate(crew: Crew, matrix: Any, slices: Array, warp: Any, z: int, y: int, x: Any) -> tuple[Any, Any, Any]:
+    """An output voxel's fixed-point source index. `start_row` comes first."""
     k, j, i = project(matrix, z, y, x)
     if warp[0] != _STRAIGHT:
-        node = _node(warp[1], warp[2].shape, z, y, x)
-        k, j, i = k + _offset(crew, warp, 0, node), j + _offset(crew, warp, 1, node), i + _offset(crew, warp, 2, node)
-    if slices.size > 1:
-        low, high = 0, slices.size - 1
-        while high - low > 1:
-            middle = (low + high) >> 1
-            if slices[middle] <= k:
-                low = middle
-            else:
-                high = middle
-        part = np.float32(k - slices[low]) / np.float32(slices[high] - slices[low])
-        k = low * ONE + np.int64(part * np.float32(ONE))
-    inside = _within(k, shape[0]) and _within(j, shape[1]) and _within(i, shape[2])
-    return inside, k, j, i
+        a, b, c = _shift(crew, warp, z, y, x, warp[0] == _WARPED_BY_ROWS)
+        k, j, i = k + a, j + b, i + c
+    return _among(slices, k) if slices.size > 1 else k, j, i
+
+
+def place_row(crew: Crew, matrix: Any, slices: Array, warp: Any, z: int, y: int, places: Array) -> None:
+    """`locate` for a whole row on the CPU, with loops of their own for the usual cases."""
+    (k, j, i), ks, js, iz = project(matrix, z, y, 0), places[0], places[1], places[2]
+    start_row(crew, warp, z, y)
+    if slices.size > 1 or warp[0] == _WARPED:
+        for x in lanes(ks.size):
+            ks[x], js[x], iz[x] = locate(crew, matrix, slices, warp, z, y, np.int64(x))
+    elif warp[0] == _WARPED_BY_ROWS:
+        for x in lanes(ks.size):
+            a, b, c = _shift(crew, warp, z, y, np.int64(x), True)
+            ks[x], js[x], iz[x] = k + a, j + b, i + c
+            k, j, i = k + matrix[2], j + matrix[6], i + matrix[10]
+    else:
+        _count_up(ks, k, matrix[2])
+        _count_up(js, j, matrix[6])
+        _count_up(iz, i, matrix[10])
+
+
+def _count_up(line: Array, value: Any, step: Any) -> None:
+    for x in lanes(line.size):
+        line[x] = value
+        value += step
+
+
+def is_inside(shape: Any, k: Any, j: Any, i: Any) -> bool:
+    return _within(k, shape[0]) and _within(j, shape[1]) and _within(i, shape[2])
 
 
 def _within(position: Any, count: int) -> bool:

@@ -241,3 +241,10 @@ def test_intervals_resample_patients_not_cases():
     assert (once["dice"], once["hd95_mm"]) == pytest.approx((dice.mean(), 9 * np.median(dice)), abs=1e-5)
     assert (once["dice_low"], once["dice_high"]) == pytest.approx(expected, abs=0.006)
     assert repeated == once | {"cases": 200}
+
+
+def test_the_map_of_errors_is_stored_with_the_usual_axes(evaluate):
+    truth, predicted = (labels == 2 for labels in (TRUTH, PREDICTED))
+    case = evaluate(truth.astype(np.uint8), predicted.astype(np.uint8))[0][0]
+    assert np.array_equal(case.labels[:], (truth + 2 * predicted).T[:, ::-1, ::-1])
+    assert np.array_equal(np.sign(case.affine[:3, :3]), np.eye(3)[::-1])

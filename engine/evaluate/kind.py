@@ -14,7 +14,7 @@ from ...storage.errors import Doubt
 from ...storage.files import Digests
 from ...storage.grid import whole
 from ...storage.zarr.spill import spilling
-from ...storage.zarr.store import MAIN_LAYER, Store
+from ...storage.zarr.store import Store
 from ..flow import Execution, Inspection
 from ..hardware import CASE_RESOURCES, Hardware
 from ..options import settings
@@ -25,7 +25,7 @@ from .doubts import doubts
 from .inputs import Inputs, load
 from .memory import peak_bytes, verifying_bytes
 from .options import Options
-from .picture import ERROR_CLASSES, ERROR_COLOURS, PICTURE_FILE, PICTURED_CLASSES, draw, error_map
+from .picture import PICTURE_FILE, PICTURED_CLASSES, draw, error_map, store_errors
 from .scores import Masks, Score, score
 from .sides import LabelMap
 from .verify import numbered_runs, stored_errors, verify_class
@@ -94,17 +94,16 @@ class Evaluate:
         worst = sorted(zip(plan.classes, rows, strict=True), key=lambda pair: pair[1]["dice"])[:PICTURED_CLASSES]
         box, errors, focus = whole((1, 1, 1)), np.zeros((1, 1, 1), np.uint8), None
         columns: dict[str, Any] = {"classes": len(rows)}
-        store.declare_no_image(inputs.grid)
         if worst:
             with spilling(inputs.folder):
-                box, errors, focus = error_map(Masks.of(worst[0][0], inputs))
+                box, errors, voxel = error_map(Masks.of(worst[0][0], inputs))
+            focus = tuple(np.rint(inputs.grid.reorient().index(inputs.grid.world(voxel))[0]).astype(int).tolist())
             columns |= {f"mean_{key}": round(fmean(row[key] for row in rows), 6) for key in ("dice", "surface_dice")}
             columns |= {"worst_class": worst[0][1]["class"], "worst_dice": worst[0][1]["dice"]}
             store.attach(PICTURE_FILE, draw(inputs, worst), digests)
         else:
             notes.append(Doubt("neither side holds any of the classes, so it has no score"))
-        threads = self.hardware.threads
-        store.write_layer(MAIN_LAYER, inputs.grid, errors, ERROR_CLASSES, digests, threads, box, ERROR_COLOURS)
+        store_errors(store, inputs.grid, box, errors, digests, self.hardware.threads)
         signature = {row["class"]: [row["dice"], row["lesions_found"]] for row in rows}
         record = {"scores": rows, "in_slabs": bool(inputs.folder)}
         return Scored(record, columns, tuple(notes), digests, signature, focus, scores=scores)

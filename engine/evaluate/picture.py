@@ -2,17 +2,19 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ...kernels.backend.vocabulary import Array
-from ...storage.grid import Box, Grid, corner, whole
+from ...storage.files import Digests
+from ...storage.grid import Box, Grid, corner, placed, whole
 from ...storage.volume import Volume
-from ...storage.zarr.shards import Shards
+from ...storage.zarr.shards import Shards, write_shard
 from ...storage.zarr.spill import allocate, split
-from ...storage.zarr.store import Store
+from ...storage.zarr.store import MAIN_LAYER, Store
 from .classes import ScoredClass
 from .inputs import Inputs
 from .scores import Masks
@@ -38,6 +40,26 @@ def error_map(masks: Masks) -> tuple[Box, Array, tuple[int, ...]]:
     plane = int(np.bitwise_count(sides[0].words | sides[1].words).sum(axis=(1, 2)).argmax())
     held = np.argwhere(errors[plane : plane + 1][0])
     return masks.box, errors, tuple((corner(masks.box) + np.append(plane, held[len(held) // 2])).tolist())
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """An array that is `part` in `box`, and 0 elsewhere."""
+
+    part: Array
+    box: Box
+
+    def __getitem__(self, window: Box) -> Array:
+        return placed(self.part, self.box, window)
+
+
+def store_errors(store: Store, grid: Grid, box: Box, errors: Array, digests: Digests, threads: int) -> None:
+    """Store a map of errors that fills `box` of `grid`, with its axes turned to superior, posterior and left."""
+    volume, upright = Volume(cast(Array, _Placed(errors, box)), grid), grid.reorient()
+    store.declare_no_image(upright)
+    layout = store.declare_layer(MAIN_LAYER, upright, errors.dtype, ERROR_CLASSES, ERROR_COLOURS)
+    for slab in layout.slabs:
+        digests |= write_shard(store.array_path(MAIN_LAYER), layout, slab, volume.turned(slab), threads)
 
 
 def draw(inputs: Inputs, classes: Sequence[tuple[ScoredClass, Mapping[str, Any]]]) -> bytes:

@@ -122,7 +122,7 @@ def numbered_runs(labels: Array) -> tuple[Runs, Array]:
 
 def stored_errors(store: Store, grid: Grid, digests: Digests) -> list[int]:
     """Read and hash the stored map of errors, and count the voxels of each of its classes."""
-    require(store.grid(MAIN_LAYER) == grid, "the map of errors is not on the truth's grid")
+    require(store.grid(MAIN_LAYER) == grid.reorient(), "the map of errors is not on the truth's grid")
     shards, counts = Shards(store.array_path(MAIN_LAYER)), np.zeros(len(ERROR_CLASSES), int)
     for slab in shards.layout.slabs:
         for _, chunk in shards.chunks(slab, digests):

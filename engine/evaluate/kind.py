@@ -100,10 +100,11 @@ class Evaluate:
             focus = tuple(np.rint(inputs.grid.reorient().index(inputs.grid.world(voxel))[0]).astype(int).tolist())
             columns |= {f"mean_{key}": round(fmean(row[key] for row in rows), 6) for key in ("dice", "surface_dice")}
             columns |= {"worst_class": worst[0][1]["class"], "worst_dice": worst[0][1]["dice"]}
-            store.attach(PICTURE_FILE, draw(inputs, worst), digests)
         else:
             notes.append(Doubt("neither side holds any of the classes, so it has no score"))
         store_errors(store, inputs.grid, box, errors, digests, self.hardware.threads)
+        if worst:
+            store.attach(PICTURE_FILE, draw(inputs, worst), digests)
         signature = {row["class"]: [row["dice"], row["lesions_found"]] for row in rows}
         record = {"scores": rows, "in_slabs": bool(inputs.folder)}
         return Scored(record, columns, tuple(notes), digests, signature, focus, scores=scores)

@@ -112,4 +112,4 @@ def _words(value: Any, unit: str) -> str:
         return (f"{value:,.1f}".removesuffix(".0") if abs(value) >= 10 else f"{value + 0:.3g}") + unit
     if isinstance(value, dict):
         return ", ".join(f"{name} {_words(item, _unit(name) or unit)}" for name, item in value.items())
-    return ", ".join(_words(item, unit) for item in value) if isinstance(value, list) else str(value)
+    return ", ".join(_words(item, unit) for item in value) if isinstance(value, list) else str(value) or "none"

@@ -11,10 +11,12 @@ from . import data
 from .cohort import CASES, CTPREP
 from .measure import command, row
 
+LARGE = 96
 
-def thin_cohort():
+
+def thin_cohort(cases):
     """The same voxels, declared 1.6 mm apart. On slices over three times its pixels, nnU-Net is not cubic along z."""
-    folder, thick = data.CACHE / "cohort-thin", data.cohort(CASES)
+    folder, thick = data.CACHE / f"cohort-thin-{cases}", data.cohort(cases)
     for path in sorted(thick.glob("*/*.nii.gz")):
         if not (target := folder / path.relative_to(thick)).exists():
             volume = nifti.read_volume(path, path.name, "image" if "images" in path.parent.name else "labels", {})
@@ -25,19 +27,19 @@ def thin_cohort():
     return folder
 
 
-def compare(source, slices):
+def compare(source, slices, cases, repeats):
     script, planning = Path(__file__).with_name("nnunet_cohort.py"), []
     options = ("--spacing", "1.5", "--intensity", "abdomen_soft_tissue", "--interpolation", "cubic", "--device", "cpu")
-    ours = command(lambda out: [CTPREP, "prepare", source, out, *options])
+    ours = command(lambda out: [CTPREP, "prepare", source, out, *options], repeats)
 
     def note(out):
         planning.append(float((out / "planning_seconds").read_text()))
 
-    peer = command(lambda out: [sys.executable, script, source, out, 1.5], after=note)
+    peer = command(lambda out: [sys.executable, script, source, out, 1.5], repeats, note)
     peers = {"nnU-Net": replace(peer, seconds=peer.seconds - min(planning))}
-    row(f"{CASES} cases of {slices} slices, statistics and cubic", ours, peers, 30)
+    row(f"{cases} cases of {slices} slices, statistics and cubic", ours, peers, 30)
 
 
 def run():
-    compare(thin_cohort(), "1.6 mm")
-    compare(data.cohort(CASES), "2.5 mm")
+    compare(thin_cohort(LARGE), "1.6 mm", LARGE, 1)
+    compare(data.cohort(CASES), "2.5 mm", CASES, 3)

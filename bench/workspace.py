@@ -33,7 +33,8 @@ TARGETS = {
 _PLANES = "[...document.querySelectorAll('#axial, #coronal, #sagittal')].every((pane) => pane.ariaBusy === 'false')"
 _TITLE = "document.querySelector('#axial .title').textContent"
 _MEASURED = "document.querySelector('#chips').textContent === 'saved version {}' && !document.querySelector('.stale')"
-_UNTIL = """() => new Promise((done) => {{
+_UNTIL = """() => new Promise((done, fail) => {{
+  setTimeout(() => fail(new Error(`no answer in 30 s: ${{document.querySelector('#toast').textContent}}`)), 30000);
   const look = () => ({}) && (observer.disconnect(), done(performance.now() - (window.acted ?? 0)));
   const observer = new MutationObserver(look);
   observer.observe(document, {{ subtree: true, childList: true, attributes: true }});
@@ -100,7 +101,7 @@ def save(page, version):
     return timed(page, "keydown", lambda: page.keyboard.press("Control+s"), _MEASURED.format(version))
 
 
-def one_case(page, times):
+def look_and_click(page, times):
     at_rest(page)
     page.mouse.move(*page.evaluate(_PIXEL))
     for direction in [1] * 10 + [-1] * 10:
@@ -114,6 +115,9 @@ def one_case(page, times):
         times["A click's candidate"].append(timed(page, "pointerdown", lambda: page.mouse.click(x + offset, y), shown))  # noqa: B023
         page.keyboard.press("Escape")
         until(page, "document.querySelector('#candidate').hidden")
+
+
+def drag(page, times):
     page.get_by_role("tab", name="Plan").click()
     figures = "document.querySelector('#figures')?.ariaBusy === 'false'"
     until(page, figures)
@@ -130,11 +134,15 @@ def one_case(page, times):
     page.mouse.up()
     page.keyboard.press("Control+z")
     page.get_by_role("tab", name="Case").click()
+
+
+def paint_and_save(page, times, is_planned):
     for version in (1, 2):
         at_rest(page)
         times["A brush stroke"].append(stroke(page, 10 * version))
         times["New measurements after a save"].append(save(page, version))
-        times["The new plan after that save"].append(until(page, "!document.querySelector('#activity').textContent"))
+        replanned = until(page, "!document.querySelector('#activity').textContent")
+        times["The new plan after that save"] += [replanned] * is_planned
     page.keyboard.press("v")
 
 
@@ -167,16 +175,19 @@ def run():
     times = {name: [] for name in TARGETS}
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as driver:
         cohort = jobs.liver(data.cohort(4), out := Path(folder) / "out", labels=LABELS, progress=False)
-        jobs.plan(out, out / "planned", progress=False)
+        plans = jobs.plan(out, out / "planned", progress=False)
         browser = driver.chromium.launch(executable_path=shutil.which("chromium") or shutil.which("chromium-browser"))
         with opened(browser, out) as page:
             times["First picture, from a new server"].append(until(page, _PLANES))
             time.sleep(8)  # as a user looks at the case, while the server loads its kernels
-            for number in range(len(cohort)):
+            for number, case in enumerate(cohort):
                 if number:
                     at_rest(page)
                     times["First picture of the next case"].append(next_case(page, "j"))
-                one_case(page, times)
+                look_and_click(page, times)
+                if case.name in plans:
+                    drag(page, times)
+                paint_and_save(page, times, case.name in plans)
         many_cases(browser, out, times)
     print("\n| Wait | Times | Median | Longest | Target |\n|---|--:|--:|--:|--:|")
     for name, target in TARGETS.items():

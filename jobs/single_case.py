@@ -23,7 +23,7 @@ from ..engine.task import TaskSettings, in_process
 from ..storage.discovery.prepared import prepared_case
 from ..storage.errors import UsageError
 from ..storage.formats.tables import replace_rows
-from ..storage.output_folder import claim
+from ..storage.output_folder import claim, made_by
 from .config import write_config
 from .executors.resources import usable_cores, usable_memory
 from .results.cohort import REPORT_FILE, Cohort, read_columns, read_run, write_cases_table, write_run
@@ -33,7 +33,7 @@ from .spec import find_job
 
 def apply_corrections(root: Path, name: str) -> None:
     """Give a case the corrections that have been saved for it, and update its rows. CaseError says why it cannot."""
-    with _changing(root, read_run(root)["job"]) as listing:
+    with _changing(root, made_by(root)) as listing:
         folder, corrections = listing.folder, Corrections.read(root, name)
         corrector, earlier = listing.job.corrector(listing.cohort, Hardware()), listing.outcomes[name]
         assert corrector is not None

@@ -166,6 +166,7 @@ def threshold(tmp_path, monkeypatch):
     """The plug-in is installed for this process, and for commands that are given the returned environment."""
     environment = plug_in.install(tmp_path / "site", broken="no_such_module:Job")
     monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setattr(spec, "_added", {})  # the manual's example adds a job of the same name
     spec.plug_ins.cache_clear()
     yield environment
     spec.plug_ins.cache_clear()

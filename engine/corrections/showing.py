@@ -15,8 +15,8 @@ from .opened import OpenCase
 
 ACTIVE, TO_ADD, TO_ERASE, RESECTED = 2**15, 2**14, 2**13, 2**12
 """The flags of an overlay. Its lower bits hold the number of the topmost structure, from 1."""
-_MOST_FACES = 150_000
-"""A structure with more voxel faces is meshed more coarsely, so that a browser turns the scene smoothly."""
+_MOST_FACES, _MOST_CLEAR_FACES = 150_000, 25_000
+"""A solid or a translucent structure with more voxel faces is meshed more coarsely, so that the scene turns smoothly."""
 _LARGE_ML, _LARGE_OPACITY = 700, 0.22
 
 
@@ -60,9 +60,9 @@ def surfaces(case: OpenCase) -> list[Surface]:
         bits = Bits.of(case.layer(structure.layers[-1], whole(grid.shape)) == structure.value)
         if box := bits.box(margin=1):
             mask, size_ml = bits.crop(box).unpack(), bits.count() * grid.voxel_ml
-            excess = count_faces(mask) / _MOST_FACES
-            cell_mm = float(np.cbrt(grid.voxel_ml * 1000) * np.sqrt(excess)) if excess > 1 else 0
             opacity = _LARGE_OPACITY if size_ml > _LARGE_ML or structure.name == "liver" else 1
+            excess = count_faces(mask) / (_MOST_FACES if opacity == 1 else _MOST_CLEAR_FACES)
+            cell_mm = float(np.cbrt(grid.voxel_ml * 1000) * np.sqrt(excess)) if excess > 1 else 0
             mesh = mesh_of(mask, grid.crop(box), 0 if structure.name == LINKS else cell_mm)
             found.append(Surface(str(number), mesh, structure.colour, opacity))
     return found

@@ -35,8 +35,8 @@ def serve(
         plans: The output folder of `plan`, for a folder of `liver`. By default `planned` inside `folder`.
         segmenter: For uploaded scans that have no masks, as for `liver`.
         sam2: A SAM 2 model's name or folder. Clicks then use it in place of the built-in method.
-        llm_url: An OpenAI-compatible endpoint, for the agent.
-        llm_model: Its model. Any key goes in `CTPREP_LLM_KEY`.
+        llm_url: An OpenAI-compatible endpoint, for the agent. By default `CTPREP_LLM_URL`.
+        llm_model: Its model. By default `CTPREP_LLM_MODEL`.
 
     >>> with serve("measured", port=0) as server:
     ...     address = server.url

@@ -124,7 +124,8 @@ export const poll = latest(async () => {
   clearTimeout(timer);
   try {
     const status = await get("api/status"), isNews = JSON.stringify(status) !== JSON.stringify(state.status);
-    if (status.stamp !== state.cohort?.stamp) await Promise.all([loadCohort(), reloadCase()]);
+    const isHalfDone = state.cohort && status.tasks[0]?.title === "Measuring";
+    if (status.stamp !== state.cohort?.stamp && !isHalfDone) await (state.cohort ? reloadCase().then(loadCohort) : loadCohort());
     state.status = status;
     if (isNews) tell("status");
   } catch (error) {

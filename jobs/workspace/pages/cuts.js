@@ -7,6 +7,10 @@ const SIDE = 41, POINT_MM = 2.6;
 const [sheets, nets, points, regions, order] = Array.from({ length: 5 }, () => new THREE.Group());
 scene.add(sheets, nets, points, regions, order);
 
+const SHEET = new THREE.MeshLambertMaterial({ vertexColors: true, transparent: true, depthWrite: false, side: THREE.DoubleSide, forceSinglePass: true });
+const STRAND = new THREE.LineBasicMaterial({ color: 0xffffff, transparent: true, opacity: 0.35 });
+const BALL = new THREE.MeshLambertMaterial({ color: 0xffffff, depthTest: false, transparent: true });
+const [CUT, SEALED, TOOL] = [[0xffffff, 8], [0x3dffc8, 11], [0xff3df0, 22]].map(([color, size]) => new THREE.PointsMaterial({ color, size, depthTest: false, transparent: true }));
 const SCALE = ["#e5383b", "#ffd23f", "#3a86ff"].map((colour) => new THREE.Color(colour));
 const weights = Array.from({ length: SIDE }, (_, n) => n / (SIDE - 1)).map((t) => [(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t * t * (1 - t), t ** 3]);
 const FACES = Array.from({ length: SIDE * (SIDE - 1) }, (_, at) => at)
@@ -29,7 +33,7 @@ function sheet(net, measured, farthest) {
   });
   const geometry = new THREE.BufferGeometry().setFromPoints(positions).setIndex(FACES);
   geometry.setAttribute("color", new THREE.Float32BufferAttribute(colours, 4)).computeVertexNormals();
-  return new THREE.Mesh(geometry, new THREE.MeshLambertMaterial({ vertexColors: true, transparent: true, depthWrite: false, side: THREE.DoubleSide }));
+  return new THREE.Mesh(geometry, SHEET);
 }
 
 /** Show some cuts, with the control points of the one numbered `held`. `measured` may be of a moment ago. */
@@ -38,9 +42,9 @@ export function showCuts(cuts, measured, held) {
   refill(sheets, ...all.map((own, n) => Object.assign(sheet(own, measured?.sheets[n], measured?.farthest_mm), { renderOrder: 1 })));
   const strands = [...net, ...net.map((_, j) => net.map((row) => row[j]))];
   refill(nets, ...strands.map((strand) =>
-    new THREE.Line(new THREE.BufferGeometry().setFromPoints(strand), new THREE.LineBasicMaterial({ color: 0xffffff, transparent: true, opacity: 0.35 }))));
+    new THREE.Line(new THREE.BufferGeometry().setFromPoints(strand), STRAND)));
   refill(points, ...net.flatMap((row, i) => row.map((place, j) => {
-    const ball = new THREE.Mesh(new THREE.SphereGeometry(POINT_MM, 12, 8), new THREE.MeshLambertMaterial({ color: 0xffffff, depthTest: false, transparent: true }));
+    const ball = new THREE.Mesh(new THREE.SphereGeometry(POINT_MM, 12, 8), BALL);
     ball.position.copy(place);
     return Object.assign(ball, { renderOrder: 3, userData: { i, j, normal: cuts[held].normal } });
   })));
@@ -51,18 +55,16 @@ let wantedRegions = null;
 export async function showRegions(path) {
   if (wantedRegions === path) return;
   wantedRegions = path;
-  const meshes = path ? await loadMeshes(path) : [];
-  for (const mesh of meshes) mesh.material.opacity *= 0.6;
+  const meshes = path ? await loadMeshes(path, 0.6) : [];
   if (wantedRegions === path) refill(regions, ...meshes);
 }
 
 /** The cells that these steps have cut, in white, or sealed, in green; and the tool at the last. */
 export function showOrder(steps) {
   const placed = steps.filter((step) => step.l_mm !== null), at = (step) => new THREE.Vector3(step.l_mm, step.p_mm, step.s_mm);
-  const dots = (some, color, size) => Object.assign(new THREE.Points(
-    new THREE.BufferGeometry().setFromPoints(some.map(at)), new THREE.PointsMaterial({ color, size, depthTest: false, transparent: true })), { renderOrder: 2 });
+  const dots = (some, material) => Object.assign(new THREE.Points(new THREE.BufferGeometry().setFromPoints(some.map(at)), material), { renderOrder: 2 });
   const doing = (action) => placed.filter((step) => step.action === action);
-  refill(order, dots(doing("cut"), 0xffffff, 8), dots(doing("seal"), 0x3dffc8, 11), dots(placed.slice(-1), 0xff3df0, 22));
+  refill(order, dots(doing("cut"), CUT), dots(doing("seal"), SEALED), dots(placed.slice(-1), TOOL));
 }
 
 const onScreen = (point) => {

@@ -4,7 +4,7 @@ import { casePath, get, latest, post } from "./api.js";
 import { poll } from "./cohort.js";
 import { onDrag, showCuts, showOrder, showRegions } from "./cuts.js";
 import { $, card, chip, el, fill, folded, pairs, shown, tiles } from "./dom.js";
-import { caption } from "./scene.js";
+import { caption, isSlow } from "./scene.js";
 import { hasResult, isBusy, on, state, tell } from "./state.js";
 
 const PLAY_SECONDS = 12;
@@ -188,7 +188,7 @@ function player({ steps, minutes, blood_ml, blood_note }) {
       slider.value = first + 1 + ((performance.now() - start) * steps.length) / (1000 * PLAY_SECONDS);
       show();
       if (+slider.value === steps.length) stop();
-    }, 60);
+    }, isSlow ? 250 : 40);
     drawScene();
   };
   slider.oninput = show;
@@ -254,8 +254,8 @@ onDrag((row, column, movesAll) => {
   isDragging = true;
   return (millimetres) => {
     setHeights(from, (old, i, j) => (movesAll || (i === row && j === column) ? old + millimetres : old));
-    drawScene();
     measure();
+    if (!isSlow) drawScene(); // else it is drawn once the figures are in, so that it does not hold them up
   };
 }, () => {
   isDragging = false;

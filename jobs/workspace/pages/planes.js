@@ -6,6 +6,7 @@ import { hasResult, moveTo, on, state, tell, worldOf } from "./state.js";
 
 const [ACTIVE, TO_ADD, TO_ERASE, RESECTED] = [15, 14, 13, 12].map((bit) => 1 << bit), NUMBER = RESECTED - 1;
 const FLAGS = [[RESECTED, [235, 50, 50], 0.16], [TO_ERASE, [255, 90, 90], 0.45], [TO_ADD, [61, 255, 200], 0.3]];
+const IN_MEMORY = { willReadFrequently: true }; // outlines are drawn sooner there than by a graphics card
 const WINDOWS = { Liver: [80, 240], "Soft tissue": [50, 400], Lung: [-600, 1500], Bone: [400, 1800], Brain: [40, 80] };
 
 /** What the pointer does with each tool other than "look": `press`, and optionally `drag`, `release` and `draw`. */
@@ -37,24 +38,34 @@ class Plane {
     moveTo(state.cursor.with(this.axis, index));
   }
 
-  /** The scan and the masks of a slice are shown together, or not at all. */
-  async fetch() {
-    if (!hasResult()) return;
-    const own = state.case, index = state.cursor[this.axis], old = this.loaded;
+  /** The scan and the masks of a slice, which are shown together or not at all. */
+  slice(index) {
+    const own = state.case, old = this.loaded;
     const imageKey = [own.name, own.seal, index, state.channel].join("/"), masksKey = [imageKey, revision].join("/");
-    if (old?.masksKey === masksKey) return;
+    if (old?.masksKey === masksKey) return old;
+    if (this.asked?.masksKey === masksKey) return this.asked.answer;
     const numbers = (wanted) => own.structures.flatMap((structure, n) => (wanted(structure.name) ? [n + 1] : []));
     const query = { hidden: numbers((name) => state.hidden.has(name)), surface: state.surface };
     query.active = state.tool === "look" ? [] : numbers((name) => name === state.structure);
-    const path = (kind) => casePath(own.name, `/${kind}/${this.axis}/${index}`);
-    const [image, masks] = await Promise.all([
+    const path = (kind) => casePath(own.name, `/${kind}/${this.axis}/${index}`), size = [own.shape[this.across], own.shape[this.down]];
+    const answer = Promise.all([
       old?.imageKey === imageKey ? old.image : own.channels.length && array(path("image"), { channel: state.channel }),
       array(path("overlay"), query),
-    ]);
-    if (state.case.name !== own.name) return;
-    const size = [own.shape[this.across], own.shape[this.down]];
-    this.loaded = { imageKey, masksKey, index, image, masks, size, grey: image === old?.image ? old.grey : null, ...drawMasks(masks, size, own.structures) };
+    ]).then(([image, masks]) => ({ imageKey, masksKey, index, image, masks, size, grey: image === old?.image ? old.grey : null, ...drawMasks(masks, size, own.structures) }));
+    answer.catch(() => (this.asked = null));
+    this.asked = { masksKey, answer };
+    return answer;
+  }
+
+  /** While the user steps through slices, the next one is fetched ahead. */
+  async fetch() {
+    if (!hasResult()) return;
+    const { name, shape } = state.case, old = this.loaded, loaded = await this.slice(state.cursor[this.axis]);
+    if (state.case.name !== name || loaded === old) return;
+    this.loaded = loaded;
     this.draw();
+    const next = 2 * loaded.index - old?.index;
+    if (Math.abs(next - loaded.index) === 1 && next >= 0 && next < shape[this.axis] && state.cursor[this.axis] === loaded.index) this.slice(next);
   }
 
   /** From a column and row, whose voxel centres are at .5, to the pane's pixels. */
@@ -88,9 +99,12 @@ class Plane {
 
   draw() {
     const { canvas, loaded, pane } = this, ratio = devicePixelRatio;
-    [canvas.width, canvas.height] = [pane.clientWidth * ratio, pane.clientHeight * ratio];
+    const [width, height] = [pane.clientWidth, pane.clientHeight].map((side) => Math.round(side * ratio));
+    if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
+    const pen = canvas.getContext("2d", IN_MEMORY);
+    pen.reset();
     if (!loaded || !hasResult()) return;
-    const pen = canvas.getContext("2d"), matrix = this.matrix;
+    const matrix = this.matrix;
     pen.setTransform(new DOMMatrix().scale(ratio).multiply(matrix));
     if (loaded.image) {
       if (loaded.grey?.window !== state.window) loaded.grey = drawGrey(loaded.image, loaded.size, state.window);
@@ -204,7 +218,7 @@ class Plane {
 
 function toCanvas(pixels, [width, height]) {
   const canvas = new OffscreenCanvas(width, height);
-  canvas.getContext("2d").putImageData(new ImageData(new Uint8ClampedArray(pixels.buffer), width, height), 0, 0);
+  canvas.getContext("2d", IN_MEMORY).putImageData(new ImageData(new Uint8ClampedArray(pixels.buffer), width, height), 0, 0);
   return canvas;
 }
 
@@ -273,7 +287,12 @@ export function closeUp(voxel, millimetres) {
   tell("look");
 }
 
-let revision = 0, hasOwnWindow = false;
+function drawCrosses() {
+  isCrossDue = false;
+  for (const plane of planes) if (plane.loaded?.index === state.cursor[plane.axis]) plane.draw();
+}
+
+let revision = 0, hasOwnWindow = false, isCrossDue = false;
 export const planes = [new Plane("axial", 0, 1, 2, "RLAP"), new Plane("coronal", 1, 0, 2, "RLSI"), new Plane("sagittal", 2, 0, 1, "APSI")];
 export const loadPlanes = () => Promise.all(planes.map((plane) => plane.load()));
 
@@ -291,6 +310,7 @@ on("opened", () => {
   if (!hasResult()) return;
   const { channels, focus } = state.case;
   fill($("channel"), channels.map((own, n) => el("option", { value: n }, own.name))).hidden = channels.length < 2;
+  revision++;
   chooseChannel(0);
   moveTo(focus);
 });
@@ -300,8 +320,10 @@ on("masks", () => {
   loadPlanes();
 });
 on("cursor", () => {
-  for (const plane of planes) plane.loaded?.index === state.cursor[plane.axis] ? plane.draw() : (plane.pane.ariaBusy = true);
+  for (const plane of planes) plane.pane.ariaBusy = true;
   loadPlanes();
+  if (!isCrossDue) requestAnimationFrame(drawCrosses);
+  isCrossDue = true;
 });
 on("look", () => planes.forEach((plane) => plane.draw()));
 fill($("preset"), el("option", { value: "", hidden: true }, "Custom"), Object.keys(WINDOWS).map((name) => el("option", {}, name)));

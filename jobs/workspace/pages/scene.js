@@ -19,9 +19,15 @@ const anatomy = new THREE.Group(), lamp = new THREE.DirectionalLight(0xffffff, 2
 const cross = new THREE.Mesh(new THREE.SphereGeometry(1.6), new THREE.MeshBasicMaterial({ color: 0x5aa9ff, depthTest: false, transparent: true }));
 scene.add(anatomy, cross, lamp, lamp.target, new THREE.AmbientLight(0xffffff, 1.1));
 
+/** Whether the processor draws the scene, as on a machine without a graphics card. */
+export const isSlow = (() => {
+  const context = new OffscreenCanvas(1, 1).getContext("webgl2"), about = context?.getExtension("WEBGL_debug_renderer_info");
+  return Boolean(about) && /swiftshader|llvmpipe|software/i.test(context.getParameter(about.UNMASKED_RENDERER_WEBGL));
+})();
+
 let renderer = null, isDue = false;
 try {
-  renderer = new THREE.WebGLRenderer({ canvas, antialias: true, alpha: true });
+  renderer = new THREE.WebGLRenderer({ canvas, antialias: !isSlow, alpha: true });
 } catch {
   caption.textContent = "This browser has no WebGL, so there is no 3-D view.";
 }
@@ -42,21 +48,24 @@ export function redraw() {
   });
 }
 
-/** Replace what a group holds, and free what the graphics card held of it. */
+/** Replace what a group holds, and free its geometry. Freeing a material would have its shader compiled again. */
 export function refill(group, ...objects) {
-  group.traverse((old) => [old.geometry, old.material].forEach((part) => part?.dispose()));
+  group.traverse((old) => old.geometry?.dispose());
   group.clear();
   if (objects.length) group.add(...objects);
   redraw();
 }
 
-export async function loadMeshes(path) {
+const materials = new Map();
+
+export async function loadMeshes(path, strength = 1) {
   const loaded = await new GLTFLoader().parseAsync(await bytes(path), ""), meshes = [];
   loaded.scene.traverse((object) => object.isMesh && meshes.push(object));
   for (const mesh of meshes) {
     const { color, opacity } = mesh.material, isClear = opacity < 1;
     mesh.geometry.computeVertexNormals();
-    mesh.material = new THREE.MeshLambertMaterial({ color, opacity, transparent: isClear, depthWrite: !isClear });
+    const key = `${color.getHex()} ${opacity * strength}`, look = { color, opacity: opacity * strength, transparent: isClear, depthWrite: !isClear };
+    mesh.material = materials.get(key) ?? materials.set(key, new THREE.MeshLambertMaterial(look)).get(key);
   }
   return meshes;
 }

@@ -16,7 +16,7 @@ from .opened import OpenCase
 ACTIVE, TO_ADD, TO_ERASE, RESECTED = 2**15, 2**14, 2**13, 2**12
 """The flags of an overlay. Its lower bits hold the number of the topmost structure, from 1."""
 _MOST_FACES, _MOST_CLEAR_FACES = 150_000, 25_000
-"""A solid or a translucent structure with more voxel faces is meshed more coarsely, so that the scene turns smoothly."""
+"""A solid or a translucent structure with more voxel faces is meshed coarsely, so that the scene turns smoothly."""
 _LARGE_ML, _LARGE_OPACITY = 700, 0.22
 
 

@@ -20,7 +20,7 @@ from endpoints import GOOD, serving
 from helpers import ctprep, prepare, save
 from packaging.requirements import Requirement
 from packaging.version import Version
-from served import ball, served
+from served import Refused, served
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -108,11 +108,14 @@ def test_a_language_model_is_asked():
         assert LanguageModel.at(endpoint.url, "Tiny").choose({}, {"geometry": ("fixed",)}, None) == GOOD
 
 
-def test_the_workspace_serves_its_page_and_saves_an_edit(tmp_path):
+def test_the_workspace_serves_its_page_and_takes_a_file(tmp_path):
     importlib.import_module("ctprep.jobs.workspace.mcp_server")
-    livers.write(tmp_path / "in/a", livers.phantom())
-    with served(livers.liver(tmp_path / "in", tmp_path / "out", review=False).path) as client:
+    with served(tmp_path) as client:
         three = client.raw("GET", "/three.js")[1]
         assert all(name in three[-1000:] for name in (b"THREE", b"GLTFLoader", b"OrbitControls"))
-        client.edit("a", ball("tumor", (8, 18, 10), 3))
-        assert (client.save("a"), client.get("cases/a")["columns"]["lesions"]) == (1, 3)
+        client.post("uploads/a")
+        client.ask("PUT", "uploads/a/scan", b"voxels", ending=".nii")
+        client.post("uploads/a/finish")
+        with pytest.raises(Refused, match="400: The request's body"):
+            client.post("jobs", job="other")
+    assert (tmp_path / "uploads/a/scan.nii").read_bytes() == b"voxels"

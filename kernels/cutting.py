@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from scipy import ndimage
 
-from .backend.cpu import call
+from .backend.cpu import Partial
 from .backend.vocabulary import Array, Body
 
 CELL_MM = 4.0
@@ -84,12 +84,13 @@ class Simulator:
         self._state[_MARKS + len(cells) :] = np.bincount(rings[rings >= 0], minlength=len(cells))
         self._work = np.zeros((4, max(len(cells), sum(tissue.shape)) + 1), np.int64)
         self._spare = self._state.copy()
+        self._calls: dict[Body, Partial] = {}
         self._call(_move, -1)
 
     def copy(self) -> "Simulator":
         """An independent copy of the cut so far. Use it on the same thread, since the two share working memory."""
         other = copy(self)
-        other._state = self._state.copy()
+        other._state, other._calls = self._state.copy(), {}
         return other
 
     @property
@@ -180,7 +181,7 @@ class Simulator:
         """
         self._check(cell)
         weight, limit = _ML / ml_a_minute * 60 / STEP_SECONDS, bound * 60 / STEP_SECONDS
-        if not self._call(_roll, self._spare, int(cell), (detour, weight, limit)):
+        if not self._call(_roll, int(cell), (detour, weight, limit)):
             return np.inf, np.inf
         return int(self._spare[_STEPS]) * STEP_SECONDS / 60, int(self._spare[_BLOOD]) * _ML
 
@@ -193,7 +194,9 @@ class Simulator:
         return [self.cut(cell) for cell in cells]
 
     def _call(self, body: Body, *args: Any) -> Any:
-        return call(body, self._cells, self._state, self._work, *args)
+        if body not in self._calls:
+            self._calls[body] = Partial(body, self._cells, self._state, self._work, *[self._spare] * (body is _roll))
+        return self._calls[body](*args)
 
     def _check(self, cell: int) -> None:
         if not self.is_target(cell):

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from ctprep.engine.resection.sequence.cells import why_no_blood
@@ -104,3 +106,10 @@ def test_the_shield_holds_any_ranker_to_the_budget():
 def test_only_a_target_can_be_cut():
     with pytest.raises(ValueError, match="cannot be cut next"):
         Simulator(*scene(0)).cut(300)
+
+
+def test_a_deep_copy_is_cut_by_itself():
+    start = Simulator(*scene(0))
+    other = copy.deepcopy(start)
+    other.cut(other.next_in_order)
+    assert (start.steps, other.steps > 0) == (0, True)

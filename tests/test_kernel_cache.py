@@ -25,7 +25,7 @@ def test_a_cached_kernel_runs_without_numba_unless_it_is_damaged_or_calls_numbas
     (tmp_path / "bodies.py").write_text("""
 import math, sys
 import numpy as np
-from ctprep.kernels.backend.cpu import call
+from ctprep.kernels.backend.cpu import Partial
 
 def plain(rows, terms, flip):
     return (rows[1, 1] + terms[0] * terms[1]) * (-1 if flip else 1)
@@ -34,10 +34,10 @@ def special(x):
     return math.gamma(x)
 
 rows = np.arange(12, dtype=np.int16).reshape(3, 4)
-assert [call(plain, view, (np.float32(0.5), 4), True) for view in (rows, rows[:, ::2])] == [-7, -8]
+assert [Partial(plain, view)((np.float32(0.5), 4), True) for view in (rows, rows[:, ::2])] == [-7, -8]
 print("numba" in sys.modules)
 if sys.argv[1:]:
-    assert call(special, 5.0) == 24
+    assert Partial(special)(5.0) == 24
 """)
 
     def imports_numba(*args):

@@ -71,6 +71,9 @@ def _target() -> str:
 
 def _flatten(value: Any, parameters: list[Any]) -> Hashable:
     """Append an argument to a kernel's parameters as Numba lays it out, and return its type."""
+    if (kind := type(value)) in _PYTHON_SCALARS:
+        parameters.append(value)
+        return kind
     if isinstance(value, np.ndarray):
         flags = value.flags
         parameters += 0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides
@@ -109,10 +112,23 @@ def _bind(body: Body, args: tuple[Any, ...]) -> tuple[_Kernel, list[Any]]:
     return kernel, parameters
 
 
-def call(body: Body, *args: Any) -> Any:
-    """Run a compiled function once, on this thread. It may return a number."""
-    kernel, parameters = _bind(body, args)
-    return kernel(*parameters)
+class Partial:
+    """A compiled function with its first arguments laid out once. A call runs on this thread, and may give a number."""
+
+    def __init__(self, body: Body, *first: Any) -> None:
+        self._body, self._first, self._kernels = body, first, dict[Hashable, _Kernel]()
+        _flatten(first, values := [])
+        self._parameters = [kind(value) for kind, value in zip(_c_types(first), values, strict=True)]
+
+    def __call__(self, *rest: Any) -> Any:
+        parameters = self._parameters.copy()
+        if (kernel := self._kernels.get(types := _flatten(rest, parameters))) is None:
+            kernel = self._kernels[types] = _bind(self._body, (*self._first, *rest))[0]
+        return kernel(*parameters)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must find its own arrays' addresses."""
+        return Partial, (self._body, *self._first)
 
 
 class Cpu:

@@ -107,11 +107,11 @@ def _launch(body, argument_types, blocks, parameters):
     flat = [p.memory.reshape(-1) if isinstance(p, ndarray) else p for p in parameters]
     if IS_SIMULATED:
         return _simulated(body, argument_types)[min(blocks, 2), 3](*flat)
-    from ctprep.kernels.backend.cpu import call
+    from ctprep.kernels.backend.cpu import Partial
 
     arguments, blocks = _rebuilt(argument_types, iter(flat)), min(blocks, 32)
     for block in reversed(range(blocks)):
-        call(body, (block, blocks), *arguments)
+        Partial(body)((block, blocks), *arguments)
 
 
 def _count_devices():

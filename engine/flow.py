@@ -33,8 +33,8 @@ from .records import (
     RunRecord,
     State,
     VerificationRecord,
+    key_prefix,
     signature_of,
-    versions,
 )
 from .results_folder import ResultsFolder
 from .volumes.preview import preview
@@ -277,7 +277,7 @@ class Flow:
         """Whether a stored result has this run's settings and headers. Another release's key cannot say so."""
         if not has_the_same_classes(records, inspection.classes):
             return False
-        if records.decision.key.startswith(_release()):
+        if records.decision.is_of_this_release:
             return records.decision.key == self._key(case, inspection)
         profile = json.loads(json.dumps(inspection.profile))
         return not self.overwrite and case.name not in self.outdated and offers_the_same(records.profile, profile)
@@ -287,7 +287,7 @@ class Flow:
 
     def _settings(self) -> str:
         settings = [self.kind.identity, self.policy.name, asdict(self.recovery), self.after_fallback]
-        return f"{_release()}{digest_json(settings)} "
+        return f"{key_prefix()}{digest_json(settings)} "
 
     def _key(self, case: Case, inspection: Inspection) -> str:
         facts = [case.name, case.split, case.notes, inspection.profile]
@@ -401,10 +401,6 @@ class Flow:
                 records = records.changed(run={"columns": records.run.columns | _compare(frozen, records)})
             seal = records.write(final)
         return Outcome.of(records.run, seal)
-
-
-def _release() -> str:
-    return f"{versions()['ctprep']} "
 
 
 def _compare(frozen: CaseRecords, records: CaseRecords) -> dict[str, str]:

@@ -46,6 +46,11 @@ class DecisionRecord(_Record):
     plan: dict[str, Any]
     """The `Plan` of the kind of job, as JSON."""
 
+    @property
+    def is_of_this_release(self) -> bool:
+        """Whether the running release of ctprep made it. If not, its key cannot be compared with a new one."""
+        return self.key.startswith(key_prefix())
+
 
 class ExecutionRecord(_Record):
     """Which bytes were read and written. The job's results are in `details`."""
@@ -148,6 +153,11 @@ _CHAIN = TypeAdapter(dict[str, _Link])
 def versions() -> Versions:
     """The version of the format, and of each package that can affect a result."""
     return {"format": FORMAT_VERSION, **{name: version(name) for name in ("ctprep", "numba", "numpy")}}
+
+
+def key_prefix() -> str:
+    """What the key of each decision that this release makes begins with."""
+    return f"{versions()['ctprep']} "
 
 
 def link(payloads: Mapping[str, Any]) -> dict[str, Any]:

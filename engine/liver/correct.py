@@ -13,7 +13,7 @@ from ...storage.zarr.store import Store
 from ..corrections.applying import Corrected, Corrector, Structure
 from ..corrections.saved import Corrections
 from ..hardware import Hardware
-from ..records import CaseRecords, versions
+from ..records import CaseRecords
 from ..volumes.geometry import union
 from .execute import execute, is_remark_on_masks
 from .inputs import ALL_HU, MARGIN_VOXELS, Inputs
@@ -48,7 +48,7 @@ class LiverCorrector(Corrector):
         checked = verify(plan, inputs, done, new)
         counts = {key: checked[key] for key in ("masks", "links", "lesions")}
         notes = [*(note for note in records.run.notes if not is_remark_on_masks(note)), *done.notes]
-        if not records.decision.key.startswith(f"{versions()['ctprep']} ") and _OTHER_RULES not in notes:
+        if not records.decision.is_of_this_release and _OTHER_RULES not in notes:
             notes.append(Doubt(_OTHER_RULES))
         return Corrected(done.record, done.columns, notes, done.signature, done.digests, done.focus, counts)
 

@@ -337,15 +337,8 @@ class Flow:
     ) -> Outcome:
         """Load, plan, execute, verify and commit one choice. In a replay, the plan comes from `frozen`."""
         with trail.stage("load"):
-            sources, digests = self._files(case, trail.tried), {}
-            if (stored := self._stored(results, case)) and not stored.execution.input.matches(sources):
-                offered = (
-                    {key: [name] for key, name in choice.items()} if trail.failures else inspection.catalog.choices
-                )
-                refuse_shrunk(case, stored, inspection.profile, offered)
-            stamped = stamp(sources)
-            inputs = self.kind.load(case, choice, digests)
-            read = Fingerprint.of(sources, stamped, digests)
+            stored = self._stored(results, case)
+            inputs, read = self._load(case, trail, inspection, choice, stored)
         if frozen:
             plan = get_type_hints(self.kind.resolve)["return"].model_validate(frozen.decision.plan)
         else:
@@ -364,9 +357,6 @@ class Flow:
                 written = Fingerprint.of(files, stamp(files), execution.digests)
             with trail.stage("preview"):
                 picture = preview(store, execution.focus, execution.planes)
-            told = [note for option in choice.values() for note in inspection.notes.get(option, ())]
-            notes = [*case.notes, *told, *(f"passed over {f}" for f in trail.failures), *execution.notes]
-            state: State = "complete_fallback" if self.after_fallback else trail.state
             records = CaseRecords(
                 profile=inspection.profile,
                 decision=DecisionRecord(
@@ -381,16 +371,7 @@ class Flow:
                     input=read, output=written, predicted_bytes=CASE_RESOURCES.get().predicted, **execution.record
                 ),
                 verification=VerificationRecord(signature=signature, picture=picture, **verification),
-                run=RunRecord(
-                    case=case.name,
-                    state=state,
-                    split=case.split,
-                    notes=list(map(str, notes)),
-                    review=[str(note) for note in notes if isinstance(note, Doubt)],
-                    columns=columns | execution.columns,
-                    run=History(**trail.record(state)),
-                    voxels=execution.voxels,
-                ),
+                run=self._run_record(case, trail, inspection, choice, columns, execution),
             )
             if corrector:
                 del inputs
@@ -401,6 +382,35 @@ class Flow:
                 records = records.changed(run={"columns": records.run.columns | _compare(frozen, records)})
             seal = records.write(final)
         return Outcome.of(records.run, seal)
+
+    def _load(
+        self, case: Case, trail: Trail, inspection: Inspection, choice: Choice, stored: CaseRecords | None
+    ) -> tuple[Any, Fingerprint]:
+        """Read a choice's input, unless it has shrunk since the `stored` result was made."""
+        sources, digests = self._files(case, trail.tried), {}
+        if stored and not stored.execution.input.matches(sources):
+            offered = {key: [name] for key, name in choice.items()} if trail.failures else inspection.catalog.choices
+            refuse_shrunk(case, stored, inspection.profile, offered)
+        stamped = stamp(sources)
+        inputs = self.kind.load(case, choice, digests)
+        return inputs, Fingerprint.of(sources, stamped, digests)
+
+    def _run_record(
+        self, case: Case, trail: Trail, inspection: Inspection, choice: Choice, columns: dict[str, Any], done: Execution
+    ) -> RunRecord:
+        told = [note for option in choice.values() for note in inspection.notes.get(option, ())]
+        notes = [*case.notes, *told, *(f"passed over {f}" for f in trail.failures), *done.notes]
+        state: State = "complete_fallback" if self.after_fallback else trail.state
+        return RunRecord(
+            case=case.name,
+            state=state,
+            split=case.split,
+            notes=list(map(str, notes)),
+            review=[str(note) for note in notes if isinstance(note, Doubt)],
+            columns=columns | done.columns,
+            run=History(**trail.record(state)),
+            voxels=done.voxels,
+        )
 
 
 def _compare(frozen: CaseRecords, records: CaseRecords) -> dict[str, str]:

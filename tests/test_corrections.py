@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from ctprep import jobs
 from ctprep.engine.corrections.showing import TO_ADD, TO_ERASE
+from ctprep.engine.corrections.verdicts import VerdictRecord
+from ctprep.engine.outcome import Outcome
 from ctprep.jobs.workspace import masks as saving
 from ctprep.storage.output_folder import claim
 from helpers import AFFINE, add_case, contents, prepare, save, scan, table
@@ -212,6 +214,22 @@ def test_a_rejection_reaches_the_plan_and_no_other_input_s_namesake(measured, so
     livers.write(tmp_path / "other/a", livers.phantom())
     assert livers.liver(tmp_path / "other", out, overwrite=True).rejected == set()
     assert "rejected" in (out / "retired/verdicts.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("seen", "state", "seal", "holds"),
+    [
+        ("1", "complete_agent", "1", True),
+        ("1", "complete_agent", "2", False),
+        ("1", "complete_agent", "", False),
+        ("1", "quarantined", "", False),
+        ("", "quarantined", "", True),
+        ("", "complete_agent", "", False),
+    ],
+)
+def test_an_acceptance_holds_only_for_the_result_that_was_seen(seen, state, seal, holds):
+    accepted, rejected = (VerdictRecord(case="a", verdict=own, seal=seen) for own in ("accepted", "rejected"))
+    assert [record.holds_for(Outcome("a", state, seal=seal)) for record in (accepted, rejected)] == [holds, True]
 
 
 def test_two_tabs_cannot_overwrite_each_other(measured, out):

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ...storage.errors import UsageError
 from ...storage.files import sync
 from ...storage.zarr.versions import EDITS
+from ..outcome import Outcome
 
 VERDICTS_FILE = f"{EDITS}/verdicts.jsonl"
 
@@ -24,6 +25,14 @@ class VerdictRecord(BaseModel):
     seal: str = ""
     """Of the result that was reviewed."""
     time: str = ""
+
+    def holds_for(self, outcome: Outcome) -> bool:
+        """A rejection stands until it is withdrawn. An acceptance is only for the result that was seen.
+
+        A result has no seal while a run may replace it, and is then not known to be that one.
+        """
+        is_known = bool(outcome.seal) or not outcome.is_complete
+        return self.verdict != "accepted" or (is_known and outcome.seal == self.seal)
 
 
 def read_verdicts(root: Path) -> dict[str, VerdictRecord]:

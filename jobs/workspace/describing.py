@@ -42,10 +42,7 @@ def case_list(workspace: Workspace) -> dict[str, Any]:
 
 
 def _verdict(outcome: Outcome, record: VerdictRecord | None) -> str | None:
-    """A rejection stands until it is withdrawn. An acceptance is only for the result that was seen."""
-    if record and record.verdict == "accepted" and outcome.seal not in ("", record.seal):
-        return "changed"
-    return record and record.verdict
+    return record and (record.verdict if record.holds_for(outcome) else "changed")
 
 
 def _summary(outcome: Outcome) -> str:

@@ -147,7 +147,7 @@ class SavedCohort(Subject):
         self.outcomes = outcomes
         """Every case, whatever its state."""
         judged = ((outcome, record) for outcome in outcomes if (record := verdicts.get(outcome.case)))
-        self.verdicts = {o.case: r.verdict for o, r in judged if r.verdict == "rejected" or r.seal == o.seal}
+        self.verdicts = {o.case: r.verdict for o, r in judged if r.holds_for(o)}
         """Whether a reviewer has "accepted" or "rejected" a case, by its name. A change voids an acceptance."""
         self.columns = columns
         """The names of those of the outcomes' columns that hold numbers."""

@@ -14,7 +14,7 @@ from ...engine.resection.inputs import source_files
 from ...engine.roster import recorded_inputs
 from ...engine.stored.case import StoredCase
 from ...storage.errors import UsageError
-from ...storage.files import digest
+from ...storage.files import digest, stamp
 from ...storage.output_folder import is_ours, made_by
 from ..results.cohort import Cohort
 
@@ -29,12 +29,12 @@ class _Watched:
         self._read: tuple[object, Cohort | None, dict[str, Outcome]] = (None, None, {})
 
     def read(self) -> tuple[Cohort | None, dict[str, Outcome]]:
-        stamp, known = _stamp(self.path / RUN_FILE), self._read
-        if stamp is None:
+        now, known = _stamp_if_any(self.path / RUN_FILE), self._read
+        if now is None:
             return None, {}
-        if stamp != known[0]:
+        if now != known[0]:
             cohort = Cohort(self.path)
-            self._read = known = stamp, cohort, {outcome.case: outcome for outcome in cohort.outcomes}
+            self._read = known = now, cohort, {outcome.case: outcome for outcome in cohort.outcomes}
         return known[1:]
 
     def case(self, name: str) -> StoredCase | None:
@@ -102,7 +102,7 @@ class Workspace:
     def stamp(self) -> str:
         """Changes whenever a case's row, a plan's row or a verdict does."""
         files = self.results_folder / RUN_FILE, self.plans_folder / RUN_FILE, self.results_folder / VERDICTS_FILE
-        return digest(repr(list(map(_stamp, files))))
+        return digest(repr(list(map(_stamp_if_any, files))))
 
     @property
     def verdicts(self) -> dict[str, VerdictRecord]:
@@ -147,7 +147,9 @@ class Workspace:
         Args:
             name: The case's name.
         """
-        return self.outcome(name).columns.get(VERSION_COLUMN, 0)
+        if not self.outcome(name).is_complete:
+            return 0
+        return self.scanned(name).records["run"]["columns"].get(VERSION_COLUMN, 0)
 
     def plan_outcome(self, name: str) -> Outcome | None:
         """A case's row in the cases.csv of its plans, if it has one.
@@ -177,9 +179,9 @@ class Workspace:
         return plan if CaseRecords.read(plan.store)[0].execution.input.matches(files) else None
 
 
-def _stamp(file: Path) -> tuple[int, ...] | None:
+def _stamp_if_any(path: Path) -> str | None:
     with suppress(FileNotFoundError):
-        return (status := file.stat()).st_ino, status.st_mtime_ns, status.st_size
+        return stamp([path])
     return None
 
 

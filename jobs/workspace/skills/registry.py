@@ -159,12 +159,12 @@ class Skills:
             if known := self._cache.get(id):
                 return known.model_copy(update={"reused": True})
             found = _call(skill, subject, given)
-            if isinstance(subject, SavedCase) and not subject._is_current():
-                raise _Replaced
             for warning in range_warnings(skill.name, found.model_dump(), skill.result_schema):
                 subject.warn(warning)
             data = found.model_dump(mode="json")
             result = SkillResult(id=id, skill=skill.name, parameters=parameters, data=data, **subject._extras())
+            if isinstance(subject, SavedCase) and not subject._is_current():
+                raise _Replaced
             self._cache.put(result)
             return result
 

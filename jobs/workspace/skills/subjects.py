@@ -5,14 +5,13 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from ....engine.corrections.applying import VERSION_COLUMN
 from ....engine.corrections.verdicts import VerdictRecord
 from ....engine.outcome import Outcome
 from ....engine.records import CaseRecords
 from ....engine.resection.edits import SurfaceEdits
-from ....engine.resection.plan import Plan
 from ....engine.resection.review.standing import Standing
 from ....engine.stored.case import StoredCase
+from ....engine.stored.surfaces import plan_of
 from ....storage.errors import UsageError
 from ..folders import Workspace
 from .errors import Unavailable
@@ -116,11 +115,9 @@ class SavedCase(Subject):
 
     def _mask_version(self) -> int | None:
         """A plan has the version of the case that it was made from. That is not known once the plan is out of date."""
-        if self._workspace.job != "plan":
-            return self._records.run.columns.get(VERSION_COLUMN, 0)
-        measured = self._workspace.scanned(self.stored.name)
-        is_known = self.plan and measured != self.stored
-        return measured.records["run"]["columns"].get(VERSION_COLUMN, 0) if is_known else None
+        workspace, name = self._workspace, self.stored.name
+        is_known = workspace.job != "plan" or (self.plan and workspace.scanned(name) != self.stored)
+        return workspace.mask_version(name) if is_known else None
 
     def _extras(self) -> dict[str, Any]:
         grid = self.stored.store.grid()
@@ -135,8 +132,8 @@ class SavedCase(Subject):
 def planning(case: SavedCase) -> tuple[dict[str, Any], Standing]:
     """The execution record of a case that has a plan, and where its edit and confirmation stand now."""
     assert case.plan is not None
-    records, edits = case.plan.records, SurfaceEdits(case._workspace.plans_folder, case.stored.name)
-    return records["execution"], Standing.of(Plan.model_validate(records["decision"]["plan"]), edits)
+    edits = SurfaceEdits(case._workspace.plans_folder, case.stored.name)
+    return case.plan.records["execution"], Standing.of(plan_of(case.plan), edits)
 
 
 class SavedCohort(Subject):

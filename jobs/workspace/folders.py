@@ -179,6 +179,19 @@ class Workspace:
         return plan if CaseRecords.read(plan.store)[0].execution.input.matches(files) else None
 
 
+def measured_case(workspace: Workspace, name: str) -> StoredCase:
+    """The case that a plan is made from. Raises UsageError if only its plan is left."""
+    if (case := workspace.scanned(name)).path.parents[1] == workspace.plans_folder:
+        raise UsageError("The output of 'ctprep liver' that these plans were made from is gone. Put it back.")
+    return case
+
+
+def require_plannable(workspace: Workspace, *jobs: str) -> None:
+    """Raise UsageError unless the workspace has results of one of these jobs, and jobs may be run on it."""
+    if workspace.cohort is None or workspace.job not in jobs or not workspace.is_changeable:
+        raise UsageError("Planning starts from the output of 'ctprep liver'. Serve that folder.")
+
+
 def _stamp_if_any(path: Path) -> str | None:
     with suppress(FileNotFoundError):
         return stamp([path])

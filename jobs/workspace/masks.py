@@ -19,7 +19,7 @@ from ...storage.zarr.versions import EDITS
 from ..results.summary import kind_of, unapplied
 from ..single_case import apply_corrections, plan_case
 from .activity import Activity
-from .folders import Workspace
+from .folders import Workspace, measured_case, require_plannable
 
 _OPEN_CASES = 3
 
@@ -103,11 +103,9 @@ class Masks:
     def plan(self, name: str) -> None:
         """Queue the planning of a case."""
         workspace, root = self._workspace, self._workspace.plans_folder
-        if not workspace.is_changeable or workspace.job not in ("liver", "plan"):
-            raise UsageError("Planning starts from the output of 'ctprep liver'. Serve that folder.")
-        if workspace.scanned(name).path.parents[1] == root:
-            raise UsageError("The output of 'ctprep liver' that these plans were made from is gone. Put it back.")
-        self._activity.add("Planning", name, lambda: plan_case(workspace.scanned(name), root), root)
+        require_plannable(workspace, "liver", "plan")
+        measured_case(workspace, name)  # refuses now, and not once the task has its turn
+        self._activity.add("Planning", name, lambda: plan_case(measured_case(workspace, name), root), root)
 
     def catch_up(self) -> None:
         """Finish what a crash left undone: saves that were not measured, and plans of masks that have changed."""

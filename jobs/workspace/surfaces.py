@@ -17,13 +17,12 @@ from ...engine.resection.trial import Trials, patches_of
 from ...engine.stored.case import StoredCase
 from ...engine.stored.surfaces import confirm_surface, plan_of
 from ...kernels.masks.bits import Bits
-from ...storage.errors import UsageError
 from ...storage.files import digest
 from ...storage.formats.meshes import Surface
 from ...storage.grid import Box
 from ...storage.output_folder import claim
 from .activity import Activity
-from .folders import Workspace
+from .folders import Workspace, measured_case
 from .masks import Conflict, Masks
 
 _READY_CASES, _REMEMBERED_SURFACES = 2, 256
@@ -69,9 +68,7 @@ class Surfaces:
 
     def _trials(self, name: str) -> Trials:
         """What measures surfaces on a case's saved masks."""
-        stored, measured = self.current(name), self._workspace.scanned(name)
-        if measured == stored:
-            raise UsageError("The output of 'ctprep liver' that these plans were made from is gone. Put it back.")
+        stored, measured = self.current(name), measured_case(self._workspace, name)
         with self._lock:
             return self._load(measured, plan_of(stored).rules.model_dump_json())
 

@@ -11,6 +11,7 @@ from ....storage.errors import UsageError
 from ...api import specify
 from ...spec import JobSpec
 from .. import describing
+from ..folders import require_plannable
 from ..uploads import Ending, Role
 from .responses import as_json
 from .services import Served, Services, Tab
@@ -46,9 +47,8 @@ def start(served: Served, given: NewJob) -> None:
         raise UsageError("This folder is an export, and no job can run on it. Serve the folder that it was made from.")
     if given.job == "resume":
         served.activity.add_job("Running the cohort", lambda: _resumed(served, given.segmenter or served.segmenter))
-    elif (workspace := served.workspace).job != "liver" or workspace.cohort is None:
-        raise UsageError("Planning starts from the output of 'ctprep liver'. Serve that folder.")
     else:
+        require_plannable(workspace := served.workspace, "liver")
         options = {} if workspace.plans is None else workspace.plans.options
         spec = specify("plan", workspace.results_folder, workspace.plans_folder, **options)
         served.activity.add_job("Planning the cohort", lambda: spec)

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import dicoms
 import livers
 import nibabel as nib
 import numpy as np
@@ -13,7 +14,8 @@ from ctprep.engine.corrections.verdicts import VerdictRecord
 from ctprep.engine.outcome import Outcome
 from ctprep.jobs.workspace import masks as saving
 from ctprep.storage.output_folder import claim
-from helpers import AFFINE, add_case, contents, prepare, save, scan, table
+from dicom_labels import blocks, seg
+from helpers import AFFINE, PLAIN, add_case, contents, prepare, save, scan, table
 from scipy import ndimage
 from served import Client, Refused, ball, served, within
 
@@ -384,6 +386,59 @@ def test_a_case_without_labels_can_be_given_the_classes_of_the_others(source, ou
     assert jobs.export(out, tmp_path / "Dataset001_Raw", "nnunet-raw", progress=False) == {}
     exported = np.asarray(nib.load(tmp_path / "Dataset001_Raw/labelsTs/b.nii.gz").dataobj)
     assert (exported == 3).sum() * np.linalg.det(AFFINE) == pytest.approx(4 / 3 * np.pi * 4**3, rel=0.2)
+
+
+def test_a_painted_class_never_becomes_another(source, out):
+    """Only the correction gives `a` a tumour, so its own masks are the same under each of these options."""
+    add_case(source, "a", labels=np.uint8(scan()[1] == 1))
+    add_case(source, "b", seed=1)
+
+    def run(labels):
+        return prepare(source, out, labels=labels, overwrite=True, **PLAIN)
+
+    run("liver=1,tumor=2")
+    with served(out) as client:
+        client.edit("a", ball("tumor", (9, 9, 9), 4))
+        client.save("a")
+    saved = contents(out)
+    assert prepare(source, out, labels="liver=1,tumor=2", **PLAIN).outcomes[0].resumed
+    assert "label 2 was painted as 'tumor', and would now be 'cyst'" in run("liver=1,cyst=3").outcomes[0].reason
+    assert "would now be '2'" in run("liver=1").outcomes[0].reason
+    assert run("organ=1,tumor=2+3")["a"].classes == {1: "organ", 2: "tumor"}
+    assert (run("liver=1,tumor=2").exit_code, contents(out)) == (0, saved)
+
+
+def test_a_correction_leaves_every_channel_as_it_was(source, out):
+    image, labels = scan()
+    for number, array in enumerate((image, np.float32(0.01 * (image > -500) + 0.03 * labels))):
+        save(source / f"imagesTr/a_{number:04}.nii.gz", array)
+    save(source / "labelsTr/a.nii.gz", labels)
+    (source / "dataset.json").write_text(json.dumps({"channel_names": {0: "CT", 1: "PET"}}))
+    case = prepare(source, out, **PLAIN)["a"]
+    channels, old = case.image[:], case.labels[:]
+    with served(out) as client:
+        client.edit("a", ball("2", (9, 9, 9), 4))
+        client.save("a")
+    assert np.array_equal(case.labels[:], np.where(within(case.shape, case.spacing, (9, 9, 9), 4), 2, old))
+    assert (case.channels, jobs.verify(out, progress=False)) == (["ct", "pet"], {})
+    assert np.array_equal(case.image[:], channels)
+
+
+def test_dicom_exports_hold_the_corrected_masks(source, out, tmp_path):
+    dicoms.write(source, slices := dicoms.series())
+    seg(slices, given := blocks()).save_as(source / "labels.dcm")
+    case, spot = prepare(source, out, **dicoms.NATIVE)[0], (5, 9, 10)
+    with served(out) as client:
+        client.edit(case.name, ball("Tumor", spot, 3))
+        client.edit(case.name, {"op": "delete_piece", "structure": "Dot", "voxel": (10, 0, 0)})
+        client.save(case.name)
+    expected = {"Liver": given[..., 0], "Tumor": given[..., 1] | within(case.shape, case.spacing, spot, 3)}
+    for format in ("dicom-seg", "rtstruct"):
+        assert jobs.export(out, tmp_path / format, format, progress=False) == {}
+        (tmp_path / format / f"{case.name}.dcm").replace(source / "labels.dcm")
+        (series,) = dicoms.scans_in(source)
+        found = {own.structure: own.volume.array > 0 for mask in series.masks for own in mask.read(series.grid, {})}
+        np.testing.assert_equal(found, expected)
 
 
 def test_a_piece_that_is_deleted_from_a_label_map_leaves_no_hole(source, out):

@@ -82,7 +82,8 @@ class Edited:
         layers = {name: new for name, new in layers.items() if not np.array_equal(new, Edited(case, ()).layer(name))}
         if not layers and self.links == case.corrections.links:
             return None
-        return case.corrections.save(case.store, case.editable, layers, self.links, note)
+        classes = {structure.value: structure.name for structure in case.structures}
+        return case.corrections.save(case.store, case.editable, layers, self.links, note, classes)
 
 
 def _latest(decisions: Iterable[LinkDecision]) -> list[LinkDecision]:

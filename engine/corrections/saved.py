@@ -11,7 +11,7 @@ from ...storage.errors import CaseError
 from ...storage.files import digest, digest_json, write_json
 from ...storage.grid import Array
 from ...storage.zarr.shards import Shards
-from ...storage.zarr.store import Store
+from ...storage.zarr.store import MAIN_LAYER, Store
 from ...storage.zarr.versions import EDITS, EditHistory, Version
 from ..records import CaseRecords
 
@@ -89,9 +89,13 @@ class Corrections:
         if self.stamp.version and not all(version.is_intact() for version in self.versions):
             raise self._damaged()
         if base is not None and self.versions[0].record.base != base:
-            cause = "its masks or their grid have changed since these corrections were saved"
-            remedy = "Go back to the earlier input and options, or move this folder away to go on without it."
-            raise CaseError(self._subject, cause, remedy, "changed_input")
+            raise self.unfit("its masks or their grid have changed since these corrections were saved")
+
+    @property
+    def classes(self) -> dict[int, str]:
+        """What each value of the main layer was called when that was last saved."""
+        stores = [version.masks for version in self.versions if MAIN_LAYER in version.masks.layers]
+        return stores[-1].classes(MAIN_LAYER) if stores else {}
 
     @property
     def layers(self) -> dict[str, Path]:
@@ -116,19 +120,21 @@ class Corrections:
         layers: Mapping[str, Array],
         links: Sequence[LinkDecision],
         note: str,
+        classes: Mapping[int, str] | None = None,
     ) -> int:
         """Add a version to these, and return its number. UsageError says if somebody else has saved one meanwhile.
 
         Args:
             store: The case, with these corrections applied.
             editable: Every layer that a user could have changed.
+            classes: The name of each value of the main layer.
         """
         base = self.versions[0].record.base if self.versions else masks_digest(store, {*editable} & {*store.layers})
         known = self.layers
         with self.history.saving(self.number, base, note) as draft:
             before = Store(draft.path / _ORIGINALS)
             for name, array in layers.items():
-                _add_layer(draft.masks, store, name, array)
+                _add_layer(draft.masks, store, name, array, classes if name == MAIN_LAYER else None)
                 if name not in known and name in store.layers:
                     _add_layer(before, store, name, store.read(name).array)
             if list(links) != self.links:
@@ -139,12 +145,17 @@ class Corrections:
     def _subject(self) -> str:
         return f"{EDITS}/{self.history.case}/{self.history.folder.name}"
 
+    def unfit(self, cause: str) -> CaseError:
+        """The error for a case that these corrections no longer fit."""
+        remedy = "Go back to the earlier input and options, or move this folder away to go on without it."
+        return CaseError(self._subject, cause, remedy, "changed_input")
+
     def _damaged(self) -> CaseError:
         remedy = "Restore it from a copy, or move the damaged version and all later ones away."
         return CaseError(self._subject, "a saved version is damaged", remedy, "conversion_failure")
 
 
-def _add_layer(store: Store, case: Store, name: str, array: Array) -> None:
+def _add_layer(store: Store, case: Store, name: str, array: Array, classes: Mapping[int, str] | None = None) -> None:
     if not store.layers:
         store.declare_no_image(case.grid())
-    store.write_layer(name, case.grid(), array, {}, {})
+    store.write_layer(name, case.grid(), array, classes or {}, {})

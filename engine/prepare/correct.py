@@ -59,6 +59,7 @@ class LabelCorrector(Corrector):
             layer: self._write(Shards(path), new, layer, names, before.get(layer, ()), digests)
             for layer, path in paths.items()
         }
+        self._refuse_renamed(old, new, corrections)
         derived = derive(self.recipe, None, self.hardware.device, new, digests, self.hardware.threads)
         with verifying(old.path.name):
             _verify(paths, labels, derived, new, digests)
@@ -70,6 +71,15 @@ class LabelCorrector(Corrector):
         focus = None if first is None else tuple(first.tolist())
         record = {"labels": labels, "derived": derived}
         return Corrected(record, {"classes": len(present)}, notes, coverage, digests, focus)
+
+    def _refuse_renamed(self, old: Store, new: Store, corrections: Corrections) -> None:
+        """A class that a case has only by painting must keep its name. The source's voxels vouch for the others."""
+        had, saved = {value for layer in old.layers for value in old.classes(layer)}, corrections.classes
+        for value, now in new.classes(MAIN_LAYER).items():
+            then = saved.get(value, now)
+            was_unnamed = then == str(value) and not self.recipe.labels
+            if not (value in had or was_unnamed or then.casefold() == now.casefold()):
+                raise corrections.unfit(f"label {value} was painted as '{then}', and would now be '{now}'")
 
     def _write(
         self, source: Shards, store: Store, layer: str, names: dict[int, str], before: Any, digests: Digests

@@ -15,7 +15,16 @@ if TYPE_CHECKING:
     from ..workspace.skills.registry import Skills
 
 Folder = Annotated[Path, Argument(metavar="FOLDER", help="The output folder of an earlier command, or a workspace.")]
-Plans = Annotated[Path | None, Option(metavar="OUT", help="The output of 'ctprep plan', if FOLDER is that of 'liver'.")]
+Plans = Annotated[
+    Path | None,
+    Option(metavar="OUT", help="The output of plan, if FOLDER is that of liver. By default FOLDER/planned."),
+]
+LlmUrl = Annotated[
+    str | None, Option(metavar="URL", help="An OpenAI-compatible endpoint, for the agent. By default CTPREP_LLM_URL.")
+]
+LlmModel = Annotated[
+    str | None, Option(metavar="NAME", help="Its model. By default CTPREP_LLM_MODEL. Any key goes in CTPREP_LLM_KEY.")
+]
 
 
 def _skills(folder: Path, plans: Path | None) -> "Skills":
@@ -36,12 +45,8 @@ def ask(
     question: Annotated[str, Argument(metavar="QUESTION", help="In quotes.")],
     case: Annotated[str | None, Option(metavar="NAME", help="The case that it is about, unless it names one.")] = None,
     plans: Plans = None,
-    llm_url: Annotated[
-        str | None, Option(metavar="URL", help="An OpenAI-compatible endpoint. By default CTPREP_LLM_URL.")
-    ] = None,
-    llm_model: Annotated[
-        str | None, Option(metavar="NAME", help="By default CTPREP_LLM_MODEL. Any key goes in CTPREP_LLM_KEY.")
-    ] = None,
+    llm_url: LlmUrl = None,
+    llm_model: LlmModel = None,
     as_json: Annotated[bool, Option("--json", help="Print the answer with its parts and calls, as JSON.")] = False,
 ) -> None:
     from ..workspace.agent.ask import Agent

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from .ask import LlmModel, LlmUrl, Plans
 from .common import show
 
 _HEAD_START_SECONDS = 2
@@ -18,15 +19,15 @@ _HEAD_START_SECONDS = 2
 def serve(
     folder: Annotated[Path, Argument(metavar="FOLDER", help="The output folder of any job, or an empty one.")],
     port: Annotated[int | None, Option(metavar="N", help="By default the first free port from 8642.")] = None,
-    plans: Annotated[Path | None, Option(metavar="OUT", help="The output of plan. By default FOLDER/planned.")] = None,
+    plans: Plans = None,
     segmenter: Annotated[
         str | None, Option(metavar="NAME|FOLDER", help="For uploaded scans without masks, as for liver.")
     ] = None,
     sam2: Annotated[
         str | None, Option(metavar="NAME|FOLDER", help="Have clicks use SAM 2, such as facebook/sam2.1-hiera-tiny.")
     ] = None,
-    llm_url: Annotated[str | None, Option(metavar="URL", help="An OpenAI-compatible endpoint, for the agent.")] = None,
-    llm_model: Annotated[str | None, Option(metavar="NAME", help="Its model.")] = None,
+    llm_url: LlmUrl = None,
+    llm_model: LlmModel = None,
     browser: Annotated[bool, Option(help="Open the page, if this machine has a desktop.")] = True,
 ) -> None:
     options = {"port": port, "plans": plans, "segmenter": segmenter, "sam2": sam2}

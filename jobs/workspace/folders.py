@@ -136,10 +136,9 @@ class Workspace:
         Args:
             name: The case's name.
         """
-        if self.job == "plan" and (source := recorded_inputs(self.root).get("input")):
-            self._source = self._source or _Watched(Path(source))
-            return self._source.case(name) or self.case(name)
-        return self.case(name)
+        if self.job == "plan" and not self._source and (source := recorded_inputs(self.root).get("input")):
+            self._source = _Watched(Path(source))
+        return (self._source and self._source.case(name)) or self.case(name)
 
     def mask_version(self, name: str) -> int:
         """The number of the last save that a case's masks have. It is 0 if they are as the job made them.

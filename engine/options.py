@@ -37,6 +37,8 @@ class Option:
     role: Literal["setting", "input", "run", "python"] = "setting"
     """A setting affects the results, and is recorded in run.json. An input is a path, recorded only in sources.csv.
     "run" is not recorded. "python" is a live object, which the command line and a job specification cannot hold."""
+    only_admits: bool = False
+    """Whether giving it for the first time changes no result and only admits more cases, so needs no --overwrite."""
 
 
 class Parameter(NamedTuple):

@@ -61,10 +61,11 @@ class Rerun:
         self.has_other_input = bool(self._before) and _places(self._before) != _places(inputs)
         defaults = {name: parameter.default for name, parameter in parameters(arguments).items() if name in settings}
         before = json.loads(json.dumps(defaults, default=lambda _: None)) | self.earlier.get("options", {})
-        if self.earlier and not overwrite and (changed := _changed_options(before, settings)):
+        changed = _changed_options(before, settings, arguments)
+        if self.earlier and not overwrite and changed:
             then, now = (", ".join(_words(name, given.get(name)) for name in changed) for given in (before, settings))
             raise UsageError(f"{folder.root} was made with {then}; this run has {now}. Give its options, {_OVERWRITE}.")
-        self._renames = overwrite and (self.has_other_input or "images" in _changed_options(before, settings))
+        self._renames = overwrite and (self.has_other_input or "images" in changed)
         self.roster = Roster.read(folder, self._outcomes)
         dealt = self.earlier["dealt"] if "dealt" in self.earlier else patients_of(folder, self._outcomes)
         self._folds = {"dealt": dealt, "arrivals": self.earlier.get("arrivals", [])}
@@ -209,10 +210,11 @@ def _places(inputs: Inputs) -> dict[str, str]:
     return {name: os.path.realpath(path) for name, path in inputs.items()}
 
 
-def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """The names of the options that differ. A first --orientation or --segmenter only admits more cases."""
+def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any], arguments: type) -> list[str]:
+    """The names of the options that differ. One that only admits more cases does not count when first given."""
+    admitting = {name for name, parameter in parameters(arguments).items() if parameter.option.only_admits}
     changed = (name for name, value in json.loads(json.dumps(now)).items() if before.get(name) != value)
-    return [name for name in changed if name not in ("orientation", "segmenter") or before.get(name)]
+    return [name for name in changed if name not in admitting or before.get(name)]
 
 
 def _words(name: str, value: Any) -> str:

@@ -171,6 +171,7 @@ class LiverArguments(JobArguments, LiverOptions, Patterns):
             "VISTA3D's weights are for non-commercial use only.",
             "NAME|FOLDER",
             parse=_segmenter,
+            only_admits=True,
         ),
     ] = None
 

@@ -168,7 +168,7 @@ def test_a_file_without_orientation_needs_the_users(source, tmp_path):
     save(source / "d.nii", HU.T, np.diag([1, 2, 3, 1]), sform_code=0, qform_code=0)
     (source / "stated.mha").write_bytes(meta(RAW))
     options = PLAIN | {"spacing": "native"}
-    refused = prepare(source, tmp_path / "refused", **options).quarantined
+    refused = prepare(source, tmp_path / "given", **options).quarantined
     assert [outcome.case for outcome in refused if "--orientation" in outcome.remedy] == list("abcd")
     assert prepare(source, tmp_path / "given", **options, orientation="ria").exit_code == 0
     for case in "abcd":

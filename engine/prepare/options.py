@@ -30,6 +30,7 @@ Orientation = Annotated[
         "For volume files that state no orientation: where their three axes point, fastest first, such as LPS or RAS.",
         "CODE",
         parse=_axis_code,
+        only_admits=True,
     ),
 ]
 

@@ -12,6 +12,8 @@ import numpy as np
 from ctprep import jobs
 from playwright.sync_api import sync_playwright
 
+from tests.page_scripts import CONTROL_POINT, PIXEL_OF
+
 from . import data, report
 from .cohort import CTPREP
 
@@ -42,17 +44,6 @@ _UNTIL = """() => new Promise((done, fail) => {{
 }})"""
 _NOTE_ACTS = """for (const kind of ['wheel', 'pointerdown', 'pointerup', 'pointermove', 'keydown', 'input'])
   addEventListener(kind, (event) => (kind === window.timed) && (window.acted = event.timeStamp), true)"""
-_PIXEL = """async (voxel) => {
-  const [plane] = (await import('./planes.js')).planes, box = plane.canvas.getBoundingClientRect();
-  const { x, y } = plane.pixelOf(voxel ?? (await import('./state.js')).state.cursor);
-  return [box.left + x, box.top + y];
-}"""
-_CONTROL_POINT = """async () => {
-  const { scene, camera, canvas } = await import('./scene.js'), box = canvas.getBoundingClientRect(), found = [];
-  scene.traverse((own) => own.userData.i === 1 && own.userData.j === 1 && found.push(own.position.clone()));
-  found[0].project(camera);
-  return [box.left + (box.width * (1 + found[0].x)) / 2, box.top + (box.height * (1 - found[0].y)) / 2];
-}"""
 
 
 @contextmanager
@@ -89,7 +80,7 @@ def at_rest(page):
 
 
 def stroke(page, offset):
-    x, y = page.evaluate(_PIXEL)
+    x, y = page.evaluate(PIXEL_OF, [0, None])
     page.keyboard.press("b")
     page.mouse.move(x + offset, y + 25)
     page.mouse.down()
@@ -103,14 +94,14 @@ def save(page, version):
 
 def look_and_click(page, times):
     at_rest(page)
-    page.mouse.move(*page.evaluate(_PIXEL))
+    page.mouse.move(*page.evaluate(PIXEL_OF, [0, None]))
     for direction in [1] * 10 + [-1] * 10:
         changed = f"{_TITLE} !== '{page.evaluate(_TITLE)}'"
         times["Next slice"].append(timed(page, "wheel", lambda by=direction: page.mouse.wheel(0, 100 * by), changed))
     for offset in range(0, 12, 4):
         at_rest(page)
         page.keyboard.press("c")
-        x, y = page.evaluate(_PIXEL)
+        x, y = page.evaluate(PIXEL_OF, [0, None])
         shown = f"!document.querySelector('#candidate').hidden && {_PLANES}"
         times["A click's candidate"].append(timed(page, "pointerdown", lambda: page.mouse.click(x + offset, y), shown))  # noqa: B023
         page.keyboard.press("Escape")
@@ -122,7 +113,7 @@ def drag(page, times):
     figures = "document.querySelector('#figures')?.ariaBusy === 'false'"
     until(page, figures)
     at_rest(page)
-    x, y = page.evaluate(_CONTROL_POINT)
+    x, y = page.evaluate(CONTROL_POINT)
     page.mouse.move(x, y)
     page.mouse.down()
     for moved in range(3, 18, 3):

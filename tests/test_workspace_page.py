@@ -11,20 +11,10 @@ import numpy as np
 import pytest
 from ctprep import jobs
 from helpers import needs, save, start, table
+from page_scripts import CONTROL_POINT, PIXEL_OF
 from served import served
 
 AWKWARD = "a<img src=x onerror=alert(1)>&%41"
-PIXEL_OF = """async ([number, voxel]) => {
-  const plane = (await import("./planes.js")).planes[number], box = plane.canvas.getBoundingClientRect();
-  const { x, y } = plane.pixelOf(voxel);
-  return [box.left + x, box.top + y];
-}"""
-CONTROL_POINT = """async () => {
-  const { scene, camera, canvas } = await import("./scene.js"), box = canvas.getBoundingClientRect(), found = [];
-  scene.traverse((own) => own.userData.i === 1 && own.userData.j === 1 && found.push(own.position.clone()));
-  found[0].project(camera);
-  return [box.left + (box.width * (1 + found[0].x)) / 2, box.top + (box.height * (1 - found[0].y)) / 2];
-}"""
 YELLOW_CENTRE = """(id) => {
   const canvas = document.querySelector(`#${id} canvas`), { width, height } = canvas;
   const pixels = canvas.getContext("2d").getImageData(0, 0, width, height).data, found = [];

@@ -66,7 +66,3 @@ def resembled(name: str) -> str | None:
 def mended(vessel: str) -> str:
     """The layer name of a vessel with its links."""
     return f"{vessel}_mended"
-
-
-LAYERS = (*VALUES, *map(mended, VESSELS), LESION_LAYER)
-"""Every label layer that a case can have, besides the main one."""

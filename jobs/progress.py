@@ -1,11 +1,13 @@
 """Progress events, their display on standard error, and cancelling."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -70,12 +72,9 @@ class Display:
     """Where a job reports its progress: the terminal, a listener, or with False nowhere."""
 
     def __init__(self, progress: bool | Listener, cancel: threading.Event | None = None) -> None:
-        from rich.console import Console
-
         self._listener = progress if callable(progress) else None
-        self.enabled = bool(progress) and not callable(progress)
+        self.enabled = bool(progress) and not callable(progress) and sys.stderr is not None
         """Whether progress goes to standard error."""
-        self._console = Console(stderr=True, quiet=not self.enabled, markup=False, highlight=False, soft_wrap=True)
         self._cancel, self._said = cancel, set[str]()
 
     def emit(self, event: Event) -> None:
@@ -94,20 +93,20 @@ class Display:
         """Tell the user something, unless it has been said already."""
         if text not in self._said:
             self._said.add(text)
-            self._console.print(text)
+            self._print(text)
             self.emit(Message(text))
+
+    def _print(self, line: str) -> None:
+        if self.enabled:
+            print(line, file=sys.stderr, flush=True)  # while there is a bar, rich puts this above it
 
     @contextmanager
     def progress(self, title: str, total: int, unit: str = "cases") -> Iterator[Callable[..., None]]:
         """Give a function to call as each unit finishes. A terminal gets a bar; a log, a line now and then."""
-        from rich.progress import BarColumn, Progress, TextColumn
-
-        columns = TextColumn(title), BarColumn(), TextColumn("{task.description}")
-        live = self._console.is_terminal and total > 0
+        live = self.enabled and total > 0 and sys.stderr.isatty()
         start = logged = time.monotonic()
         done = 0
-        with Progress(*columns, console=self._console, disable=not live, refresh_per_second=4) as bar:
-            task = bar.add_task(f"0/{total}", total=total)
+        with _bar(title, total) if live else nullcontext() as move_bar:
 
             def advance(count: int = 1) -> None:
                 nonlocal done, logged
@@ -116,10 +115,22 @@ class Display:
                 rate = done / max(now - start, 1e-6)
                 left = timedelta(seconds=round((total - done) / rate))
                 text = f"{done}/{total}, {rate:.{2 if rate < 10 else 0}f} {unit}/s, {left} left"
-                bar.update(task, completed=done, description=text)
-                if not live and (done == total or now - logged > _LOG_SECONDS):
+                if move_bar:
+                    move_bar(completed=done, description=text)
+                elif done == total or now - logged > _LOG_SECONDS:
                     logged = now
-                    self._console.print(f"{title} {text}")
+                    self._print(f"{title} {text}")
 
             self.emit(Advanced(title, 0, total, unit))
             yield advance
+
+
+@contextmanager
+def _bar(title: str, total: int) -> Iterator[Callable[..., None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = TextColumn(title), BarColumn(), TextColumn("{task.description}")
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    with Progress(*columns, console=console, refresh_per_second=4) as bar:
+        yield partial(bar.update, bar.add_task(f"0/{total}", total=total))

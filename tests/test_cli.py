@@ -70,12 +70,13 @@ def test_help_imports_nothing_heavy():
     assert (result.returncode, "--min-remnant" in result.stdout) == (0, True), result.stderr
 
 
-def test_a_script_needs_no_main_guard(source, out, tmp_path):
+def test_a_script_needs_no_main_guard_and_loads_no_pandas_for_dask(source, out, tmp_path):
     add_case(source, "a")
     add_case(source, "b")
     script = tmp_path / "script.py"
-    script.write_text(f"import ctprep.jobs\nprint(len(ctprep.jobs.prepare({str(source)!r}, {str(out)!r})))\n")
-    assert subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120).stdout == "2\n"
+    job = f"ctprep.jobs.prepare({str(source)!r}, {str(out)!r})"
+    script.write_text(f"import sys, ctprep.jobs\nprint(len({job}), 'pandas' in sys.modules)\n")
+    assert subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120).stdout == "2 False\n"
 
 
 def listening(processes):

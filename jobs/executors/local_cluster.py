@@ -36,13 +36,13 @@ _SETTINGS = {
 def local_cluster(resources: Resources, team: WorkerCounts) -> Iterator[Any]:
     start_fork_server(resources.device)
     import dask.config
-    from distributed import LocalCluster
-    from distributed.utils import silence_logging_cmgr
+    from distributed import LocalCluster, utils
 
+    utils._forkserver_preload_set = True  # or Dask would import pandas, for a fork server that is running already
     settings = {**_SETTINGS, "distributed.worker.multiprocessing-method": "forkserver"}
     start: Any = gpu_cluster_type() if resources.device == "cuda" else LocalCluster
     with (
-        silence_logging_cmgr(logging.CRITICAL),
+        utils.silence_logging_cmgr(logging.CRITICAL),
         _main_left_alone(),
         tempfile.TemporaryDirectory(dir=process_scratch(), ignore_cleanup_errors=True) as scratch,
         dask.config.set({**settings, "temporary-directory": scratch}),

@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 
-_SPARED = {"nibabel": ("pydicom",), "pydicom": ("requests", "tqdm"), "dask": ("jinja2",)}
+_SPARED = {"nibabel": ("pydicom", "scipy"), "pydicom": ("requests", "tqdm"), "dask": ("jinja2",)}
 """Each would add some hundredths of a second. Whoever needs it can still import it afterwards."""
 
 

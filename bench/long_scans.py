@@ -1,13 +1,16 @@
-"""`register` and `evaluate` as commands, at the usual size and at ten times it, in memory and under a memory limit."""
+"""Each job as a command and as a Python program, at the usual size and at ten times it, and under a memory limit."""
 
+import shutil
 import sys
 
 import numpy as np
+import pydicom
 import SimpleITK as sitk
-from ctprep.jobs import open_cohort
+from ctprep import jobs
 from ctprep.kernels import resample, resample_labels
 
-from . import data
+from . import data, liver
+from .cohort import CTPREP
 from .measure import command, figure
 from .scoring import many_classes
 
@@ -28,24 +31,71 @@ def longer(path, name, times, is_labels=False):
     return target
 
 
-def timed(work, job, inputs, options, limit):
-    for limited in ([], ["--memory-limit", limit]) if limit else ([],):
-        predicted = []
-        result = command(
-            lambda out, own=limited: [sys.executable, "-m", "ctprep.jobs.cli", job, *inputs, out, *options, *own],
-            2,
-            lambda out, own=predicted: own.append(open_cohort(out)[0].records["execution"]["predicted_bytes"]["host"]),
+def study(image, times):
+    """A volume as a DICOM series, with the header of a real slice, and a zip archive of that."""
+    folder = data.CACHE / "long" / f"study-{times}"
+    if not folder.with_suffix(".zip").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        d, volume = pydicom.dcmread(data.series_files("arterial")[0]), sitk.ReadImage(image)
+        d.PixelSpacing, d.SliceThickness = [f"{step:.6f}" for step in volume.GetSpacing()[:2]], volume.GetSpacing()[2]
+        d.PixelRepresentation, d.RescaleIntercept = 1, -1024
+        for n, plane in enumerate(sitk.GetArrayViewFromImage(volume)):
+            d.ImagePositionPatient = [f"{at:.4f}" for at in volume.TransformIndexToPhysicalPoint((0, 0, n))]
+            d.InstanceNumber, d.SOPInstanceUID, d.PixelData = n + 1, f"2.25.{n + 1}", (plane + 1024).tobytes()
+            d.save_as(folder / f"{n}.dcm")
+        shutil.make_archive(str(folder), "zip", folder)
+    return folder, folder.with_suffix(".zip")
+
+
+def manifest(name, **columns):
+    path = data.CACHE / "long" / f"{name}.csv"
+    path.write_text(f"case,{','.join(columns)}\nlong,{','.join(map(str, columns.values()))}\n")
+    return path
+
+
+def timed(work, job, inputs, limit=None, **options):
+    inputs = list(map(str, inputs))
+    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
+    given = {name: str(value) for name, value in options.items()}
+    program = f"import sys, ctprep.jobs; ctprep.jobs.{job}(*{inputs!r}, sys.argv[1], **{given!r})"
+    ways = {
+        "command": lambda out: [CTPREP, job, *inputs, out, *flags],
+        "Python": lambda out: [sys.executable, "-c", program, out],
+    }
+    if limit:
+        ways[f"--memory-limit {limit}"] = lambda out: [*ways["command"](out), "--memory-limit", limit]
+    results = {way: command(arguments, 2) for way, arguments in ways.items()}
+    figure(work, "; ".join(f"{way} {r.seconds:.1f} s, {r.peak_bytes / 1e6:,.0f} MB" for way, r in results.items()))
+
+
+def scans(times):
+    (fixed, _), (moving, labels) = data.case("delayed"), data.case("arterial")
+    fixed, moving = longer(fixed, "fixed", times), longer(moving, "moving", times)
+    labels, size, limit = longer(labels, "labels", times, True), f"{87 * times} slices", times > 1 and "1300MB"
+    for transform in ("rigid", "deformable"):
+        timed(
+            f"`register`, {transform}, {size}", "register", (fixed, moving), limit, transform=transform, labels=labels
         )
-        memory = f"{result.peak_bytes / 1e6:,.0f} MB of a predicted {predicted[0] / 1e6:,.0f} MB"
-        figure(" ".join([work, *limited]), f"{result.seconds:.1f} s, {memory}")
+    maps = [longer(folder / "case.nii.gz", folder.name, times, True) for folder in many_classes()]
+    timed(f"`evaluate`, 41 classes, {119 * times} slices", "evaluate", maps, times > 1 and "1GB")
+    folder, archive = study(moving, times)
+    timed(f"`prepare`, a zipped study, {size}", "prepare", [archive], times > 1 and "700MB", spacing=1.5)
+    phases = manifest(f"phases-{times}", arterial=moving, delayed=fixed, label=labels)
+    timed(f"`prepare`, two phases, {size}", "prepare", [phases], channels="arterial,delayed", spacing=1.5)
+    prepared = data.CACHE / "long" / f"prepared-{times}"
+    jobs.prepare(manifest(f"study-{times}", image=folder, label=labels), prepared, spacing=1.5, progress=False)
+    for format in ("dicom-seg", "rtstruct"):
+        timed(f"`export`, {format}, 7 classes, {size}", "export", [prepared], format=format)
+
+
+def livers(count):
+    source, measured = liver.folder_of(count), data.CACHE / "long" / f"measured-{count}"
+    timed(f"`liver`, {count} of 121 slices", "liver", [source])
+    jobs.liver(source, measured, progress=False)
+    timed(f"`plan`, {count} of 121 slices", "plan", [measured])
 
 
 def run():
-    (fixed, _), (moving, labels) = data.case("delayed"), data.case("arterial")
     for times in (1, 10):
-        pair = longer(fixed, "fixed", times), longer(moving, "moving", times)
-        for transform in ("rigid", "deformable"):
-            options = ["--transform", transform, "--labels", longer(labels, "labels", times, True)]
-            timed(f"`register`, {transform}, {87 * times} slices", "register", pair, options, times > 1 and "1300MB")
-        maps = [longer(folder / "case.nii.gz", folder.name, times, True) for folder in many_classes()]
-        timed(f"`evaluate`, 41 classes, {119 * times} slices", "evaluate", maps, [], times > 1 and "1GB")
+        scans(times)
+        livers(times)

@@ -21,7 +21,6 @@ from ctprep.storage.dicom.writing.outlines import trace
 from ctprep.storage.dicom.writing.rtstruct import write_rtstruct
 from ctprep.storage.dicom.writing.seg import write_seg
 from ctprep.storage.errors import CaseError
-from ctprep.storage.grid import whole
 from helpers import add_case, needs, needs_shared, prepare, save, shared_study
 from scipy import ndimage
 from typer.testing import CliRunner
@@ -97,7 +96,8 @@ formats = pytest.mark.parametrize("format", WRITERS)
 
 
 def write(format, path, series, masks):
-    structures = [Structure(name, (200, 30, 90), whole(mask.shape), mask) for name, mask in masks.items()]
+    planes = {name: {k: np.packbits(own) for k, own in enumerate(mask) if own.any()} for name, mask in masks.items()}
+    structures = [Structure(name, (200, 30, 90), own) for name, own in planes.items()]
     WRITERS[format](path, Source.read(series), structures, True)
     return path
 

@@ -15,7 +15,7 @@ from ...storage.dicom.index import Index
 from ...storage.dicom.series import Series
 from ...storage.dicom.studies import find_studies
 from ...storage.errors import CaseError
-from ...storage.grid import Array, Grid, whole
+from ...storage.grid import Array, Grid
 from ...storage.volume import Volume
 from ...storage.zarr.store import colour
 from ..restore import IGNORE, restored
@@ -29,8 +29,8 @@ NAMES_PATIENTS = "These files name their patients, as a PACS needs. Only you can
 _SAME_MM = 0.25
 """Above the rounding that a series' grid evens out."""
 
-Layer = tuple[Array, Mapping[int, str]]
-"""A label map on the series' grid, and the name of each of its values that is to be written."""
+Masks = dict[int, dict[int, Array]]
+"""The `planes` of a structure for each value of a label map."""
 
 
 @dataclass(frozen=True)
@@ -63,50 +63,54 @@ class DicomOutput:
             raise CaseError(case.name, cause, "Put the input back, or run the job again on its new place.")
         return found[0]
 
-    def write(self, target: Path, series: Series, layers: Iterable[Layer], is_predicted: bool) -> None:
+    def write(self, target: Path, series: Series, masks: Masks, names: Mapping[int, str], is_predicted: bool) -> None:
         """Write the classes that are present or, if none is, all of them as empty."""
         from ...storage.dicom.writing.common import Source, Structure  # highdicom is slow to load
         from ...storage.dicom.writing.rtstruct import write_rtstruct
         from ...storage.dicom.writing.seg import write_seg
 
-        found, nothing = {}, whole((0, 0, 0))
-        for labels, names in layers:
-            present = (regions := measure_labels(labels)).present.tolist()
-            for value, name in names.items():
-                box = regions.box(value) if value in present else nothing
-                found[value] = Structure(name, tuple(colour(value)[:3]), box, labels[box] == value)
-        every = [found[value] for value in sorted(found) if found[value].name != IGNORE]
-        every = every or [Structure("label 1", tuple(colour(1)[:3]), nothing, np.zeros((0, 0, 0), bool))]
+        values = [value for value in sorted(names) if names[value] != IGNORE]
+        every = [Structure(names[value], tuple(colour(value)[:3]), masks.get(value, {})) for value in values]
+        every = every or [Structure("label 1", tuple(colour(1)[:3]), {})]
         source, write = Source.read(series), write_seg if self.format == "dicom-seg" else write_rtstruct
-        write(target, source, [structure for structure in every if structure.mask.size] or every, is_predicted)
+        write(target, source, [structure for structure in every if structure.planes] or every, is_predicted)
 
     def write_stored(self, writer: Writer) -> None:
         """Write a stored case's classes, each whole even where another covers it. A pair's lie on its fixed scan."""
         case, (name,) = writer.case, writer.files
         if not case.classes:
             raise CaseError(case.name, "it has no labels", "To write a model's labels for it, use 'ctprep restore'.")
-        series, store = self.series(case, "fixed"), case.store
-
-        def layers() -> Iterator[Layer]:
-            alone = {v: n for v, n in case.classes.items() if n in store.layers and not store.classes(n)}
-            for layer in store.layers:
-                own = {v: n for v, n in store.classes(layer).items() if v not in alone and store.layer_of(v) == layer}
-                if names := own or {v: n for v, n in alone.items() if n == layer}:
-                    labels = writer.array(layer)
-                    labels = labels if own else np.multiply(labels != 0, min(names), dtype=np.uint16)
-                    yield np.concatenate(list(restored(Volume(labels, store.grid(layer)), series.grid))), names
-
-        self.write(writer.path(name), series, layers(), bool(case.records["decision"]["plan"].get("predicted")))
+        series, store, masks, written = self.series(case, "fixed"), case.store, {}, {}
+        alone = {v: n for v, n in case.classes.items() if n in store.layers and not store.classes(n)}
+        for layer in store.layers:
+            own = {v: n for v, n in store.classes(layer).items() if v not in alone and store.layer_of(v) == layer}
+            if names := own or {v: n for v, n in alone.items() if n == layer}:
+                labels = writer.array(layer)
+                labels = labels if own else np.multiply(labels != 0, min(names), dtype=np.uint16)
+                found = self._masks(restored(Volume(labels, store.grid(layer)), series.grid), case.name)
+                masks |= {value: found.get(value, {}) for value in names}
+                written |= names
+        self.write(writer.path(name), series, masks, written, bool(case.records["decision"]["plan"].get("predicted")))
 
     def write_prediction(
         self, target: Path, series: Series, slabs: Iterable[Array], names: Mapping[int, str], subject: str
     ) -> None:
         """Write a label map that lies on the series' grid. A value without a name is called by its number."""
-        if (labels := np.concatenate(list(slabs))).dtype.kind != "u":
-            remedy = "Threshold it, or save the softmax of every class as one 4-D file."
-            raise CaseError(subject, f"its values are not labels, and {self.format} holds only masks", remedy)
-        unnamed = {value: f"label {value}" for value in measure_labels(labels).present.tolist()}
-        self.write(target, series, [(labels, unnamed | dict(names))], True)
+        masks = self._masks(slabs, subject)
+        self.write(target, series, masks, {value: f"label {value}" for value in masks} | dict(names), True)
+
+    def _masks(self, slabs: Iterable[Array], subject: str) -> Masks:
+        masks, start = {}, 0
+        for slab in slabs:
+            if slab.dtype.kind != "u":
+                remedy = "Threshold it, or save the softmax of every class as one 4-D file."
+                raise CaseError(subject, f"its values are not labels, and {self.format} holds only masks", remedy)
+            for value in (regions := measure_labels(slab)).present.tolist():
+                for k in range(len(slab))[regions.box(value)[0]]:
+                    if (bits := np.packbits(slab[k] == value)).any():
+                        masks.setdefault(value, {})[start + k] = bits
+            start += len(slab)
+        return masks
 
 
 def dicom_files(case: StoredCase) -> Files:

@@ -1,7 +1,7 @@
 """What a SEG and an RTSTRUCT share: their structures, the patient and study, and references to the source's slices."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +14,7 @@ from pydicom.uid import CTImageStorage, generate_uid
 
 from ...errors import CaseError
 from ...files import replacing
-from ...grid import Array, Box, Grid
+from ...grid import Array, Grid
 from ..headers.tags import read_start
 from ..series import Series, blaming
 
@@ -24,6 +24,9 @@ _SERIES_NUMBER = 9000
 """High, so that viewers list it after the scanner's series."""
 _LABEL_BYTES = 64
 
+Planes = Mapping[int, Array]
+"""For each slice on which a mask has a voxel, in order: the slice as `np.packbits` flattens it."""
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -32,19 +35,17 @@ class Structure:
     name: str
     colour: tuple[int, ...]
     """Red, green and blue, from 0 to 255."""
-    box: Box
-    mask: Array
-    """The voxels in `box`, as booleans."""
+    planes: Planes
 
     @property
     def label(self) -> str:
         """The name within DICOM's limits for a label."""
         return re.sub(r"[\\\x00-\x1f\x7f]", " ", self.name).encode()[:_LABEL_BYTES].decode(errors="ignore").strip()
 
-    @property
-    def slices(self) -> list[int]:
-        """Those on which it has a voxel."""
-        return (np.flatnonzero(self.mask.any(axis=(1, 2))) + self.box[0].start).tolist()
+    def plane(self, k: int, size: Sequence[int]) -> Array:
+        """Slice `k` as booleans, in `size` rows and columns."""
+        bits = self.planes.get(k, np.zeros(1, np.uint8))
+        return np.unpackbits(bits, count=size[0] * size[1]).view(bool).reshape(size)
 
 
 class Instance(NamedTuple):

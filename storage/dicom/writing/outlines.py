@@ -21,7 +21,10 @@ _TOP, _BOTTOM = 0, 2
 
 def trace(plane: Array) -> list[Array]:
     """The corners, as rows and columns, of one outline for each piece. Pixels that touch only at a corner are apart."""
-    padded = np.pad(plane.astype(bool), 1)
+    rows, columns = (np.flatnonzero(plane.any(axis)) for axis in (1, 0))
+    if not rows.size:
+        return []
+    padded = np.pad(plane[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].astype(bool), 1)
     filled, strides = padded.ravel(), (_STEPS @ (padded.shape[1], 1)).astype(np.intp)
     edges = np.concatenate([4 * np.flatnonzero(filled > np.roll(filled, -strides[s - 1])) + s for s in range(4)])
     edges.sort()
@@ -30,7 +33,7 @@ def trace(plane: Array) -> list[Array]:
     is_convex, is_concave = ~filled[ahead], filled[ahead] & filled[diagonal]
     turned = [4 * pixel + (side + 1) % 4, 4 * diagonal + (side - 1) % 4]
     following = np.searchsorted(edges, np.select([is_convex, is_concave], turned, 4 * ahead + side))
-    centres = np.column_stack(np.divmod(pixel, padded.shape[1])) - 1
+    centres = np.column_stack(np.divmod(pixel, padded.shape[1])) + np.array([rows[0], columns[0]]) - 1
     ends = centres + np.where(is_convex, REACH, 1 - REACH)[:, None] * _STEPS[side] + REACH * _STEPS[side - 1]
 
     inner, outer = _channels(padded, pixel, side)

@@ -1,18 +1,21 @@
 """Write a DICOM RTSTRUCT. highdicom has no class for one, and supplies only its patient and study."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from pydicom import Dataset
+from pydicom.filebase import DicomBytesIO
+from pydicom.filewriter import write_dataset
+from pydicom.tag import BaseTag, ItemTag, Tag
 from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 
-from ...grid import corner
 from .common import PRODUCT, Source, Structure, item, new_object, save
 from .outlines import REACH, trace
 
 _STUDY = "1.2.840.10008.3.1.2.3.1"
 """The class by which structure sets refer to a study."""
+_POINT_COUNT, _POINTS = Tag("NumberOfContourPoints"), Tag("ContourData")
 
 
 def write_rtstruct(path: Path, source: Source, structures: Sequence[Structure], is_predicted: bool) -> None:
@@ -34,8 +37,8 @@ def write_rtstruct(path: Path, source: Source, structures: Sequence[Structure], 
         region = item(ROINumber=number, ROIName=structure.label, ReferencedFrameOfReferenceUID=source.space)
         region.ROIGenerationAlgorithm = "AUTOMATIC" if is_predicted else None
         drawn = item(ReferencedROINumber=number, ROIDisplayColor=list(structure.colour))
-        if contours := list(_contours(source, structure)):
-            drawn.ContourSequence = contours
+        if contours := b"".join(_contours(source, structure)):
+            drawn.add_new("ContourSequence", "OB", contours)  # written as they are, and the VR is not
         new.StructureSetROISequence.append(region)
         new.ROIContourSequence.append(drawn)
         new.RTROIObservationsSequence.append(
@@ -44,15 +47,22 @@ def write_rtstruct(path: Path, source: Source, structures: Sequence[Structure], 
     save(new, path)
 
 
-def _contours(source: Source, structure: Structure) -> Iterator[Dataset]:
-    grid, start = source.grid, corner(structure.box)
+def _contours(source: Source, structure: Structure) -> Iterator[bytes]:
+    """The items of a ContourSequence, encoded. A Dataset for each would take longer than tracing it."""
+    grid = source.grid
     decimals = int(np.ceil(-np.log10((0.5 - REACH) * grid.spacing[1:].min() / 2)))  # no point leaves its pixel
-    for k in structure.slices:
-        image = source.reference(k)
-        for outline in trace(structure.mask[k - start[0]]):
-            points = source.positions[k] + (outline + start[1:]) @ grid.steps.T[1:]
-            text = "\\".join(map(repr, (points.round(decimals) + 0.0).ravel().tolist())).encode()
-            contour = item(ContourGeometricType="CLOSED_PLANAR", NumberOfContourPoints=len(points))
-            contour.ContourImageSequence = [image]
-            contour.add_new("ContourData", "OB", text + b" " * (len(text) % 2))  # as bytes, to spare an object a number
-            yield contour
+    number, steps = b"%%.%df" % max(decimals, 0), grid.steps.T[1:]
+    for k in structure.planes:
+        shared = DicomBytesIO()
+        shared.is_implicit_VR = shared.is_little_endian = True
+        write_dataset(shared, item(ContourImageSequence=[source.reference(k)], ContourGeometricType="CLOSED_PLANAR"))
+        for outline in trace(structure.plane(k, grid.shape[1:])):
+            values = ((source.positions[k] + outline @ steps).round(decimals) + 0.0).ravel().tolist()
+            text = b"\\".join([number] * len(values)) % tuple(values)
+            own = _element(_POINT_COUNT, b"%d" % len(outline)) + _element(_POINTS, text)
+            yield _element(ItemTag, shared.getvalue() + own)
+
+
+def _element(tag: BaseTag, value: bytes) -> bytes:
+    value += b" " * (len(value) % 2)
+    return struct.pack("<HHI", tag.group, tag.element, len(value)) + value

@@ -8,7 +8,6 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
-from itertools import combinations
 from pathlib import Path
 
 import highdicom
@@ -21,7 +20,7 @@ from pydicom.tag import Tag
 from pydicom.uid import ExplicitVRLittleEndian, SegmentationStorage, generate_uid
 from pydicom.valuerep import format_number_as_ds
 
-from ...grid import Array, intersection, relative
+from ...grid import Array
 from .common import PRODUCT, Source, Structure, item, new_object, save
 
 _TISSUE = Code("85756007", "SCT", "Tissue")
@@ -49,7 +48,7 @@ _BINARY_IMAGE = {
 def write_seg(path: Path, source: Source, structures: Sequence[Structure], is_predicted: bool) -> None:
     """Segments are numbered from 1 in the order given. An empty one gets one blank frame."""
     seg = new_object(source, structures, SegmentationStorage, "SEG", ExplicitVRLittleEndian, is_predicted)
-    frames = [(n, k) for n, structure in enumerate(structures, 1) for k in structure.slices or [0]]
+    frames = [(n, k) for n, structure in enumerate(structures, 1) for k in structure.planes or [0]]
     seg.update(item(**_BINARY_IMAGE, ContentDate=seg.SeriesDate, ContentTime=seg.SeriesTime))
     seg.NumberOfFrames, (seg.Rows, seg.Columns) = len(frames), source.grid.shape[1:]
     seg.LossyImageCompression = "01" if source.header.get("LossyImageCompression") == "01" else "00"
@@ -139,18 +138,16 @@ def _frame_groups(number: int, place: int, shared: Dataset) -> Dataset:
 
 def _pack(structures: Sequence[Structure], frames: Sequence[tuple[int, int]], size: tuple[int, ...]) -> bytes:
     """Frames follow each other bit by bit, so eight of them always end on a whole byte."""
-    packed = []
-    for start in range(0, len(frames), 8):
-        planes = np.zeros((len(batch := frames[start : start + 8]), *size), bool)
-        for plane, (number, k) in zip(planes, batch, strict=True):
-            if (structure := structures[number - 1]).mask.size:
-                plane[structure.box[1:]] = structure.mask[k - structure.box[0].start]
-        packed.append(np.packbits(planes, bitorder="little").tobytes())
-    return b"".join(packed)
+    batches = (frames[start : start + 8] for start in range(0, len(frames), 8))
+    planes = (np.stack([structures[number - 1].plane(k, size) for number, k in batch]) for batch in batches)
+    return b"".join(np.packbits(eight, bitorder="little").tobytes() for eight in planes)
 
 
 def _overlap(structures: Sequence[Structure]) -> str:
-    for a, b in combinations(structures, 2):
-        if (box := intersection(a.box, b.box)) and (a.mask[relative(a.box, box)] & b.mask[relative(b.box, box)]).any():
-            return "YES"
+    covered: dict[int, Array] = {}
+    for structure in structures:
+        for k, bits in structure.planes.items():
+            if (covered.get(k, 0) & bits).any():
+                return "YES"
+            covered[k] = covered.get(k, 0) | bits
     return "NO"

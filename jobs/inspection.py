@@ -13,6 +13,7 @@ from ..engine.flow import Flow
 from ..engine.options import checked, narrowed, takes
 from ..engine.outcome import Outcome
 from ..engine.policy.custom import find_policy
+from ..engine.policy.rules import Rules
 from ..engine.prepare.options import Options
 from ..engine.prepare.recipe import is_calibrated, resolve_spacing
 from ..engine.prepare.selection import Selection
@@ -98,15 +99,17 @@ def _forecast(given: InspectArguments, resources: Resources, display: Display) -
     resources = resources.for_job("prepare", dataset.cases)[0]
     kind = replace(kind, hardware=resources.hardware)
     preview = Preview.of(dataset, kind)
-    choice = decide(asked, policy, preview.profile)[0]
+    is_surveyed = not isinstance(policy, Rules) or needs_voxels(asked, decide(asked, policy, preview.profile)[0])
+    profile = preview.surveyed(dataset.cases, kind, seen) if is_surveyed else preview.profile
+    choice = decide(asked, policy, profile)[0]
     spacing, notes = None, dataset.notes
     if 0 < given.voxels < len(dataset.cases):
         notes += (f"Only the first {given.voxels} had their voxels checked: see --voxels.",)
     try:
-        spacing = resolve_spacing(asked, choice, preview.profile) if preview.scans else None
+        spacing = resolve_spacing(asked, choice, profile) if preview.scans else None
     except UsageError as error:  # the list of cases shows why
         notes += (str(error),)
-    surveyed = {case.name for case in preview.sample(dataset.cases, kind)[0] if needs_voxels(asked, choice)}
+    surveyed = {case.name for case in preview.sample(dataset.cases, kind)[0] if is_surveyed}
     forecast, flow = partial(forecast_case, kind, surveyed, choice, spacing or "native"), Flow(kind, policy)
     each = [forecast(case, seen.get(case.name) or flow.foresee(case), given.paths) for case in dataset.cases]
     memory = max((preview.peak(case, kind, spacing)[0] for case in dataset.cases), default=0)

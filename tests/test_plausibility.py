@@ -143,7 +143,8 @@ def test_the_region_is_shown_and_a_head_stays_out_of_an_abdomen_cohort(source, o
     for name in ("head", "small abdomen"):
         array, grid = real(name)
         save(source / f"{name}.nii", array.T.astype(np.int16), np.diag([-1, -1, 1, 1]) @ grid.matrix[:, [2, 1, 0, 3]])
-    head, abdomen = jobs.inspect(source, task="abdomen", progress=False).cases
+    forecast = jobs.inspect(source, task="abdomen", spacing="median", progress=False)
+    head, abdomen = forecast.cases
     assert "it shows the head" in head["reason"] and abdomen["region"] == "abdomen"
     cohort = prepare(source, out, task="abdomen", spacing=6)
     assert [(row["state"], row["region"]) for row in table(out / "cases.csv")] == [
@@ -151,6 +152,7 @@ def test_the_region_is_shown_and_a_head_stays_out_of_an_abdomen_cohort(source, o
         ("complete_agent", "abdomen"),
     ]
     assert cohort.recipe["calibration"]["cases"] == 1
+    assert forecast.spacing == prepare(source, out, task="abdomen", spacing="median", overwrite=True).recipe["spacing"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """What the scans' headers tell, before any voxel is read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,8 @@ from typing import Any
 from ....storage.cases import Case, Dataset, Scan
 from ....storage.errors import CaseError
 from ....storage.files import digest
-from ...policy.series import candidates
+from ...outcome import Outcome
+from ...policy.series import candidates, chosen
 from ..inputs import geometry_facts
 from ..kind import Prepare
 from ..recipe import Profile
@@ -36,6 +37,17 @@ class Preview:
                     if case.split == "train":
                         profile.add(geometry_facts(scan.header()[0]))
         return Preview(scans, profile)
+
+    def surveyed(self, cases: Sequence[Case], kind: Prepare, seen: Mapping[str, Outcome]) -> Profile:
+        """The profile as a survey would leave it, as far as `seen`, the outcomes of `Flow.foresee`, tell."""
+        (sample, others), profile = self.sample(cases, kind), Profile()
+        for facts in others:
+            profile.add(facts)
+        for case in sample:
+            if (outcome := seen.get(case.name)) is None or outcome.is_complete:
+                scan = chosen(case, outcome.columns) if outcome else self.scans[case.name]
+                profile.add(geometry_facts(scan.header()[0]))
+        return profile
 
     def peak(self, case: Case, kind: Prepare, spacing: Spacing | None) -> tuple[int, bool]:
         """A case's bytes of memory, to prepare it at `spacing` or with None to survey it; and whether it is spilled."""

@@ -376,7 +376,7 @@ class Flow:
             if corrector:
                 del inputs
                 records = corrector.apply(store, records, corrections, final)
-            if stored:
+            if stored and (corrector or not Applied.of(stored).version):  # else the user took the corrections away
                 refuse_emptied(stored, results.store(case.name), final)
             if frozen:
                 records = records.changed(run={"columns": records.run.columns | _compare(frozen, records)})

@@ -386,6 +386,9 @@ def test_a_case_without_labels_can_be_given_the_classes_of_the_others(source, ou
     assert jobs.export(out, tmp_path / "Dataset001_Raw", "nnunet-raw", progress=False) == {}
     exported = np.asarray(nib.load(tmp_path / "Dataset001_Raw/labelsTs/b.nii.gz").dataobj)
     assert (exported == 3).sum() * np.linalg.det(AFFINE) == pytest.approx(4 / 3 * np.pi * 4**3, rel=0.2)
+    (out / "edits/b/versions").rename(tmp_path / "versions")
+    again = prepare(source, out, spacing=1.5)
+    assert (again.exit_code, again["b"].classes) == (0, {})
 
 
 def test_a_painted_class_never_becomes_another(source, out):

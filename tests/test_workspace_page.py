@@ -193,6 +193,9 @@ def test_the_demo_is_clicked_planned_confirmed_and_voided(out, tab, expect):
         page.get_by_role("tab", name="Plan").click()
         expect(page.locator("#plan-panel")).to_contain_text("void: the masks have changed")
         expect(button(page, "Play")).to_have_count(0)
+        remarks = table(out / "planned/plans.csv")[0]["review"]
+        assert "loses inflow or outflow" in remarks
+        expect(page.locator("#plan-review")).to_contain_text(remarks)
     assert jobs.open_cohort(out / "measured")[0].mask("tumor")[*missed]
 
 

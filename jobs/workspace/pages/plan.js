@@ -132,9 +132,10 @@ function drawFigures() {
 }
 
 function surfaceCard(row) {
-  const isEdit = row.surface === "edited", remnant = row.functional_remnant_percent ?? row.remnant_percent;
+  const isEdit = row.surface === "edited", isChecked = row.functional_remnant_percent != null;
+  const remnant = isChecked ? `functional remnant ${shown(row.functional_remnant_percent, 1)}` : `remnant ${shown(row.remnant_percent, 1)}`;
   const made = card(() => choose(row.surface),
-    el("div", {}, el("b", {}, row.surface), el("small", {}, `margin ${shown(row.margin_mm)} mm · remnant ${shown(remnant, 1)}%`)),
+    el("div", {}, el("b", {}, row.surface), el("small", {}, `margin ${shown(row.margin_mm)} mm · ${remnant}%`)),
     row.admissible === "no" && chip("not admissible", "bad"),
     row.confirmed === "yes" ? chip("confirmed", "good") : isEdit ? chip("saved") : chip("candidate", "candidate"));
   return Object.assign(made, { ariaCurrent: row.surface === chosen && !draft() });
@@ -217,7 +218,8 @@ function withPlan() {
     isVoid && el("p.warning", {}, `The confirmation and its cutting order are void: ${plan.refusal}.`),
     state.case.draft.steps.length > 0 && el("p.warning", {}, "The masks have unsaved edits, which these figures do not include."),
     el("h3", {}, "Surfaces"), plan.surfaces.map(surfaceCard),
-    el("div", { id: "figures" }), el("p.dim", {}, `Blood supply ${saved().supply}. Drag a control point in the 3-D view to change the surface.`),
+    el("div", { id: "figures" }), !draft() && saved().review && el("p.warning", { id: "plan-review" }, `For review: ${saved().review}.`),
+    el("p.dim", {}, `Blood supply ${saved().supply}. Drag a control point in the 3-D view to change the surface.`),
     heightsEditor(), actions(),
     isOnConfirmed && (plan.sequence ? player(plan.sequence) : el("p.warning", {}, `There is no cutting order: ${plan.refusal}.`)),
     folded("figures", "All figures", el("div", { id: "all-figures" })),

@@ -17,7 +17,10 @@ from .generated import Given, command
 @command(DemoArguments)
 def demo(
     given: Given,
-    serve: Annotated[bool, Option("--serve", help="Measure and plan phantom livers, and open the workspace.")] = False,
+    serve: Annotated[
+        bool,
+        Option("--serve", help="Open the workspace on phantom livers. OUT is then ctprep-demo-workspace by default."),
+    ] = False,
 ) -> None:
     if serve:
         from ..workspace.demo import make_demo
@@ -26,6 +29,7 @@ def demo(
 
         require_extra()
         make_demo(folder := Path(given.paths[0] if given.paths else f"{DemoArguments.out}-workspace"), **given.options)
+        show([f"The workspace is in {folder}."])
         return serve_until_stopped(folder, browser=True)
     from ...engine.volumes.phantoms import write_cohort
     from ...storage.output_folder import claim

@@ -84,7 +84,8 @@ def headers(count):
 
 
 def run():
-    cohort("uncompressed", 24, target=5)
+    for count in (24, 96):
+        cohort("uncompressed", count, target=5)
     cohort("JPEG lossless", 24, uid.JPEGLosslessSV1)
     cohort("JPEG 2000", 4, uid.JPEG2000Lossless)
     decoders()

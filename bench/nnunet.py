@@ -11,7 +11,7 @@ from . import data
 from .cohort import CASES, CTPREP
 from .measure import command, row
 
-LARGE = 96
+LARGE = (96, 240)
 
 
 def thin_cohort(cases):
@@ -41,5 +41,6 @@ def compare(source, slices, cases, repeats):
 
 
 def run():
-    compare(thin_cohort(LARGE), "1.6 mm", LARGE, 1)
+    for cases in LARGE:
+        compare(thin_cohort(cases), "1.6 mm", cases, 1)
     compare(data.cohort(CASES), "2.5 mm", CASES, 3)

@@ -12,7 +12,7 @@ from ...kernels.backend.vocabulary import Array
 from ...kernels.masks.bits import Bits
 from ...kernels.masks.components import Components
 from ...kernels.masks.distance import distances
-from ...storage.grid import Box, Grid, corner
+from ...storage.grid import Box, Grid, corner, widened
 from ..volumes.geometry import union
 
 _PERPENDICULAR = 1e-5
@@ -103,8 +103,9 @@ class Lesions:
 
     def touch(self, mask: Bits) -> Array:
         """Whether each lesion overlaps a mask or touches it, if only by a corner."""
-        apart = ~mask.dilate(NEIGHBOURS).crop(self.box)
-        return self.runs.least(apart.unpack().view(np.uint8), np.zeros(3, int)) == 0
+        around = widened(self.box, 1, mask.shape)
+        apart = ~mask.crop(around).dilate(NEIGHBOURS)
+        return self.runs.least(apart.unpack().view(np.uint8), corner(self.box) - corner(around)) == 0
 
 
 def _least_distance(points: Array, tree: KDTree) -> float:

@@ -116,8 +116,10 @@ def _within_liver(bits: Mapping[str, Bits]) -> dict[str, int]:
 
     This holds whether the liver mask covers its vessels, has holes for them, or takes in the cava as a label map does.
     """
-    vessels = {name: bits[name].on_host().words for name in VESSELS if name in bits}
-    tissue = bits["liver"].on_host().words & ~np.bitwise_or.reduce(list(vessels.values()))
+    box = bits["liver"].box()
+    assert box
+    vessels = {name: bits[name].crop(box).on_host().words for name in VESSELS if name in bits}
+    tissue = bits["liver"].crop(box).on_host().words & ~np.bitwise_or.reduce(list(vessels.values()))
     between = np.zeros_like(tissue)
     for axis in (0, 1):
         before, after = (np.bitwise_or.accumulate(words, axis) for words in (tissue, np.flip(tissue, axis)))

@@ -135,7 +135,7 @@ function surfaceCard(row) {
   const isEdit = row.surface === "edited", isChecked = row.functional_remnant_percent != null;
   const remnant = isChecked ? `functional remnant ${shown(row.functional_remnant_percent, 1)}` : `remnant ${shown(row.remnant_percent, 1)}`;
   const made = card(() => choose(row.surface),
-    el("div", {}, el("b", {}, row.surface), el("small", {}, `margin ${shown(row.margin_mm)} mm · ${remnant}%`)),
+    el("div", {}, el("b", {}, row.surface), el("small", {}, `margin ${shown(row.margin_mm)} mm`), el("small", {}, `${remnant}%`)),
     row.admissible === "no" && chip("not admissible", "bad"),
     row.confirmed === "yes" ? chip("confirmed", "good") : isEdit ? chip("saved") : chip("candidate", "candidate"));
   return Object.assign(made, { ariaCurrent: row.surface === chosen && !draft() });

@@ -376,8 +376,8 @@ class Flow:
             if corrector:
                 del inputs
                 records = corrector.apply(store, records, corrections, final)
-            if stored and (corrector or not Applied.of(stored).version):  # else the user took the corrections away
-                refuse_emptied(stored, results.store(case.name), final)
+            if stored:
+                refuse_emptied(stored, results.store(case.name), final, is_corrected=corrector is not None)
             if frozen:
                 records = records.changed(run={"columns": records.run.columns | _compare(frozen, records)})
             seal = records.write(final)

@@ -11,6 +11,7 @@ from ..storage.cases import Case
 from ..storage.discovery.prepared import StoredScan
 from ..storage.errors import CaseError
 from ..storage.zarr.store import Store
+from .corrections.saved import Applied
 from .records import CaseRecords
 
 Facts = Mapping[str, Any]
@@ -95,9 +96,15 @@ def _loss(before: Facts, after: Facts, counts_voxels: bool) -> str:
     return ""
 
 
-def refuse_emptied(records: CaseRecords, old: Store, new: Store) -> None:
-    """Raise CaseError if a new result has no labels at all, or no image, and the stored one with these records has."""
-    if any(records.verification.signature["classes"].values()) and not any(map(new.classes, new.layers)):
+def refuse_emptied(records: CaseRecords, old: Store, new: Store, is_corrected: bool) -> None:
+    """Raise CaseError if a new result has no labels at all, or no image, and the stored one with these records has.
+
+    A case whose input had no masks may lose its labels together with the corrections that painted them.
+    """
+    had_masks = any(facts["masks"] for facts in _scans(records.profile).values())
+    is_unpainted = Applied.of(records).version and not is_corrected and not had_masks
+    had_labels = any(records.verification.signature["classes"].values())
+    if had_labels and not is_unpainted and not any(map(new.classes, new.layers)):
         raise _shrunk("its labels are now empty")
     with suppress(OSError, ValueError, LookupError):  # a damaged store is better replaced
         if not new.has_image and old.has_image:

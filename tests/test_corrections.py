@@ -391,6 +391,17 @@ def test_a_case_without_labels_can_be_given_the_classes_of_the_others(source, ou
     assert (again.exit_code, again["b"].classes) == (0, {})
 
 
+def test_removing_corrections_does_not_excuse_emptied_source_labels(source, out, tmp_path):
+    add_case(source, "a")
+    prepare(source, out, **PLAIN)
+    with served(out) as client:
+        client.edit("a", ball("3", (9, 9, 9), 4))
+        client.save("a")
+    (out / "edits/a/versions").rename(tmp_path / "versions")
+    add_case(source, "a", labels=np.zeros_like(scan()[1]))
+    assert "its labels are now empty" in prepare(source, out, **PLAIN).outcomes[0].reason
+
+
 def test_a_painted_class_never_becomes_another(source, out):
     """Only the correction gives `a` a tumour, so its own masks are the same under each of these options."""
     add_case(source, "a", labels=np.uint8(scan()[1] == 1))

@@ -13,7 +13,6 @@ from ..engine.flow import Flow
 from ..engine.options import checked, narrowed, takes
 from ..engine.outcome import Outcome
 from ..engine.policy.custom import find_policy
-from ..engine.policy.rules import Rules
 from ..engine.prepare.options import Options
 from ..engine.prepare.recipe import is_calibrated, resolve_spacing
 from ..engine.prepare.selection import Selection
@@ -99,7 +98,7 @@ def _forecast(given: InspectArguments, resources: Resources, display: Display) -
     resources = resources.for_job("prepare", dataset.cases)[0]
     kind = replace(kind, hardware=resources.hardware)
     preview = Preview.of(dataset, kind)
-    is_surveyed = not isinstance(policy, Rules) or needs_voxels(asked, decide(asked, policy, preview.profile)[0])
+    is_surveyed = needs_voxels(asked, policy, preview.profile)
     profile = preview.surveyed(dataset.cases, kind, seen) if is_surveyed else preview.profile
     choice = decide(asked, policy, profile)[0]
     spacing, notes = None, dataset.notes

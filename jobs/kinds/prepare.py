@@ -14,7 +14,7 @@ from ...engine.hardware import Hardware
 from ...engine.options import checked, narrowed, settings
 from ...engine.outcome import Outcome
 from ...engine.policy.custom import Absent, find_policy
-from ...engine.policy.rules import POLICIES, Rules
+from ...engine.policy.rules import POLICIES
 from ...engine.policy.series import every_series
 from ...engine.prepare.correct import LabelCorrector
 from ...engine.prepare.kind import Prepare
@@ -110,10 +110,8 @@ class PrepareJob(Job[PrepareArguments]):
 
     def survey(self, batch: Batch) -> Tasks | None:
         """If the recipe needs it: read a sample of the training cases, and held-out ones that may be their copies."""
-        options = self.options
         self.preview = Preview.of(batch.dataset, self._kind(batch))
-        early = isinstance(self.policy, Rules) and decide(options, self.policy, self.preview.profile)[0]
-        if early and not needs_voxels(options, early):
+        if not needs_voxels(self.options, self.policy, self.preview.profile):
             self.profile = self.preview.profile
             return None
         sample, others = self.preview.sample(cases := batch.dataset.cases, kind := self._kind(batch))

@@ -32,8 +32,14 @@ def decide(options: Options, policy: Policy, profile: Profile) -> tuple[Choice, 
         raise UsageError(f"The policy refused the whole cohort: {error.cause}. Use another --policy.") from None
 
 
-def needs_voxels(options: Options, choice: Choice) -> bool:
-    """Whether the recipe depends on a survey: for calibration, or to leave unusable scans out of the median spacing."""
+def needs_voxels(options: Options, policy: Policy, headers: Profile) -> bool:
+    """Whether the recipe depends on a survey: for calibration, or to leave unusable scans out of the median spacing.
+
+    Only our own rules are asked beforehand. Any other policy is shown the survey.
+    """
+    if not isinstance(policy, Rules):
+        return True
+    choice = decide(options, policy, headers)[0]
     return is_calibrated(options, choice) or is_planned(options, choice)
 
 

@@ -38,7 +38,7 @@ def write_rtstruct(path: Path, source: Source, structures: Sequence[Structure], 
         region.ROIGenerationAlgorithm = "AUTOMATIC" if is_predicted else None
         drawn = item(ReferencedROINumber=number, ROIDisplayColor=list(structure.colour))
         if contours := b"".join(_contours(source, structure)):
-            drawn.add_new("ContourSequence", "OB", contours)  # written as they are, and the VR is not
+            drawn.add_new("ContourSequence", "OB", contours)  # an implicit VR leaves "OB" out of the file
         new.StructureSetROISequence.append(region)
         new.ROIContourSequence.append(drawn)
         new.RTROIObservationsSequence.append(
